@@ -1,0 +1,229 @@
+"""Every flag, grouped by the part of the program that reads it."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from gzero_jax.errors import UserError
+from gzero_jax.flags.declare import check_ranges, flag
+
+RENDERERS = ("auto", "qwen3", "qwen3_instruct", "qwen3_disable_thinking", "llama3", "llama3_instruct", "role_colon")
+EVAL_TASKS = ("aime24", "aime25", "ifeval", "alpaca")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Model"""
+
+    model_name: str = flag("Qwen/Qwen3-8B-Base", "A Hugging Face hub id, or a folder with safetensors weights.")
+    adapter: str = flag("", "A PEFT LoRA folder that the Solver starts from.")
+    renderer_name: str = flag("auto", "The chat format; auto reads it off the tokenizer.", choices=RENDERERS)
+    max_prompt_tokens: int = flag(2048, "The longest prompt, with its hint and chat format.", at_least=1)
+    seed: int = flag(0, "Every random choice derives from this.", at_least=0)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """Engine"""
+
+    backend: str = flag("jax", "numpy samples and scores without JAX, and cannot train.", choices=("jax", "numpy"))
+    dtype: str = flag(
+        "auto",
+        "Precision of the base weights; auto is bfloat16 where the hardware multiplies it natively.",
+        choices=("auto", "float32", "bfloat16"),
+    )
+    mesh: str = flag("", "Devices on each axis, as in data=1,fsdp=2,tensor=4. Chosen for you when empty.")
+    decode_slots: int = flag(0, "Sequences decoded at once, over all devices. Chosen for you when 0.", at_least=0)
+    cache_tokens: int = flag(0, "Tokens that the KV cache holds, over all devices. Chosen for you when 0.", at_least=0)
+    micro_batch_tokens: int = flag(
+        0, "Length of the shortest packed row in scoring and training. Chosen for you when 0.", at_least=0
+    )
+    compilation_cache: str = flag(
+        "~/.cache/gzero-jax", "Folder that keeps compiled programs; empty for none. Default: $G_ZERO_CACHE if set."
+    )
+    profile: bool = flag(False, "Write JAX traces of each stage's first steps to <storage_path>/<tag>/profile.")
+
+
+@dataclass(frozen=True)
+class StorageConfig:
+    """Run folder"""
+
+    storage_path: str = flag("runs", "The folder that holds runs. Default: $G_ZERO_STORAGE if set.")
+    tag: str = flag("g_zero_demo", "This run's folder inside the storage path; may contain /.")
+
+    def __post_init__(self) -> None:
+        tag = PurePath(self.tag)
+        if not tag.parts or tag.is_absolute() or ".." in tag.parts:
+            raise UserError(f"--tag must name a folder inside --storage_path, such as my_run; {self.tag!r} does not.")
+        if "://" in self.storage_path:
+            raise UserError(f"--storage_path must be a local or mounted folder, not {self.storage_path!r}.")
+
+
+@dataclass(frozen=True)
+class RoundsConfig:
+    """Rounds"""
+
+    num_rounds: int = flag(1, "Rounds to run. Raise it to extend a finished run.", at_least=1)
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """LoRA"""
+
+    lora_rank: int = flag(32, "Rank of a fresh adapter.", at_least=1)
+    lora_alpha: float = flag(32.0, "A fresh adapter's update is scaled by alpha / rank.", above=0)
+
+
+@dataclass(frozen=True)
+class AnswerConfig:
+    """The Solver's answers"""
+
+    solver_max_tokens: int = flag(8192, "The longest answer.", at_least=1)
+    solver_sample_temperature: float = flag(0.7, "Sampling temperature; 0 is greedy.", at_least=0)
+
+
+@dataclass(frozen=True)
+class ProposalConfig:
+    """Proposals"""
+
+    challenger_max_tokens: int = flag(8192, "The longest proposal.", at_least=1)
+    challenger_prompt_file: str = flag(
+        "", "Replaces the Proposer's request: a text file, or a .json list of {role, content} turns."
+    )
+
+
+@dataclass(frozen=True)
+class GrpoConfig:
+    """Phase 1: GRPO on the Proposer"""
+
+    run_phase1: bool = flag(True, "Train the Proposer. If false, the base model proposes.")
+    challenger_steps: int = flag(6, "GRPO steps in a round.", at_least=0)
+    challenger_lr: float = flag(4e-5, "Adam's rate.", at_least=0)
+    challenger_batch_size: int = flag(8, "Groups in a step.", at_least=1)
+    challenger_group_size: int = flag(16, "Proposals in a group.", at_least=2)
+    delta_clip_min: float = flag(-5.0, "The lowest δ that a reward counts.")
+    hint_length_target_chars: int = flag(200, "Hint length past which the reward falls.", at_least=0)
+    hint_length_penalty_lambda: float = flag(0.03, "Reward lost per 100 characters past that length.", at_least=0)
+    bleu_distance_threshold: float = flag(0.5, "Clusters merge while 1 - BLEU is below this.", at_least=0, at_most=1)
+
+
+@dataclass(frozen=True)
+class PoolConfig:
+    """Phase 2: the pool"""
+
+    num_questions: int = flag(2000, "Proposals sampled for the pool.", at_least=1)
+    full_pool: bool = flag(False, "Sample a hinted answer for every row, not only for those that DPO will read.")
+
+
+@dataclass(frozen=True)
+class FilterConfig:
+    """Phase 2: the filter"""
+
+    pct_low: float = flag(0.0, "Lower percentile of the δ window.", at_least=0, at_most=100)
+    pct_high: float = flag(50.0, "Upper percentile of the δ window.", at_least=0, at_most=100)
+    chosen_min_chars: int = flag(100, "Drop a shorter chosen answer.", at_least=0)
+    chosen_max_chars: int = flag(10000, "Drop a longer chosen answer.", at_least=1)
+    chosen_rejected_ratio_max: float = flag(2.5, "Drop a pair with a higher chosen / rejected length ratio.", above=0)
+    chosen_repetition_zlib_threshold: float = flag(
+        0.15, "Drop a chosen answer that zlib shrinks below this share.", at_least=0, at_most=1
+    )
+    chosen_prompt_prefix_overlap: int = flag(
+        30, "Drop a chosen answer that starts with this many characters of the question; 0 never does.", at_least=0
+    )
+    chosen_role_marker_prefixes: tuple[str, ...] = flag(
+        ("Assistant:", "AI:", "Bot:", "User:", "Human:"), "Drop a chosen answer that starts with one of these."
+    )
+
+    def __post_init__(self) -> None:
+        for low, high in (("pct_low", "pct_high"), ("chosen_min_chars", "chosen_max_chars")):
+            if getattr(self, low) > getattr(self, high):
+                raise UserError(f"--{low}={getattr(self, low):g} must not be above --{high}={getattr(self, high):g}.")
+
+
+@dataclass(frozen=True)
+class DpoConfig:
+    """Phase 3: DPO on the Solver"""
+
+    dpo_beta: float = flag(2.0, "Scale of the length-normalised margin.", above=0)
+    dpo_lr: float = flag(1e-5, "Adam's first rate; it falls linearly.", at_least=0)
+    dpo_batch_size: int = flag(8, "Pairs in a step.", at_least=1)
+    dpo_max_steps: int = flag(50, "The most steps in a round; 0 lifts the cap.", at_least=0)
+    dpo_num_epochs: int = flag(1, "The most passes over the pairs.", at_least=1)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Evaluation (accepted and recorded; this version does not evaluate)"""
+
+    eval_tasks: tuple[str, ...] = flag(EVAL_TASKS, "Benchmarks; empty for none.", choices=EVAL_TASKS)
+    eval_max_tokens: int = flag(16384, "The longest answer in evaluation.", at_least=1)
+    eval_concurrency: int = flag(32, "Judge calls at once.", at_least=1)
+    aime_temperature: float = flag(0.7, "Sampling temperature on AIME.", at_least=0)
+    alpaca_judge_model: str = flag("Qwen/Qwen3-235B-A22B-Instruct-2507", "The judge of AlpacaEval.")
+
+
+@dataclass(frozen=True)
+class HostedConfig:
+    """Flags of the hosted reference (accepted and ignored)"""
+
+    base_url: str = flag("", "The hosted service's address.")
+    alpaca_judge_renderer: str = flag("", "The hosted judge's chat format.")
+
+
+@dataclass(frozen=True)
+class InputConfig:
+    """Input"""
+
+    input: str = flag("", "The JSON Lines file to read.")
+
+
+@dataclass(frozen=True)
+class OutputConfig:
+    """Output"""
+
+    output: str = flag("", "The JSON Lines file to write.")
+
+
+@dataclass(frozen=True)
+class PrintConfig:
+    """Printing"""
+
+    json: bool = flag(False, "Print the result as one JSON object.")
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = ModelConfig()
+    engine: EngineConfig = EngineConfig()
+    storage: StorageConfig = StorageConfig()
+    rounds: RoundsConfig = RoundsConfig()
+    lora: LoraConfig = LoraConfig()
+    answers: AnswerConfig = AnswerConfig()
+    proposals: ProposalConfig = ProposalConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    pool: PoolConfig = PoolConfig()
+    filter: FilterConfig = FilterConfig()
+    dpo: DpoConfig = DpoConfig()
+    eval: EvalConfig = EvalConfig()
+    hosted: HostedConfig = HostedConfig()
+    source: InputConfig = InputConfig()
+    sink: OutputConfig = OutputConfig()
+    printing: PrintConfig = PrintConfig()
+
+    def __post_init__(self) -> None:
+        for group in self.groups().values():
+            check_ranges(group)
+
+    def groups(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def with_flags(self, **values: Any) -> "Config":
+        """A copy with some flags changed, each named as on the command line."""
+        groups = {
+            name: dataclasses.replace(group, **{key: values.pop(key) for key in vars(group) if key in values})
+            for name, group in self.groups().items()
+        }
+        if values:
+            raise TypeError(f"no such flags: {', '.join(values)}")
+        return Config(**groups)

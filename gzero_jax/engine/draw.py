@@ -1,0 +1,29 @@
+"""Drawing a token from logits."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_BLOCK = 128
+
+
+def draw(logits_V: Array, temperature: Array, key: Array) -> tuple[Array, Array]:
+    """A token from softmax(logits / temperature), and its log-probability at temperature 1. 0 is greedy.
+
+    Gumbel-max picks a block of the vocabulary, then a token in it. That needs hundreds of random numbers
+    instead of one per token. Unlike inverting a cumulative sum, it also lets rounding change only near-ties.
+    """
+    padded = jnp.pad(logits_V, (0, -len(logits_V) % _BLOCK), constant_values=-jnp.inf)
+    logits_NB = padded.reshape(-1, _BLOCK)
+    peaks_N = logits_NB.max(axis=1)
+    below_NB = logits_NB - peaks_N[:, None]
+    noise_N, noise_B = jnp.split(jax.random.gumbel(key, (len(peaks_N) + _BLOCK,), mode="high"), [len(peaks_N)])
+
+    # Both scores are multiplied through by the temperature, which makes 0 an ordinary value.
+    mass_N = jnp.exp(below_NB / jnp.maximum(temperature, 1e-20)).sum(axis=1)
+    block = jnp.argmax(peaks_N + temperature * (jnp.log(mass_N) + noise_N))
+    logits_B = logits_NB[block]
+    offset = jnp.argmax(logits_B + temperature * noise_B)
+
+    normaliser = jax.nn.logsumexp(peaks_N + jnp.log(jnp.exp(below_NB).sum(axis=1)))
+    return block * _BLOCK + offset, logits_B[offset] - normaliser

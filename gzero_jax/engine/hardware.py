@@ -1,0 +1,83 @@
+"""What differs between a CPU, a GPU and a TPU. The rest of the engine reads it from here."""
+
+import ctypes
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Hardware:
+    platform: str
+    native_bfloat16: bool
+    memory: int
+    """Bytes per device."""
+    attention_block: int
+    decode_slots: int
+    cached_tokens_per_slot: int | None
+    """The cache to plan for. None takes a share of the device's free memory, which nothing else would use."""
+    pages_at_once: int
+    shortest_row: int
+    head_chunk: int
+    megacore: bool = False
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "Hardware":
+        if device.platform == "cpu":
+            return cls(
+                platform="cpu",
+                native_bfloat16=_cpu_multiplies_bfloat16(),
+                memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count(),
+                attention_block=128,
+                decode_slots=64,
+                cached_tokens_per_slot=384,
+                pages_at_once=32,
+                shortest_row=512,
+                head_chunk=128,
+            )
+        return cls(
+            platform=device.platform,
+            native_bfloat16=device.platform == "tpu" or _gpu_multiplies_bfloat16(device),
+            memory=_accelerator_memory(device),
+            attention_block=512,
+            decode_slots=128,
+            cached_tokens_per_slot=None,
+            pages_at_once=512,
+            shortest_row=2048,
+            head_chunk=512,
+            megacore=getattr(device, "num_cores", 1) == 2,
+        )
+
+    def attention_dtype(self, weights: str) -> str:
+        """XLA's CPU code gathers and slices bfloat16 slowly, so a CPU keeps keys and values in float32."""
+        return "float32" if self.platform == "cpu" else weights
+
+
+def keep_freed_memory() -> None:
+    """XLA's CPU runtime frees its scratch after every call, and glibc would fault each page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((mmap_max, 0), (trim_threshold, 2 * _GIB - 1), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def _cpu_multiplies_bfloat16() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpuinfo.read_text().split())
+
+
+def _gpu_multiplies_bfloat16(device: jax.Device) -> bool:
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return not major.isdigit() or int(major) >= 8  # NVIDIA's do from Ampere on.
+
+
+def _accelerator_memory(device: jax.Device) -> int:
+    try:
+        return device.memory_stats()["bytes_limit"]
+    except (jax.errors.JaxRuntimeError, TypeError, KeyError):
+        return 15 * _GIB  # A device that exists only to compile for does not say. This is the smallest TPU's.

@@ -1,0 +1,114 @@
+"""`TrainablePolicy` on a mesh: one frozen base, an adapter per role, and one optimiser at a time."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from gzero_jax.engine import objectives, scoring, training
+from gzero_jax.engine.layout import Layout
+from gzero_jax.engine.losses import Objective
+from gzero_jax.engine.packing import MicroBatch, pack
+from gzero_jax.engine.sampler import Sampler
+from gzero_jax.engine.tracing import Tracer
+from gzero_jax.errors import UserError
+from gzero_jax.model import lora, weights
+from gzero_jax.model.lora import Adapter, Lora
+from gzero_jax.policy import Exchange, LogProbs, Preference, Request, Role, Rollout, Samples, StopRule, Update
+from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.progress import Progress, TokenKind
+
+
+class JaxPolicy:
+    def __init__(
+        self, model: Pretrained, layout: Layout, stop_rule: StopRule, progress: Progress, profile: Path | None = None
+    ) -> None:
+        self.layout, self._target = layout, layout.target
+        self._place = layout.target.rules("weights").place
+        self._progress = progress
+        self._tracer = Tracer(profile, progress)
+        self.sampler = Sampler(layout, stop_rule, progress, self._tracer)
+        self.decoder = weights.load_decoder(model.architecture, model.tensors, layout.target.dtype, self._place)
+        self.adapters: dict[Role, Adapter] = {}
+        """A role without one is the base model, and cannot be trained."""
+        self.optimizer: training.AdamState | None = None
+
+    def set_adapter(self, role: Role, factors: Mapping[str, tuple[np.ndarray, np.ndarray]], scale: float) -> None:
+        def put(factor: np.ndarray, axes: lora.Axes) -> jax.Array:
+            return jax.device_put(factor, self._place(axes, factor.shape))
+
+        self.adapters[role] = {
+            name: Lora(put(a, lora.factor_axes(name)[0]), put(b, lora.factor_axes(name)[1]), scale)
+            for name, (a, b) in factors.items()
+        }
+
+    def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
+        decoder, adapters = self.decoder, self._in_effect(roles)
+        if len(roles) == len(adapters) == 1 and self.layout.fold_adapter:
+            decoder = weights.fold(decoder, adapters.popitem()[1])
+        return self.sampler.run(decoder, adapters, queue, passes=len(roles))
+
+    def score(self, role: Role, exchanges: Sequence[Exchange]) -> list[tuple[LogProbs, ...]]:
+        adapters = tuple(self._in_effect([role]).values())
+        return self._map(
+            "scored", exchanges, lambda batch: scoring.score(self._target, self.decoder, adapters, batch.rows)
+        )
+
+    def reset_optimizer(self) -> None:
+        self.optimizer = None
+
+    def grpo_update(self, role: Role, rollouts: Sequence[Rollout], rate: float) -> Update:
+        exchanges = [Exchange(rollout.prompt, (rollout.sample.token_ids,)) for rollout in rollouts]
+        return self._update(role, exchanges, lambda batch: objectives.grpo_objective(batch, rollouts), rate)
+
+    def dpo_update(self, role: Role, preferences: Sequence[Preference], beta: float, rate: float) -> Update:
+        exchanges = [preference.exchange for preference in preferences]
+        return self._update(role, exchanges, lambda batch: objectives.dpo_objective(batch, preferences, beta), rate)
+
+    def _update(
+        self, role: Role, exchanges: Sequence[Exchange], objective: Callable[[MicroBatch], Objective], rate: float
+    ) -> Update:
+        target, adapter = self._target, self.adapters[role]
+        gradient, losses = training.zeros_like(target, adapter), []
+
+        def accumulate(batch: MicroBatch) -> jax.Array:
+            nonlocal gradient
+            save = batch.rows.tokens_RT.shape[1] <= self.layout.longest_saved_row
+            gradient, loss, logprobs_RT = training.add_gradient(
+                target, save, self.decoder, adapter, gradient, batch.rows, objective(batch)
+            )
+            losses.append(loss)
+            return logprobs_RT
+
+        logprobs = self._map("trained", exchanges, accumulate)
+        update = Update(sum(map(float, losses)), float(training.norm(gradient)), logprobs)
+        if not (math.isfinite(update.loss) and math.isfinite(update.gradient_norm)):
+            raise UserError("The loss or its gradient is not finite, so the update was not applied. Lower the rate.")
+        state = self.optimizer or training.fresh_adam(target, adapter)
+        self.adapters[role], self.optimizer = training.adam_step(target, adapter, state, gradient, np.float32(rate))
+        return update
+
+    def _map(
+        self, kind: TokenKind, exchanges: Sequence[Exchange], program: Callable[[MicroBatch], jax.Array]
+    ) -> list[tuple[LogProbs, ...]]:
+        """Runs a program that gives log-probabilities over the packed exchanges, and unpacks them."""
+        name = "scoring" if kind == "scored" else "training"
+        results: list[list[Any]] = [[None] * len(exchange.answers) for exchange in exchanges]
+        with self._progress.task(name, sum(map(len, results))) as task:
+            for batch in pack(exchanges, self._target.lanes, self.layout.row_lengths):
+                with self._tracer.span(name):
+                    logprobs_RT = np.asarray(program(batch))
+                for place in batch.places:
+                    results[place.exchange][place.answer] = logprobs_RT[place.span].copy()
+                task.advance(len(batch.places))
+                self._progress.count(kind, batch.tokens)
+        return list(map(tuple, results))
+
+    def _in_effect(self, roles: Collection[Role]) -> dict[Role, Adapter]:
+        """An adapter that is still zero is left out, which saves its matrix products."""
+        chosen = {role: self.adapters[role] for role in Role if role in roles and role in self.adapters}
+        return {role: adapter for role, adapter in chosen.items() if not lora.changes_nothing(adapter)}

@@ -1,0 +1,72 @@
+"""Flag files: one flag a line, comments after `#`, and `--flagfile` lines that nest."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gzero_jax.errors import UserError
+from gzero_jax.files import read_text
+from gzero_jax.flags.declare import declared, spell
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_LINE = re.compile(r"(?P<name>--?[^\s=]+)(?:(?P<separator>=|\s+)(?P<value>.*))?")
+
+
+def expand(arguments: Iterable[str], within: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The arguments, with each `--flagfile` replaced by its flags. `within` is the chain of open files."""
+    rest = iter(arguments)
+    for argument in rest:
+        name, has_value, value = argument.partition("=")
+        if name not in ("--flagfile", "-flagfile"):
+            yield argument
+            continue
+        path = _locate(value if has_value else next(rest, ""), within)
+        if path in within:
+            raise UserError(f"{path} includes itself through --flagfile.")
+        yield from expand(_read(path), (*within, path))
+
+
+def render(groups: Iterable[Any]) -> str:
+    """A flag file that gives these groups back."""
+    sections = (
+        [f"# {group.__doc__}", *(f"--{name}={_quote(spell(value))}" for name, value, _ in declared(group))]
+        for group in groups
+    )
+    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+
+def _quote(value: str) -> str:
+    return shlex.quote(value) if re.search(r"""[\s"'#]""", value) else value
+
+
+def _locate(name: str, within: tuple[Path, ...]) -> Path:
+    # A wheel keeps configs/ inside the package, and a checkout keeps it beside the package.
+    shipped = [_PACKAGE, _PACKAGE.parent] if Path(name).parts[:1] == ("configs",) else []
+    for folder in [*(path.parent for path in within[-1:]), Path.cwd(), *shipped]:
+        path = folder / Path(name).expanduser()
+        if path.exists() and not path.is_dir():
+            return path.absolute() if path.is_fifo() else path.resolve()
+    raise UserError(f"--flagfile: there is no file {name!r}" + (f" (named in {within[-1]})." if within else "."))
+
+
+def _read(path: Path) -> Iterator[str]:
+    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), start=1):
+        if not line or line.startswith(("#", "//")):
+            continue
+        match = _LINE.fullmatch(line)
+        if not match:
+            raise UserError(f"{path}, line {number}: expected --flag=value, found {line[:60]!r}.")
+        value = match["value"] or ""
+        if value.startswith(("'", '"')):
+            try:
+                value = " ".join(shlex.split(value, comments=True))
+            except ValueError:
+                raise UserError(f"{path}, line {number}: a quote is not closed.") from None
+        else:
+            value = re.sub(r"\s+#.*", "", (match["separator"] or "") + value).removeprefix("=").strip()
+            if not value and match["separator"] != "=":
+                yield match["name"]
+                continue
+        yield f"{match['name']}={value}"

@@ -1,0 +1,66 @@
+"""Arguments in, one frozen config out."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from absl import flags
+
+from gzero_jax.config import Config
+from gzero_jax.errors import UserError
+from gzero_jax.flags import files
+from gzero_jax.flags.declare import declared
+
+_FROM_ENVIRONMENT = {"storage_path": "G_ZERO_STORAGE", "compilation_cache": "G_ZERO_CACHE"}
+_BOOLEAN_WORDS = ("true", "false", "t", "f", "1", "0")
+_DEFINE: dict[type, Any] = {
+    bool: flags.DEFINE_bool,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+    tuple: flags.DEFINE_list,
+}
+
+
+def parse(arguments: Sequence[str]) -> tuple[Config, list[str]]:
+    """The config, and the arguments that are no flags.
+
+    Every command takes every flag, so that a run's `config.flags` serves them all.
+    """
+    values = _define()
+    try:
+        _, *words = values(["gzero", *_join_booleans(files.expand(arguments), values)])
+    except flags.UnrecognizedFlagError as error:
+        close = difflib.get_close_matches(error.flagname, list(values), n=1)
+        advice = f"Did you mean --{close[0]}?" if close else "`gzero COMMAND --help` lists the flags."
+        raise UserError(f"There is no flag --{error.flagname}. {advice}") from None
+    except flags.Error as error:
+        raise UserError(f"Bad value: {error}") from None
+    parsed = {
+        name: tuple(filter(None, value)) if isinstance(value, list) else value
+        for name, value in values.flag_values_dict().items()
+    }
+    return Config().with_flags(**parsed), words
+
+
+def _define() -> flags.FlagValues:
+    values = flags.FlagValues()
+    for group in Config().groups().values():
+        for name, default, spec in declared(group):
+            define = _DEFINE[type(default)]
+            if name in _FROM_ENVIRONMENT:
+                default = os.environ.get(_FROM_ENVIRONMENT[name]) or default
+            define(name, list(default) if isinstance(default, tuple) else default, spec.help, flag_values=values)
+    return values
+
+
+def _join_booleans(arguments: Iterable[str], values: flags.FlagValues) -> Iterator[str]:
+    """absl reads `--run_phase1 false` as true and a stray word; the reference reads it as false."""
+    switches = {f"--{name}" for name in values if values[name].boolean}
+    rest = list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if argument in switches and rest and rest[0].lower() in _BOOLEAN_WORDS:
+            argument += "=" + rest.pop(0)
+        yield argument

@@ -1,0 +1,71 @@
+"""The entry point: `python -m gzero_jax.main`, or `gzero` once installed."""
+
+import difflib
+import importlib
+import json
+import signal
+import sys
+from collections.abc import Sequence
+
+from gzero_jax import __version__
+from gzero_jax.commands import COMMANDS
+from gzero_jax.config import Config
+from gzero_jax.errors import UserError
+from gzero_jax.flags.describe import as_help
+from gzero_jax.flags.parse import parse
+
+_MISTAKE, _INTERRUPTED = 2, 75
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns the exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
+        print(_help(next((word for word in arguments if word in COMMANDS), None)))
+        return 0
+    if "--version" in arguments:
+        print(f"gzero-jax {__version__}")
+        return 0
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _execute(arguments)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return _MISTAKE
+    except KeyboardInterrupt:
+        print("Stopped. In a run, the same command goes on from the last finished stage.", file=sys.stderr)
+        return _INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _execute(arguments: Sequence[str]) -> None:
+    config, words = parse(arguments)
+    name, *stray = words or ["run"]
+    if name not in COMMANDS:
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        advice = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."
+        raise UserError(f"There is no command {name!r}. {advice}")
+    if stray:
+        raise UserError(f"Unexpected argument {stray[0]!r}. Flags look like --name=value.")
+    for flag, value in vars(config.hosted).items():
+        if value:
+            print(f"Note: --{flag} belongs to the hosted reference, and is ignored.", file=sys.stderr)
+    result = importlib.import_module(f"gzero_jax.commands.{name}").execute(config)
+    print(json.dumps(result.data) if config.printing.json else result.text)
+
+
+def _help(name: str | None) -> str:
+    usage = f"Usage: gzero {name or '[COMMAND]'} [--flagfile=FILE] [--flag=value ...]\n"
+    if name:
+        return f"{usage}\n{COMMANDS[name].summary}\n{as_help(getattr(Config(), g) for g in COMMANDS[name].groups)}"
+    commands = "\n".join(f"  {name:<8}{command.summary}" for name, command in COMMANDS.items())
+    return (
+        f"{usage}\nCommands:\n{commands}\n\n`gzero COMMAND --help` lists a command's flags. "
+        "To start: gzero --flagfile=configs/quickstart.flags"
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

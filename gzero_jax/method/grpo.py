@@ -1,0 +1,61 @@
+"""Phase 1: GRPO on the Proposer."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from gzero_jax.config import GrpoConfig
+from gzero_jax.method.diversity import cluster_shares
+from gzero_jax.method.play import Attempt, Table, play
+from gzero_jax.method.reward import advantages, invalid_reward, length_penalty, valid_reward
+from gzero_jax.policy import Role, Rollout, TrainablePolicy
+
+_SMALLEST_ADVANTAGE = 1e-8
+_FEWEST_TOKENS = 2
+
+Metrics = dict[str, float]
+
+
+def train_proposer(policy: TrainablePolicy, table: Table) -> Iterator[Metrics]:
+    """Makes one update per step, and yields its metrics."""
+    config = table.config.grpo
+    policy.reset_optimizer()
+    for step in range(config.challenger_steps):
+        count = config.challenger_batch_size * config.challenger_group_size
+        attempts = play(table, f"grpo/{step}", count, overlap=True)
+        rewards, shares = judge(attempts, config)
+        rollouts = [
+            Rollout(table.request, attempt.sample, advantage)
+            for attempt, advantage in zip(attempts, advantages(rewards, config.challenger_group_size), strict=True)
+            if abs(advantage) >= _SMALLEST_ADVANTAGE and len(attempt.sample.token_ids) >= _FEWEST_TOKENS
+        ]
+        update = policy.grpo_update(Role.PROPOSER, rollouts, config.challenger_lr) if rollouts else None
+
+        valid = [attempt.challenge for attempt in attempts if attempt.challenge]
+        metrics = {
+            "step": step,
+            "reward_mean": _mean(rewards),
+            "delta_mean_valid": _mean(max(c.shift.delta, config.delta_clip_min) for c in valid),
+            "valid_frac": len(valid) / count,
+            "penalty_mean": _mean(shares),
+            "length_penalty_mean": sum(length_penalty(c.proposal.hint, config) for c in valid) / count,
+            "hint_len_mean_chars": _mean(len(c.proposal.hint) for c in valid),
+            "n_datums": len(rollouts),
+            "loss": update.loss if update else 0.0,
+            "gradient_norm": update.gradient_norm if update else 0.0,
+        }
+        yield {f"challenger/{name}": value for name, value in metrics.items()}
+
+
+def judge(attempts: Sequence[Attempt], config: GrpoConfig) -> tuple[list[float], list[float]]:
+    """Each attempt's reward, and the cluster share that is part of it."""
+    challenges = [attempt.challenge for attempt in attempts]
+    shares = cluster_shares([c.proposal.question if c else None for c in challenges], config.bleu_distance_threshold)
+    rewards = [
+        valid_reward(c.shift.delta, c.proposal.hint, share, config) if c else invalid_reward(share)
+        for c, share in zip(challenges, shares, strict=True)
+    ]
+    return rewards, shares
+
+
+def _mean(values: Iterable[float]) -> float:
+    return statistics.fmean(list(values) or [0])

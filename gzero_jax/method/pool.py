@@ -1,0 +1,70 @@
+"""Phase 2: the pool of scored questions, and the hinted answers that turn them into pairs."""
+
+import contextlib
+import dataclasses
+from collections import deque
+from collections.abc import Sequence
+
+from gzero_jax.method.dpo import pairs_needed
+from gzero_jax.method.filter import broken_rule, delta_window
+from gzero_jax.method.play import Table, play
+from gzero_jax.method.proposals import Proposal
+from gzero_jax.method.records import PoolRow
+from gzero_jax.policy import Request, Role
+
+# Some pairs will break a rule. Sampling a few spares from the start saves a second wait for the longest answer.
+_SPARE_SHARE = 0.125
+
+
+def build_pool(table: Table) -> list[PoolRow]:
+    attempts = play(table, "pool", table.config.pool.num_questions, overlap=False)
+    return [
+        PoolRow(
+            question=challenge.proposal.question,
+            hint=challenge.proposal.hint,
+            a_hard=table.chat.answer_text(challenge.a_hard.token_ids),
+            a_assisted=None,
+            logp_q=challenge.shift.logp_q,
+            logp_qh=challenge.shift.logp_qh,
+            delta=challenge.shift.delta,
+            a_hard_ids=challenge.a_hard.token_ids,
+        )
+        for attempt in attempts
+        if (challenge := attempt.challenge)
+    ]
+
+
+def add_hinted_answers(table: Table, pool: Sequence[PoolRow]) -> list[PoolRow]:
+    """Samples a_assisted inside the δ window, in pool order, until DPO has its pairs; or for every row.
+
+    The result does not depend on which answers end first: whatever lies past the last pair needed is left out.
+    """
+    config = table.config
+    if config.pool.full_pool:
+        candidates, needed = list(range(len(pool))), len(pool)
+    else:
+        _, candidates = delta_window(pool, config.filter)
+        needed = pairs_needed(config.dpo) or len(candidates)
+
+    def ask(index: int) -> Request:
+        proposal = Proposal(pool[index].question, pool[index].hint)
+        return table.ask_solver(proposal, "pool/a_assisted", index, with_hint=True)
+
+    at_first = needed + int(needed * _SPARE_SHARE)
+    queue, reserve, unsettled = deque(map(ask, candidates[:at_first])), deque(candidates[at_first:]), deque(candidates)
+    result, finished = list(pool), {}
+    with contextlib.closing(table.policy.sample(queue, {Role.SOLVER})) as samples:
+        for request, sample in samples:
+            row, text = pool[request.key.item], table.chat.answer_text(sample.token_ids)
+            passes = broken_rule(row.question, text, row.a_hard, config.filter) is None
+            answered = dataclasses.replace(row, a_assisted=text, a_assisted_ids=sample.token_ids)
+            finished[request.key.item] = answered, passes
+            if not passes and reserve:
+                queue.append(ask(reserve.popleft()))
+            while needed and unsettled and unsettled[0] in finished:
+                index = unsettled.popleft()
+                result[index], passes = finished.pop(index)
+                needed -= passes
+            if not needed:
+                break
+    return result

@@ -1,0 +1,87 @@
+"""The Proposer's request, and how its reply is read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gzero_jax.errors import UserError
+from gzero_jax.files import read_json, read_text
+from gzero_jax.text.formats import Turn
+
+_PLACEHOLDERS = (
+    "[your question",
+    "[your hint",
+    "[your problem",
+    "[your answer",
+    "your question here",
+    "your hint here",
+    "your problem here",
+)
+
+# A short ask with its examples as earlier turns: small models copy the shape of their own replies,
+# but lose track of a format that one long message describes.
+_AGAIN = "Write a different task, with its hint."
+DEFAULT_REQUEST = (
+    Turn(
+        "user",
+        "Invent a task for an AI assistant, and a short hint that would improve its answer. Vary the kind: "
+        "writing, explanation, advice and planning, analysis, coding, role-play and creative work, open-ended "
+        "questions, and at most one time in six, maths. Put the task in question tags and the hint in hint tags.",
+    ),
+    Turn(
+        "assistant",
+        "<question>Explain why bread dough rises.</question>\n"
+        "<hint>Follow the gas from the yeast to the finished loaf.</hint>",
+    ),
+    Turn("user", _AGAIN),
+    Turn(
+        "assistant",
+        "<question>Draft a note asking a neighbour to water my plants for a week.</question>\n"
+        "<hint>Give the dates, and offer a favour in return.</hint>",
+    ),
+    Turn("user", _AGAIN),
+)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    question: str
+    hint: str
+
+    @property
+    def hinted_question(self) -> str:
+        return f"{self.question}\n\nHint: {self.hint}"
+
+
+def parse_proposal(text: str) -> Proposal | None:
+    """The last complete block of each kind, or None if one is missing, empty or a placeholder."""
+    blocks = _last_block(text, "question"), _last_block(text, "hint")
+    if not all(blocks) or any(placeholder in block.lower() for block in blocks for placeholder in _PLACEHOLDERS):
+        return None
+    return Proposal(*blocks)
+
+
+def _last_block(text: str, tag: str) -> str:
+    # A block runs from the first opening tag after the previous block. Splitting finds it in linear time.
+    for before_closing in reversed(text.split(f"</{tag}>")[:-1]):
+        _, opened, block = before_closing.partition(f"<{tag}>")
+        if opened:
+            return block.strip()
+    return ""
+
+
+def load_request(file_name: str) -> tuple[Turn, ...]:
+    """The turns that ask for a proposal: ours, or those of `--challenger_prompt_file`."""
+    if not file_name:
+        return DEFAULT_REQUEST
+    path = Path(file_name).expanduser()
+    messages = read_json(path) if path.suffix.lower() == ".json" else [{"role": "user", "content": read_text(path)}]
+    turns = []
+    for message in messages if isinstance(messages, list) else [None]:
+        match message:
+            case {"role": "system" | "user" | "assistant" as role, "content": str(content)} if content.strip():
+                turns.append(Turn(role, content.strip()))
+            case _:
+                raise UserError(f"{path} must hold text, or a JSON list of turns that each have a role and a content.")
+    if not turns or turns[-1].role != "user":
+        raise UserError(f"{path}: the last turn must be the user's.")
+    return tuple(turns)

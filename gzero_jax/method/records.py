@@ -1,0 +1,59 @@
+"""The rows of the pool and the pairs made from them. Their keys extend the reference's and never rename them."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gzero_jax.files import Row
+from gzero_jax.policy import Tokens
+
+
+@dataclass(frozen=True)
+class PoolRow:
+    """`a_assisted` is None until a hinted answer is sampled. Ids are None in pools that others made."""
+
+    question: str
+    hint: str
+    a_hard: str
+    a_assisted: str | None
+    logp_q: float | None
+    logp_qh: float | None
+    delta: float
+    a_hard_ids: Tokens | None = None
+    a_assisted_ids: Tokens | None = None
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def from_row(cls, row: Row) -> "PoolRow":
+        known = cls.__dataclass_fields__.keys() - {"extra"}
+        return cls(
+            question=row.text("question"),
+            hint=row.text("hint") if row.has("hint") else "",
+            a_hard=row.text("a_hard"),
+            a_assisted=None if row.fields.get("a_assisted", "") is None else row.text("a_assisted"),
+            logp_q=row.number("logp_q") if row.has("logp_q") else None,
+            logp_qh=row.number("logp_qh") if row.has("logp_qh") else None,
+            delta=row.number("delta"),
+            a_hard_ids=row.token_ids("a_hard_ids") if row.has("a_hard_ids") else None,
+            a_assisted_ids=row.token_ids("a_assisted_ids") if row.has("a_assisted_ids") else None,
+            extra={key: value for key, value in row.fields.items() if key not in known},
+        )
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: str
+    chosen: str
+    rejected: str
+    delta: float
+    chosen_ids: Tokens | None = None
+    rejected_ids: Tokens | None = None
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def as_json(record: PoolRow | Pair) -> dict[str, Any]:
+    """A record's keys, then the user's own. Ids that are not known are left out."""
+    fields = {key: value for key, value in vars(record).items() if value is not None or not key.endswith("_ids")}
+    extra = fields.pop("extra")
+    return fields | {key: value for key, value in extra.items() if key not in fields}

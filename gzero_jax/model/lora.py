@@ -1,0 +1,62 @@
+"""LoRA. An adapter is a small float32 pytree that is passed beside the one frozen base."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from gzero_jax.model.matmul import contract, matmul
+from gzero_jax.pretrained.architecture import HEAD, MATRIX_AXES, Architecture
+
+Axes = tuple[str | None, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Lora:
+    """Adds `scale · b a` to one matrix. For the layers' matrices, both factors have a leading layer axis."""
+
+    a: Array
+    b: Array
+    scale: float = field(metadata={"static": True})
+
+    def __call__(self, x_RTI: Array, dtype: DTypeLike, gate_RT: Array | None) -> Array:
+        # This product stays apart from the base's until float32: bfloat16 weights would swallow a small update.
+        inner = checkpoint_name(matmul(x_RTI, self.a.astype(dtype)), "projection") * self.scale
+        return matmul(inner if gate_RT is None else inner * gate_RT[..., None], self.b.astype(dtype))
+
+    def product(self) -> Array:
+        return self.scale * contract("...or,...ri->...oi", self.b, self.a)
+
+
+Adapter = dict[str, Lora]
+"""By the name of the matrix: `q_proj`, …, `lm_head`."""
+
+
+def factor_axes(name: str) -> tuple[Axes, Axes]:
+    """The logical axes of `a` and of `b`."""
+    outputs, inputs = MATRIX_AXES[name]
+    stacked = () if name == HEAD else ("layers",)
+    return (*stacked, None, inputs), (*stacked, outputs, None)
+
+
+def fresh_factors(
+    architecture: Architecture, rank: int, random: np.random.Generator
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """`a` uniform in ±1/√inputs and `b` zero, for every matrix. Drawn on the host, so that no mesh changes them."""
+    factors = {}
+    for name in MATRIX_AXES:
+        outputs, inputs = architecture.matrix_shape(name)
+        stacked = () if name == HEAD else (architecture.layers,)
+        a = random.uniform(-(inputs**-0.5), inputs**-0.5, (*stacked, rank, inputs)).astype(np.float32)
+        factors[name] = a, np.zeros((*stacked, outputs, rank), np.float32)
+    return factors
+
+
+@jax.jit
+def changes_nothing(adapter: Adapter) -> Array:
+    return ~jnp.stack([jnp.any(lora.b) for lora in adapter.values()]).any()

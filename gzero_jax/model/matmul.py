@@ -1,0 +1,33 @@
+"""The one matrix product: operands in the weights' precision, sums in float32."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def contract(subscripts: str, a: Array, b: Array) -> Array:
+    """An einsum in `b`'s dtype. float32 is asked for in full, since accelerators would round it to fewer bits."""
+    precision = jax.lax.Precision.HIGHEST if b.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def matmul(x_RTI: Array, weight_OI: Array) -> Array:
+    """`x @ weight.T` for a float32 `x`.
+
+    Autodiff would multiply the float32 cotangent by upcast weights. This rule rounds the cotangent instead,
+    so the backward pass runs on the same fast units as the forward pass.
+    """
+    return contract("rti,oi->rto", x_RTI, weight_OI)
+
+
+def _forward(x_RTI: Array, weight_OI: Array) -> tuple[Array, tuple[Array, Array]]:
+    return matmul(x_RTI, weight_OI), (x_RTI.astype(weight_OI.dtype), weight_OI)
+
+
+def _backward(saved: tuple[Array, Array], dy_RTO: Array) -> tuple[Array, Array]:
+    x_RTI, weight_OI = saved
+    return contract("rto,oi->rti", dy_RTO, weight_OI), contract("rto,rti->oi", dy_RTO, x_RTI).astype(weight_OI.dtype)
+
+
+matmul.defvjp(_forward, _backward)

@@ -1,0 +1,61 @@
+"""Weights into the decoder: abstract, streamed from safetensors to their shards, or with an adapter folded in."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from gzero_jax.model.decoder import Decoder, Linear
+from gzero_jax.model.lora import Adapter, Axes, Lora
+from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.pretrained.tensors import TensorFiles
+
+Placement = Callable[[Axes, tuple[int, ...]], Sharding]
+
+
+def abstract_decoder(architecture: Architecture, dtype: DTypeLike, place: Placement) -> Decoder:
+    """Shapes and shardings only: enough to compile for hardware that is not here."""
+    return Decoder(architecture, lambda _, axes: _abstract(architecture, axes, dtype, place))
+
+
+def load_decoder(architecture: Architecture, tensors: TensorFiles, dtype: DTypeLike, place: Placement) -> Decoder:
+    """Reads each device's slice of each tensor, so that the host never holds the model."""
+
+    def load(name: str, axes: Axes) -> Array:
+        target = _abstract(architecture, axes, dtype, place)
+
+        def read_shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
+            if axes[0] != "layers":
+                return tensors.read(name, index).astype(target.dtype)
+            layers = range(architecture.layers)[index[0]]
+            return np.stack([tensors.read(name.format(layer), index[1:]) for layer in layers]).astype(target.dtype)
+
+        return jax.make_array_from_callback(target.shape, target.sharding, read_shard)
+
+    return Decoder(architecture, load)
+
+
+def fold(decoder: Decoder, adapter: Adapter) -> Decoder:
+    """A decoder whose matrices include the adapter. Only float32 has the digits to keep a small update."""
+
+    def fold_into(node: object) -> object:
+        if not isinstance(node, Linear) or node.name not in adapter:
+            return node
+        weight = node.weight.get_value()
+        folded = jax.jit(_add_product, out_shardings=weight.sharding)(weight, adapter[node.name])
+        return Linear(node.name, folded, None if node.bias is None else node.bias.get_value())
+
+    return jax.tree.map(fold_into, decoder, is_leaf=lambda node: isinstance(node, Linear))
+
+
+def _add_product(weight: Array, lora: Lora) -> Array:
+    return weight + lora.product()
+
+
+def _abstract(architecture: Architecture, axes: Axes, dtype: DTypeLike, place: Placement) -> jax.ShapeDtypeStruct:
+    shape = tuple(architecture.size(axis) for axis in axes if axis)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=place(axes, shape))

@@ -1,0 +1,138 @@
+"""The one seam between the method and an engine: sample, score, update.
+
+Token ids cross it; text does not. Every log-probability is the model's own, at temperature 1.
+"""
+
+import enum
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+Tokens = tuple[int, ...]
+LogProbs = npt.NDArray[np.float32]
+
+
+class Role(enum.StrEnum):
+    """The two adapters on the one base model. The values are the reference's names."""
+
+    PROPOSER = "challenger"
+    SOLVER = "solver"
+
+
+class Key(NamedTuple):
+    """What fixes a sample's random numbers. Neither its slot nor its neighbours do."""
+
+    seed: int
+    round: int
+    stage: str
+    item: int
+
+    def entropy(self) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.seed, spawn_key=(self.round, zlib.crc32(self.stage.encode()), self.item))
+
+
+@dataclass(frozen=True)
+class Request:
+    role: Role
+    prompt: Tokens
+    max_tokens: int
+    temperature: float
+    key: Key
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`token_ids` include the stop token, where the sample ended with one."""
+
+    token_ids: Tokens
+    logprobs: LogProbs
+    finish_reason: Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """A sample ends at one of `token_ids`, or at the token for which `ends_turn(answer so far)` holds."""
+
+    token_ids: frozenset[int]
+    ends_turn: Callable[[Sequence[int]], bool] | None = None
+
+    def __call__(self, answer: Sequence[int]) -> bool:
+        return answer[-1] in self.token_ids or (self.ends_turn is not None and self.ends_turn(answer))
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A prompt with one or more answers, none of them empty. An engine may compute the prompt once."""
+
+    prompt: Tokens
+    answers: tuple[Tokens, ...]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    prompt: Tokens
+    sample: Sample
+    advantage: float
+
+
+@dataclass(frozen=True)
+class Preference:
+    """The answers of `exchange` are (chosen, rejected); `reference` is the reference policy's score of each."""
+
+    exchange: Exchange
+    reference: tuple[LogProbs, ...]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a training step saw before it moved the weights. `logprobs` has one entry per example and answer."""
+
+    loss: float
+    gradient_norm: float
+    logprobs: list[tuple[LogProbs, ...]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most tokens that an engine will be handed. They size its programs, not its work."""
+
+    sequence: int
+    """A prompt with one answer."""
+    exchange: int
+    """A prompt with all of its answers."""
+
+
+Samples = Generator[tuple[Request, Sample], None, None]
+
+
+class Policy(Protocol):
+    def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
+        """Drains `queue`, yielding each sample as it ends.
+
+        The caller may add requests for any of `roles` between yields, and may close the generator early.
+        """
+
+    def score(self, role: Role, exchanges: Sequence[Exchange]) -> list[tuple[LogProbs, ...]]:
+        """log p(a_t | prompt, a_<t) for every token of every answer."""
+
+
+class TrainablePolicy(Policy, Protocol):
+    def reset_optimizer(self) -> None:
+        """Adam starts fresh at the next update."""
+
+    def grpo_update(self, role: Role, rollouts: Sequence[Rollout], rate: float) -> Update: ...
+
+    def dpo_update(self, role: Role, preferences: Sequence[Preference], beta: float, rate: float) -> Update: ...
+
+
+def sample_all(policy: Policy, requests: Iterable[Request]) -> list[Sample]:
+    """One sample per request, in the requests' order. Their keys must differ."""
+    queue = deque(requests)
+    keys = [request.key for request in queue]
+    samples = {request.key: sample for request, sample in policy.sample(queue, {request.role for request in queue})}
+    return [samples[key] for key in keys]

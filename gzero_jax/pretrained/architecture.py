@@ -1,0 +1,123 @@
+"""What `config.json` says about a decoder, and the tensors that follow from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gzero_jax.errors import UserError
+from gzero_jax.pretrained.rope import Rope
+
+FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
+ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+MLP = ("gate_proj", "up_proj", "down_proj")
+
+# The logical (output, input) axes of each matrix. They give its shape here, and its sharding in the engine.
+MATRIX_AXES = {
+    "q_proj": ("heads", "embed"),
+    "k_proj": ("kv", "embed"),
+    "v_proj": ("kv", "embed"),
+    "o_proj": ("embed", "heads"),
+    "gate_proj": ("mlp", "embed"),
+    "up_proj": ("mlp", "embed"),
+    "down_proj": ("embed", "mlp"),
+    HEAD: ("vocab", "embed"),
+}
+
+
+def module_path(name: str, layer: int | str = "{}") -> str:
+    """Where checkpoints keep a matrix or a layer's norm. Without `layer`, a template for `str.format`."""
+    if name == HEAD:
+        return HEAD
+    block = "self_attn." if name in (*ATTENTION, "q_norm", "k_norm") else "mlp." if name in MLP else ""
+    return f"model.layers.{layer}.{block}{name}"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int
+    vocab: int
+    norm_eps: float
+    biased: frozenset[str]
+    qk_norm: bool
+    tied_head: bool
+    rope: Rope
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
+        _refuse_unimplemented(config)
+        family, width, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
+        head_dim = config.get("head_dim") or (128 if family == "qwen3" else width // heads)
+        kv_heads = config.get("num_key_value_heads") or heads
+        if heads % kv_heads:
+            raise UserError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads}).")
+        attention_bias = ATTENTION[:3] if family == "qwen2" else ATTENTION if config.get("attention_bias") else ()
+        mlp_bias = MLP if family == "llama" and config.get("mlp_bias") else ()
+        return cls(
+            layers=config["num_hidden_layers"],
+            width=width,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            mlp_width=config["intermediate_size"],
+            vocab=config["vocab_size"],
+            norm_eps=config.get("rms_norm_eps", 1e-6),
+            biased=frozenset((*attention_bias, *mlp_bias)),
+            qk_norm=family == "qwen3",
+            tied_head=config.get("tie_word_embeddings", False),
+            rope=Rope.from_config(config, head_dim),
+        )
+
+    @property
+    def context(self) -> int:
+        return self.rope.context
+
+    def size(self, axis: str) -> int:
+        return {
+            "layers": self.layers,
+            "embed": self.width,
+            "heads": self.heads * self.head_dim,
+            "kv": self.kv_heads * self.head_dim,
+            "head_dim": self.head_dim,
+            "mlp": self.mlp_width,
+            "vocab": self.vocab,
+        }[axis]
+
+    def matrix_shape(self, name: str) -> tuple[int, int]:
+        outputs, inputs = MATRIX_AXES[name]
+        return self.size(outputs), self.size(inputs)
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that a checkpoint of this model holds."""
+        shapes = {f"{EMBEDDING}.weight": self.matrix_shape(HEAD), f"{FINAL_NORM}.weight": (self.width,)}
+        if not self.tied_head:
+            shapes[f"{HEAD}.weight"] = self.matrix_shape(HEAD)
+        norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), self.width)
+        if self.qk_norm:
+            norms |= dict.fromkeys(("q_norm", "k_norm"), self.head_dim)
+        for layer in range(self.layers):
+            shapes |= {f"{module_path(name, layer)}.weight": (size,) for name, size in norms.items()}
+            shapes |= {f"{module_path(name, layer)}.weight": self.matrix_shape(name) for name in (*ATTENTION, *MLP)}
+            shapes |= {f"{module_path(name, layer)}.bias": self.matrix_shape(name)[:1] for name in self.biased}
+        return shapes
+
+
+def _refuse_unimplemented(config: Mapping[str, Any]) -> None:
+    family = config.get("model_type")
+    if family not in FAMILIES:
+        raise UserError(f"model_type {family!r} is not implemented; {', '.join(FAMILIES)} are.")
+    for name in config.get("architectures") or ():
+        if name != FAMILIES[family]:
+            raise UserError(f"The architecture {name} is not implemented; {FAMILIES[family]} is.")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise UserError(f"hidden_act {config['hidden_act']!r} is not implemented; silu is.")
+    if config.get("use_sliding_window") or set(config.get("layer_types") or ()) - {"full_attention"}:
+        raise UserError("Sliding-window attention (use_sliding_window, layer_types) is not implemented.")
+    if config.get("quantization_config"):
+        raise UserError("quantization_config is not implemented. Use the model's unquantised weights.")

@@ -1,0 +1,105 @@
+"""A pretrained model, from a folder or the hub. Its small files come first, so mistakes show before a download."""
+
+import functools
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import disable_progress_bars
+
+from gzero_jax.errors import UserError
+from gzero_jax.files import read_object
+from gzero_jax.pretrained.architecture import HEAD, Architecture
+from gzero_jax.pretrained.tensors import TensorFiles
+from gzero_jax.progress import say
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+]
+_WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    folder: Path
+    commit: str | None
+    """The hub's revision; None for a local folder."""
+    architecture: Architecture
+    end_tokens: frozenset[int]
+
+    @classmethod
+    def open(cls, name: str, commit: str | None = None) -> "Pretrained":
+        if name and Path(name).expanduser().is_dir():
+            folder, commit = Path(name).expanduser(), None
+        else:
+            folder = _download(name, commit, _SMALL_FILES)
+            commit = folder.name
+        if not (folder / "config.json").exists():
+            raise UserError(f"--model_name: {name} has no config.json, so it is not a Hugging Face model.")
+        config = read_object(folder / "config.json")
+        try:
+            architecture = Architecture.from_config(config)
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+        except KeyError as error:
+            raise UserError(f"{name}: config.json lacks {error}.") from None
+        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            raise UserError(f"{name}: config.json has a value of the wrong kind ({error}).") from None
+
+        generation = folder / "generation_config.json"
+        end_tokens: set[int] = set()
+        for source in (config, read_object(generation) if generation.exists() else {}):
+            listed = source.get("eos_token_id")
+            end_tokens.update([listed] if isinstance(listed, int) else listed or ())
+        return cls(name, folder, commit, architecture, frozenset(end_tokens))
+
+    @property
+    def revision(self) -> str:
+        return self.commit or self.tensors.fingerprint()
+
+    @functools.cached_property
+    def tensors(self) -> TensorFiles:
+        """The weights, downloaded if need be, and checked against the architecture."""
+        if self.commit:
+            say(f"Fetching the weights of {self.name}")
+            _download(self.name, self.commit, _WEIGHT_FILES)
+        index = self.folder / "model.safetensors.index.json"
+        if (self.folder / "model.safetensors").exists():
+            names = ["model.safetensors"]
+        elif index.exists() and (shards := read_object(index).get("weight_map")):
+            names = sorted(set(shards.values()))
+        else:
+            raise UserError(f"{self.name} has no model.safetensors. Pickled (.bin) weights are not loaded.")
+        tensors = TensorFiles(self.folder / name for name in names)
+        expected = self.architecture.tensor_shapes()
+        tensors.expect(expected, "config.json")
+        for name in tensors.shapes.keys() - expected.keys() - {f"{HEAD}.weight"}:
+            if not name.endswith("inv_freq"):  # Older checkpoints store RoPE's frequencies.
+                raise UserError(f"{self.name}: config.json has no place for the tensor {name}.")
+        return tensors
+
+
+def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns))
+    except hub_errors.GatedRepoError:
+        raise UserError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
+    except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError):
+        raise UserError(
+            f"--model_name: {name!r} is neither a folder nor a model on the hub. For a private model, set HF_TOKEN."
+        ) from None
+    except (OSError, hub_errors.HTTPError) as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"--model_name: {name!r} is not a folder, and the hub did not deliver it: {reason}") from None

@@ -1,0 +1,91 @@
+"""Rotary position embeddings: the frequencies, and the ways that models stretch them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from gzero_jax.errors import UserError
+
+Frequencies = npt.NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    """Radians per position, for each pair of a head's features."""
+    amplitude: float
+    """Multiplies both sine and cosine."""
+    context: int
+    """The number of positions that the model can tell apart."""
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], head_dim: int) -> "Rope":
+        context = config["max_position_embeddings"]
+        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        options = {
+            "rope_theta": config.get("rope_theta", 10000.0),
+            "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
+            "original_max_position_embeddings": context,
+            **{name: value for name, value in given.items() if value is not None},
+        }
+        if options["partial_rotary_factor"] != 1:
+            raise UserError("partial_rotary_factor is not implemented.")
+
+        # float32 throughout, as in training: at position 16,384 a last-digit change turns the angle by 1e-3.
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        frequencies = 1 / (float(options["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+        amplitude = 1.0
+        match options.get("rope_type", options.get("type", "default")):
+            case "default":
+                pass
+            case "linear":
+                frequencies = frequencies / options["factor"]
+            case "llama3":
+                frequencies = _stretch(frequencies, options["factor"], _llama3_share(frequencies, options))
+            case "yarn":
+                trained_on = options["original_max_position_embeddings"]
+                factor = options.get("factor", context / trained_on)
+                frequencies = _stretch(frequencies, factor, _yarn_share(head_dim, options))
+                amplitude = _yarn_amplitude(factor, options)
+                context = max(context, int(factor * trained_on))
+            case other:
+                raise UserError(f"RoPE scaling {other!r} is not implemented; linear, llama3 and yarn are.")
+        return cls(tuple(frequencies.tolist()), amplitude, context)
+
+
+def _stretch(frequencies: Frequencies, factor: float, share: Frequencies) -> Frequencies:
+    """Slows each frequency by `factor` where `share` is 1, and leaves it where `share` is 0."""
+    return frequencies / np.float32(factor) * share + frequencies * (1 - share)
+
+
+def _llama3_share(frequencies: Frequencies, options: Mapping[str, Any]) -> Frequencies:
+    turns = options["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    few, many = options["low_freq_factor"], options["high_freq_factor"]
+    return np.clip((many - turns) / (many - few), 0, 1)
+
+
+def _yarn_share(head_dim: int, options: Mapping[str, Any]) -> Frequencies:
+    def pair_that_turns(turns: float) -> float:
+        wavelength = options["original_max_position_embeddings"] / turns
+        return head_dim / 2 * math.log(wavelength / (2 * math.pi), options["rope_theta"])
+
+    first, last = pair_that_turns(options.get("beta_fast") or 32), pair_that_turns(options.get("beta_slow") or 1)
+    if options.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return np.clip((np.arange(head_dim // 2, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
+
+
+def _yarn_amplitude(factor: float, options: Mapping[str, Any]) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if "attention_factor" in options:
+        return options["attention_factor"]
+    if options.get("mscale") and options.get("mscale_all_dim"):
+        return gain(options["mscale"]) / gain(options["mscale_all_dim"])
+    return gain(1)

@@ -1,0 +1,68 @@
+"""What a round did, as data and in words."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from gzero_jax.files import write_json
+from gzero_jax.runs.folder import STAGE_GROUPS, RunFolder
+
+_STEP_FIGURES = {
+    "challenger/reward_mean": "reward {:.3f}",
+    "challenger/valid_frac": "valid {:.0%}",
+    "challenger/delta_mean_valid": "delta {:.3f}",
+    "dpo_loss": "loss {:.4f}",
+    "margin": "margin {:.4f}",
+}
+
+
+def summarise_rounds(folder: RunFolder) -> list[dict[str, Any]]:
+    """One entry per finished round, which is also written to `rounds_summary.json`."""
+    rounds = []
+    for number in itertools.takewhile(lambda number: folder.finished(number, "solver"), itertools.count(1)):
+        summary: dict[str, Any] = {"round": number}
+        for stage in STAGE_GROUPS:
+            if record := folder.finished(number, stage):
+                summary[stage] = {key: value for key, value in record.items() if key != "flags"}
+        rounds.append(summary)
+    write_json(folder.path / "rounds_summary.json", rounds)
+    return rounds
+
+
+def describe_step(metrics: Mapping[str, float]) -> str:
+    return ", ".join(form.format(metrics[name]) for name, form in _STEP_FIGURES.items() if name in metrics)
+
+
+def describe_selection(counts: Mapping[str, Any]) -> str:
+    dropped = ", ".join(f"{rule} {count}" for rule, count in counts["dropped"].items())
+    text = f"{counts['pairs']} pairs from the {counts['in_window']} of {counts['rows']} rows in the delta window"
+    if counts["unanswered"]:
+        text += f" ({counts['unanswered']} of them have no hinted answer)"
+    return f"{text}; dropped: {dropped}"
+
+
+def describe_round(summary: Mapping[str, Any]) -> str:
+    lines = [f"Round {summary['round']}"]
+    for stage in STAGE_GROUPS:
+        if record := summary.get(stage):
+            tokens = ", ".join(f"{count:,} {kind}" for kind, count in record["tokens"].items()) or "none"
+            lines += [
+                f"  {stage:<11}{_describe_stage(stage, record)}",
+                f"{'':13}{record['seconds']:.0f} s; tokens: {tokens}",
+            ]
+    return "\n".join(lines)
+
+
+def _describe_stage(stage: str, record: Mapping[str, Any]) -> str:
+    if stage == "pairs":
+        return describe_selection(record)
+    if stage == "pool":
+        valid = f"{record['valid']} of {record['proposals']} proposals valid"
+        if not record["valid"]:
+            return f"{valid}. Raise --challenger_max_tokens, or try another --challenger_prompt_file."
+        return f"{valid}; delta mean {record['delta_mean']:.3f}, median {record['delta_median']:.3f}"
+    if not record["steps"]:
+        return "NOT TRAINED: no pair is left" if stage == "solver" else "not trained"
+    if record["steps"] == 1:
+        return f"1 step: {describe_step(record['last'])}"
+    return f"{record['steps']} steps; first: {describe_step(record['first'])}; last: {describe_step(record['last'])}"

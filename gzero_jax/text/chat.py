@@ -1,0 +1,61 @@
+"""A model's side of a conversation: prompts in, answers out."""
+
+from collections.abc import Sequence
+
+from gzero_jax.errors import UserError
+from gzero_jax.policy import StopRule, Tokens
+from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.text.formats import Turn, choose_format
+from gzero_jax.text.tokenizer import Tokenizer
+
+
+class Chat:
+    def __init__(self, model: Pretrained, renderer_name: str) -> None:
+        self.context = model.architecture.context
+        self.tokenizer = Tokenizer(model.folder)
+        self._vocab = model.architecture.vocab
+        self._format = choose_format(renderer_name, self.tokenizer)
+        stop = self._format.stop
+        if stop in self.tokenizer.special:
+            self._stop_text = ""
+            self.stop_rule = StopRule(model.end_tokens | {self.tokenizer.special[stop]})
+        else:
+            self._stop_text = stop
+            self.stop_rule = StopRule(model.end_tokens, self._just_wrote_stop_text)
+
+    def render(self, turns: Sequence[Turn]) -> Tokens:
+        return self._within_vocabulary(self._format.render(self.tokenizer, turns))
+
+    def prompt(self, message: str) -> Tokens:
+        """One user message and no system prompt."""
+        return self.render([Turn("user", message)])
+
+    def answer_text(self, token_ids: Sequence[int]) -> str:
+        """A sampled answer as people read it, without its stop."""
+        if token_ids and token_ids[-1] in self.stop_rule.token_ids:
+            token_ids = token_ids[:-1]
+        text = self.tokenizer.decode(token_ids)
+        return text.partition(self._stop_text)[0] if self._stop_text else text
+
+    def answer_ids(self, text: str, sampled: Tokens | None = None) -> Tokens:
+        """An answer as it stands. A stop token's name counts as that token at the very end, and nowhere else.
+
+        `sampled` are the ids that a record kept. They are preferred, as long as they still spell the text.
+        """
+        if sampled and max(sampled) < self._vocab and self.answer_text(sampled) == text:
+            return sampled
+        for name, token in self.tokenizer.special.items():
+            if token in self.stop_rule.token_ids and text.endswith(name):
+                return self._within_vocabulary((*self.tokenizer.continuation(text.removesuffix(name)), token))
+        return self._within_vocabulary(self.tokenizer.continuation(text))
+
+    def _just_wrote_stop_text(self, answer: Sequence[int]) -> bool:
+        # Each token is at least one character, so the stop text lies within that many tokens.
+        return self._stop_text in self.tokenizer.decode(answer[-len(self._stop_text) :])
+
+    def _within_vocabulary(self, token_ids: Tokens) -> Tokens:
+        if max(token_ids, default=0) >= self._vocab:
+            raise UserError(
+                f"The tokenizer gives id {max(token_ids)}, but vocab_size is {self._vocab}: it is another model's."
+            )
+        return token_ids

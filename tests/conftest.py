@@ -1,0 +1,43 @@
+"""Fixtures for all tests. JAX gets eight CPU devices, and never looks for a TPU."""
+
+import os
+from pathlib import Path
+
+os.environ.update(JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS") or "cpu", JAX_NUM_CPU_DEVICES="8")
+
+import pytest
+
+from tests import tiny
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_compilation_cache(tmp_path_factory):
+    os.environ["G_ZERO_CACHE"] = str(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """Public test data that is too large, or not ours, to keep in the repository."""
+    folder = Path(os.environ.get("G_ZERO_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+    if not folder.is_dir():
+        pytest.skip("the reference data is absent; point G_ZERO_TEST_DATA at it")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    """The folder of a tiny random Qwen3."""
+    return tiny.save_model(tmp_path_factory.mktemp("random"), "qwen3")
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """The folder of a tiny model that mostly writes valid proposals for `request.txt`, and answers them."""
+    return tiny.save_talker(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return REAL_MODEL

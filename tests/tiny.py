@@ -1,0 +1,119 @@
+"""Tiny models, made and saved by transformers, so that they owe nothing to our code."""
+
+import random
+
+import peft
+import tokenizers
+import torch
+import transformers
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+VOCAB = 400
+END_OF_TEXT, IM_START, IM_END = 0, 1, 2
+MATRICES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
+REQUEST = "Propose."
+_WORDS = ["rain", "maps", "tea", "owls", "salt", "jazz", "moss", "kites", "bells", "sand", "wool", "ice"]
+
+
+def _dialogues(count):
+    rng = random.Random(0)
+
+    def words(fewest, most):
+        return " ".join(rng.choices(_WORDS, k=rng.randint(fewest, most)))
+
+    for _ in range(count):
+        question, hint = f"Describe {words(1, 3)}?", f"Mention {words(1, 2)}."
+        proposal = f"<question>{question}</question><hint>{hint}</hint>" if rng.random() < 0.9 else "No."
+        yield from [(REQUEST, proposal), (question, f"Well {words(1, 14)}.")]
+        yield f"{question}\n\nHint: {hint}", f"Sure {words(1, 14)}."
+
+
+def _as_chatml(user, reply):
+    return f"<|im_start|>user\n{user}<|im_end|>\n<|im_start|>assistant\n{reply}<|im_end|>"
+
+
+def make_tokenizer(chat_template=CHATML, special=("<|endoftext|>", "<|im_start|>", "<|im_end|>")):
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer, backend.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB, special_tokens=list(special), initial_alphabet=byte_level.alphabet(), show_progress=False
+    )
+    backend.train_from_iterator((f"user\n{user}\nassistant\n{reply}" for user, reply in _dialogues(50)), trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=special[0], chat_template=chat_template
+    )
+
+
+def _make_model(family, **switches):
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 2048,
+        "bos_token_id": None,
+        "eos_token_id": END_OF_TEXT,
+        **({"head_dim": 16} if family == "qwen3" else {}),
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **settings | switches)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def save_model(folder, family, max_shard_size="1GB", **switches):
+    """Norms and biases are random too: at their usual 1 and 0, forgetting them would not show."""
+    model = _make_model(family, **switches)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1 if "norm" in name else 0, 0.15)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_talker(folder):
+    model, tokenizer = _make_model("llama", tie_word_embeddings=True), make_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, 200)
+    for _ in range(2):
+        texts = [_as_chatml(*dialogue) for dialogue in _dialogues(400)]
+        for start in range(0, len(texts), 12):
+            batch = tokenizer(texts[start : start + 12], padding=True, return_tensors="pt")
+            model(batch.input_ids, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "request.txt").write_text(REQUEST)
+    return folder
+
+
+def load_torch(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def with_random_lora(model, **settings):
+    """PEFT's LoRA on every matrix, with both factors nonzero."""
+    torch.manual_seed(1)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": MATRICES} | settings)
+    model = peft.get_peft_model(model, config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(0, 0.05)
+    return model
+
+
+def torch_logprobs(model, prompt, answer):
+    """log p(answer | prompt), token by token."""
+    logits = model(torch.tensor([[*prompt, *answer]])).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(-1)[torch.arange(len(answer)), torch.tensor(answer)]
