@@ -37,10 +37,10 @@ def play_round(policy: TrainablePolicy, table: Table, journal: Journal) -> None:
     pairs = journal.pairs(lambda: add_hinted_answers(table, pool), lambda rows: select_pairs(rows, config.filter))
 
     # Phase 3: the Solver learns to give its hinted answers without the hint.
-    exchanges = [_as_exchange(pair, table.chat) for pair in pairs]
+    exchanges = [as_exchange(pair, table.chat) for pair in pairs]
     journal.train(Role.SOLVER, train_solver(policy, exchanges, config.dpo), count_steps(len(pairs), config.dpo))
 
 
-def _as_exchange(pair: Pair, chat: Chat) -> Exchange:
+def as_exchange(pair: Pair, chat: Chat) -> Exchange:
     answers = chat.answer_ids(pair.chosen, pair.chosen_ids), chat.answer_ids(pair.rejected, pair.rejected_ids)
     return Exchange(chat.prompt(pair.prompt), answers)
