@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+
+from gzero_jax.config import GrpoConfig
+from gzero_jax.method.delta import Shift
+from gzero_jax.method.grpo import judge, train_proposer
+from gzero_jax.method.play import Attempt, Challenge
+from gzero_jax.method.proposals import Proposal
+from gzero_jax.policy import Role, Sample, Update
+from tests import tiny
+
+
+class Scripted:
+    """Proposes the given texts, gives every valid one a δ of 0.5, and records the training calls."""
+
+    def __init__(self, proposals):
+        self.proposals, self.calls, self.keys = proposals, [], []
+
+    def sample(self, queue, roles):
+        while queue:
+            request = queue.popleft()
+            self.keys.append(request.key)
+            ids = self.proposals[request.key.item] if request.role is Role.PROPOSER else (9, tiny.IM_END)
+            yield request, Sample(ids, np.full(len(ids), -1, np.float32), "stop")
+
+    def score(self, role, exchanges):
+        assert role is Role.SOLVER
+        return [(np.array([-1, -2], np.float32),) for _ in exchanges]
+
+    def reset_optimizer(self):
+        self.calls.append("reset")
+
+    def grpo_update(self, role, rollouts, rate):
+        self.calls.append((role, rollouts, rate))
+        return Update(3.0, 4.0, [])
+
+
+def valid(question, hint="h"):
+    return f"<question>{question}</question><hint>{hint}</hint>"
+
+
+@pytest.fixture
+def train(make_table):
+    def run(texts, **flags):
+        policy = Scripted([make_table().chat.answer_ids(f"{text}<|im_end|>") for text in texts])
+        sizes = {"challenger_steps": 1, "challenger_batch_size": len(texts) // 2, "challenger_group_size": 2}
+        table = make_table(lambda _: policy, **sizes | flags)
+        return table, list(train_proposer(policy, table))
+
+    return run
+
+
+def test_shares_are_taken_over_the_whole_batch():
+    challenges = [Challenge(Proposal(question, "h"), None, Shift(-1, -3)) for question in ("Why?", "How?", "Why?")]
+    rewards, shares = judge([Attempt(None, c) for c in (*challenges, None)], GrpoConfig(challenger_group_size=2))
+    assert shares == [0.5, 0.25, 0.5, 0.25]
+    assert rewards == [1.5, 1.75, 1.5, -1.25]
+
+
+def test_a_step_trains_the_proposer_on_nonzero_advantages_only(train):
+    table, (metrics,) = train([valid("Why?", "h" * 300), "No.", valid("How?"), valid("Who?", "hh")])
+    _, (role, rollouts, rate) = table.policy.calls
+    assert (role, rate) == (Role.PROPOSER, 4e-5)
+    assert [(r.prompt, r.sample.token_ids) for r in rollouts] == [
+        (table.request, p) for p in table.policy.proposals[:2]
+    ]
+    # The rewards are 0.22, −1.25, 0.25 and 0.25.
+    assert [rollout.advantage for rollout in rollouts] == pytest.approx([0.735, -0.735])
+    expected = {
+        "step": 0,
+        "reward_mean": -0.1325,
+        "delta_mean_valid": 0.5,
+        "valid_frac": 0.75,
+        "penalty_mean": 0.25,
+        "length_penalty_mean": 0.0075,
+        "hint_len_mean_chars": 101,
+        "n_datums": 2,
+        "loss": 3,
+        "gradient_norm": 4,
+    }
+    assert metrics == pytest.approx({f"challenger/{name}": value for name, value in expected.items()})
+
+
+def test_a_proposal_of_one_token_counts_in_the_mean_but_is_not_trained_on(train):
+    table, _ = train([valid("Why?"), ""])
+    _, (_, rollouts, _) = table.policy.calls
+    assert [rollout.advantage for rollout in rollouts] == [0.75]
+
+
+def test_a_step_without_any_advantage_makes_no_update(train):
+    table, (metrics,) = train(["No.", "Never."])
+    assert table.policy.calls == ["reset"]
+    assert [metrics[f"challenger/{name}"] for name in ("n_datums", "valid_frac", "delta_mean_valid")] == [0, 0, 0]
+
+
+def test_adam_is_reset_once_and_each_step_draws_new_samples_at_a_constant_rate(train):
+    table, metrics = train([valid("Why?"), "No."], challenger_steps=3, challenger_lr=0.1)
+    reset, *updates = table.policy.calls
+    assert (reset, [rate for *_, rate in updates]) == ("reset", [0.1] * 3)
+    assert [row["challenger/step"] for row in metrics] == [0, 1, 2]
+    assert len(set(table.policy.keys)) == len(table.policy.keys) == 9

@@ -1,0 +1,72 @@
+import random
+
+import pytest
+
+from gzero_jax.method.filter import select_pairs
+from gzero_jax.method.pool import add_hinted_answers, build_pool
+from tests import tiny
+
+FLAGS = {"num_questions": 128, "dpo_batch_size": 4, "dpo_max_steps": 2, "chosen_min_chars": 40}
+ORDERS = {"first": lambda count: 0, "last": lambda count: count - 1, "any": random.Random(0).randrange}
+
+
+class Reordering:
+    """Ends the samples in the order that `pick` chooses, and counts those that it was asked for."""
+
+    def __init__(self, policy, pick):
+        self.policy, self.pick, self.asked = policy, pick, 0
+
+    def sample(self, queue, roles):
+        running = []
+        while queue or running:
+            self.asked += len(queue)
+            running += self.policy.sample(queue, roles)
+            yield running.pop(self.pick(len(running)))
+
+
+@pytest.fixture(scope="module")
+def pool(make_table):
+    return build_pool(make_table(**FLAGS))
+
+
+@pytest.fixture(scope="module")
+def full(make_table, pool):
+    return add_hinted_answers(make_table(**FLAGS, full_pool=True), pool)
+
+
+def test_rows_hold_valid_proposals_and_answers_without_their_stop(pool):
+    assert 64 < len(pool) < 128
+    assert all(row.question and row.hint and row.a_assisted is None for row in pool)
+    assert all(row.delta == row.logp_q - row.logp_qh for row in pool)
+    assert any(row.a_hard_ids[-1] == tiny.IM_END for row in pool)
+    assert not any("<|im_end|>" in row.a_hard for row in pool)
+
+
+def test_the_full_pool_answers_every_row_with_its_hint(full):
+    # The model opens with "Sure" after a hint, and with "Well" without one.
+    assert all(row.a_assisted is not None for row in full)
+    assert sum(row.a_assisted.startswith("Sure") and row.a_hard.startswith("Well") for row in full) > 0.8 * len(full)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_lean_pool_gives_the_first_pairs_of_the_full_pool_from_fewer_samples(make_table, pool, full, order):
+    table = make_table(lambda policy: Reordering(policy, ORDERS[order]), **FLAGS)
+    lean = add_hinted_answers(table, pool)
+    selection, expected = (select_pairs(rows, table.config.filter) for rows in (lean, full))
+    assert len(expected.pairs) > 8
+    assert sum(selection.dropped.values()) > 1, "too few pairs break a rule for the reserve to be needed"
+    assert selection.pairs == expected.pairs[:8]
+    assert table.policy.asked < expected.counts()["in_window"]
+    assert lean == add_hinted_answers(make_table(**FLAGS), pool)
+
+
+@pytest.mark.parametrize("flags", [{"dpo_max_steps": 0}, {"dpo_max_steps": 50}, {"chosen_min_chars": 9000}])
+def test_the_whole_window_is_answered_when_dpo_can_take_more_than_it_holds(make_table, pool, full, flags):
+    table = make_table(**FLAGS | flags)
+    lean = add_hinted_answers(table, pool)
+    assert select_pairs(lean, table.config.filter) == select_pairs(full, table.config.filter)
+    assert any(row.a_assisted is None for row in lean)
+
+
+def test_an_empty_pool_stays_empty(make_table):
+    assert add_hinted_answers(make_table(), []) == []
