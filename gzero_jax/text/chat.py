@@ -50,8 +50,10 @@ class Chat:
         return self._within_vocabulary(self.tokenizer.continuation(text))
 
     def _just_wrote_stop_text(self, answer: Sequence[int]) -> bool:
-        # Each token is at least one character, so the stop text lies within that many tokens.
-        return self._stop_text in self.tokenizer.decode(answer[-len(self._stop_text) :])
+        # Each token is at least one character, so the stop text lies within that many tokens. Every shorter tail
+        # is tried too: in one that starts inside a character, SentencePiece garbles the line breaks that follow.
+        tails = (self.tokenizer.decode(answer[-length:]) for length in range(1, len(self._stop_text) + 1))
+        return self._stop_text[-1] in self.tokenizer.decode(answer[-1:]) and any(self._stop_text in t for t in tails)
 
     def _within_vocabulary(self, token_ids: Tokens) -> Tokens:
         if max(token_ids, default=0) >= self._vocab:

@@ -121,5 +121,5 @@ def _apply_template(tokenizer: Tokenizer, turns: Sequence[Turn], ask_for_reply: 
     messages = [turn._asdict() for turn in turns]
     try:
         return tokenizer.backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask_for_reply)
-    except (jinja2.TemplateError, ValueError) as error:
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise UserError(f"The model's chat template failed ({error}). Choose a --renderer_name.") from None
