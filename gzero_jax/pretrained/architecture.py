@@ -24,6 +24,14 @@ MATRIX_AXES = {
     "down_proj": ("embed", "mlp"),
     HEAD: ("vocab", "embed"),
 }
+_SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "intermediate_size",
+    "vocab_size",
+    "max_position_embeddings",
+)
 
 
 def module_path(name: str, layer: int | str = "{}") -> str:
@@ -52,6 +60,9 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         _refuse_unimplemented(config)
+        for key in _SIZES:
+            if not isinstance(config[key], int) or config[key] < 1:
+                raise UserError(f"{key} must be a positive whole number, not {config[key]!r}.")
         family, width, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
         head_dim = config.get("head_dim") or (128 if family == "qwen3" else width // heads)
         kv_heads = config.get("num_key_value_heads") or heads

@@ -60,7 +60,10 @@ class Pretrained:
         end_tokens: set[int] = set()
         for source in (config, read_object(generation) if generation.exists() else {}):
             listed = source.get("eos_token_id")
-            end_tokens.update([listed] if isinstance(listed, int) else listed or ())
+            tokens = listed if isinstance(listed, list) else [] if listed is None else [listed]
+            if not all(isinstance(token, int) for token in tokens):
+                raise UserError(f"{name}: eos_token_id must be a token id or a list of them, not {listed!r}.")
+            end_tokens.update(tokens)
         return cls(name, folder, commit, architecture, frozenset(end_tokens))
 
     @property

@@ -46,10 +46,10 @@ class PeftAdapter:
 
         def factor(path: str, letter: str, shape: tuple[int, int]) -> np.ndarray:
             name = f"base_model.model.{path}.lora_{letter}.weight"
-            if name not in unread:
+            if not any(f"base_model.model.{path}.lora_{half}.weight" in tensors.shapes for half in "AB"):
                 return np.zeros(shape, np.float32)
-            unread.remove(name)
             tensors.expect({name: shape}, "--model_name")
+            unread.remove(name)
             return tensors.read(name).astype(np.float32)
 
         factors = {}
