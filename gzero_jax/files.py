@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-import math
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +30,7 @@ class Row:
 
     def number(self, key: str) -> float:
         value = self._required(key)
-        if type(value) not in (int, float) or not math.isfinite(value):
+        if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
             raise self._wrong(key, "a finite number")
         return value
 
