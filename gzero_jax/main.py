@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,33 +15,36 @@ from gzero_jax.errors import UserError
 from gzero_jax.flags.describe import as_help
 from gzero_jax.flags.parse import parse
 
-_MISTAKE, _INTERRUPTED = 2, 75
+_MISTAKE, _INTERRUPTED, _READER_GONE = 2, 75, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns the exit status."""
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
-        print(_help(next((word for word in arguments if word in COMMANDS), None)))
-        return 0
-    if "--version" in arguments:
-        print(f"gzero-jax {__version__}")
-        return 0
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _execute(arguments)
+        _execute(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return _MISTAKE
     except KeyboardInterrupt:
         print("Stopped. In a run, the same command goes on from the last finished stage.", file=sys.stderr)
         return _INTERRUPTED
+    except BrokenPipeError:  # As after `| head`. Python flushes again at exit, so give that somewhere to go.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _READER_GONE
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
 
 
 def _execute(arguments: Sequence[str]) -> None:
+    if {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
+        print(_help(next((word for word in arguments if word in COMMANDS), None)))
+        return
+    if "--version" in arguments:
+        print(f"gzero-jax {__version__}")
+        return
     config, words = parse(arguments)
     name, *stray = words or ["run"]
     if name not in COMMANDS:
@@ -53,7 +57,8 @@ def _execute(arguments: Sequence[str]) -> None:
         if value:
             print(f"Note: --{flag} belongs to the hosted reference, and is ignored.", file=sys.stderr)
     result = importlib.import_module(f"gzero_jax.commands.{name}").execute(config)
-    print(json.dumps(result.data) if config.printing.json else result.text)
+    stream = sys.stderr if result.data.get("output") == "/dev/stdout" else sys.stdout  # Keeps piped rows clean.
+    print(json.dumps(result.data) if config.printing.json else result.text, file=stream)
 
 
 def _help(name: str | None) -> str:

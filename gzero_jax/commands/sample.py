@@ -6,6 +6,7 @@ from gzero_jax.commands.workbench import Workbench
 from gzero_jax.config import Config
 from gzero_jax.files import write_rows
 from gzero_jax.policy import Key, Limits, Request, Role, sample_all
+from gzero_jax.runs.summary import counted
 
 
 def execute(config: Config) -> Result:
@@ -43,5 +44,5 @@ def execute(config: Config) -> Result:
     cut_off = sum(sample.finish_reason == "length" for sample in samples)
     return Result(
         {"output": str(output), "rows": len(rows), "tokens": tokens, "cut_off": cut_off},
-        f"Wrote {len(rows)} answers ({tokens:,} tokens, {cut_off} cut off) to {output}",
+        f"Wrote {counted(len(rows), 'answer')} ({counted(tokens, 'token')}, {cut_off} cut off) to {output}",
     )

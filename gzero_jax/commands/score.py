@@ -10,6 +10,7 @@ from gzero_jax.files import write_rows
 from gzero_jax.method.delta import Shift
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.policy import Exchange, Role
+from gzero_jax.runs.summary import counted
 
 
 def execute(config: Config) -> Result:
@@ -29,5 +30,5 @@ def execute(config: Config) -> Result:
     mean = statistics.fmean(shift.delta for shift in shifts)
     return Result(
         {"output": str(output), "rows": len(rows), "delta_mean": mean},
-        f"Wrote {len(rows)} scored rows (mean delta {mean:.4f}) to {output}",
+        f"Wrote {counted(len(rows), 'scored row')} (mean delta {mean:.4f}) to {output}",
     )

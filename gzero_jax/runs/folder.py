@@ -61,8 +61,8 @@ class RunFolder:
     def check_inputs(self, inputs: Mapping[str, str]) -> None:
         """Refuses to go on from stages that were made by another command, or from other files."""
         recorded = self.manifest().get("inputs", {}) if self._markers() else {}
-        for name in recorded.keys() & inputs.keys():
-            if recorded[name] != inputs[name]:
+        for name, now in inputs.items():
+            if recorded.get(name, now) != now:
                 raise UserError(f"The run in {self.path} was made with another {name}. Restore it, or change --tag.")
 
     def begin(self, model: Mapping[str, Any], inputs: Mapping[str, str]) -> None:

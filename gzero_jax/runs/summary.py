@@ -29,15 +29,20 @@ def summarise_rounds(folder: RunFolder) -> list[dict[str, Any]]:
     return rounds
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def describe_step(metrics: Mapping[str, float]) -> str:
     return ", ".join(form.format(metrics[name]) for name, form in _STEP_FIGURES.items() if name in metrics)
 
 
 def describe_selection(counts: Mapping[str, Any]) -> str:
     dropped = ", ".join(f"{rule} {count}" for rule, count in counts["dropped"].items())
-    text = f"{counts['pairs']} pairs from the {counts['in_window']} of {counts['rows']} rows in the delta window"
+    pairs, rows = counted(counts["pairs"], "pair"), counted(counts["rows"], "row")
+    text = f"{pairs} from the {counts['in_window']} of {rows} in the delta window"
     if counts["unanswered"]:
-        text += f" ({counts['unanswered']} of them have no hinted answer)"
+        text += f" ({counts['unanswered']} without a hinted answer)"
     return f"{text}; dropped: {dropped}"
 
 
