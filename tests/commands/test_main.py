@@ -1,0 +1,157 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from gzero_jax import __version__
+from gzero_jax.commands import COMMANDS
+from gzero_jax.pretrained.tensors import TensorFiles
+from tests.commands import cli
+
+HEAVY = ["jax", "transformers", "numpy"]
+ROW = {"prompt": "p", "question": "q", "hint": "h", "a_hard": "a", "a_assisted": "b", "chosen": "c", "rejected": "r"}
+ROW |= {"delta": 0.1}
+
+
+def test_help_lists_the_commands_without_heavy_imports():
+    outcome = cli.gzero_without(HEAVY, "--help")
+    assert outcome.status == 0 and all(f"\n  {name} " in outcome.out for name in COMMANDS)
+    assert "--model_name" not in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "foreign"),
+    [
+        ("run", "--challenger_steps", "--input"),
+        ("sample", "--solver_max_tokens", "--dpo_beta"),
+        ("score", "--adapter", "--solver_max_tokens"),
+        ("filter", "--pct_low", "--model_name"),
+        ("dpo", "--dpo_beta", "--pct_low"),
+    ],
+)
+def test_a_commands_help_lists_only_its_flags_without_heavy_imports(name, own, foreign):
+    outcome = cli.gzero_without(HEAVY, name, "--help")
+    assert outcome.status == 0 and f"{own}=" in outcome.out and f"{foreign}=" not in outcome.out
+
+
+def test_version_is_printed():
+    assert cli.gzero("--version") == (0, f"gzero-jax {__version__}\n", "")
+
+
+def test_sigterm_exits_75(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    command = cli.command_without([], "filter", f"--input={pipe}", f"--output={tmp_path / 'out.jsonl'}")
+    # Opening the pipe waits until the command reads it, and by then its handler is set.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, pipe.open("w"):
+        process.send_signal(signal.SIGTERM)
+        message = process.communicate(timeout=60)[1]
+    assert process.returncode == 75 and message.startswith("Stopped")
+
+
+def test_a_reader_that_has_left_causes_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe:
+        done = subprocess.run(cli.command_without([], "--help"), stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_rows_sent_to_standard_output_have_it_to_themselves(tmp_path):
+    source = cli.write_rows(tmp_path / "in.jsonl", [ROW])
+    outcome = cli.gzero_without([], "filter", f"--input={source}", "--output=/dev/stdout", "--chosen_min_chars=1")
+    assert outcome.data["delta"] == ROW["delta"] and outcome.err.startswith("1 pair from")
+
+
+@pytest.fixture
+def attempt(random_model, tmp_path, monkeypatch):
+    """Runs a command that is sound but for the given flags and rows. It may neither read weights nor write."""
+    monkeypatch.setattr(TensorFiles, "read", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, rows=(ROW,)):
+        cli.write_rows(tmp_path / "in.jsonl", rows)
+        sound = f"--model_name={random_model}", *cli.SIZES, "--input=in.jsonl", "--output=out.jsonl", "--storage_path=r"
+        before = set(tmp_path.iterdir())
+        outcome = cli.gzero(*sound, *arguments)
+        assert set(tmp_path.iterdir()) == before
+        return outcome
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("smaple", "Did you mean sample?"),
+        ("sample extra", "'extra'"),
+        ("--num_round=2", "Did you mean --num_rounds?"),
+        ("--num_rounds=two", "--num_rounds"),
+        ("--num_rounds=0", "at least 1"),
+        ("--pct_low=60", "--pct_high"),
+        ("--flagfile=absent.flags", "absent.flags"),
+        ("--tag=../elsewhere", "--tag"),
+        ("--model_name=/no/such/model", "/no/such/model"),
+        ("--model_name=.", "config.json"),
+        ("--adapter=.", "adapter_config.json"),
+        ("--renderer_name=llama3", "Try auto"),
+        ("--challenger_prompt_file=absent.txt", "absent.txt"),
+        ("--mesh=big", "must look like"),
+        ("--mesh=data=3", "JAX sees 8"),
+        ("sample --mesh=tensor=8", "4 key-value heads"),
+        ("sample --cache_tokens=10", "Raise it"),
+        ("--backend=numpy", "cannot train"),
+        ("dpo --backend=numpy", "cannot train"),
+        ("score --backend=numpy --dtype=bfloat16", "float32"),
+        ("sample --input=", "--input is missing"),
+        ("score --input=absent.jsonl", "absent.jsonl"),
+        ("filter --output=", "--output is missing"),
+        ("sample --output=.", "it is a folder"),
+        ("score --output=in.jsonl/out.jsonl", "not a writable folder"),
+        ("--storage_path=in.jsonl", "not a writable folder"),
+    ],
+)
+def test_a_wrong_argument_is_named_before_weights_load(attempt, arguments, cause):
+    assert attempt(*arguments.split()).is_refusal(cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "cause"),
+    [
+        ("sample", {"question": "q"}, "'prompt' is missing"),
+        ("sample", ["p"], "JSON object"),
+        ("sample", ROW | {"prompt": 5}, "must be text"),
+        ("sample", ROW | {"prompt": "tea " * 60}, "--max_prompt_tokens=48"),
+        ("score", ROW | {"hint": "tea " * 60}, "--max_prompt_tokens=48"),
+        ("score", ROW | {"a_hard": ""}, "'a_hard' is empty"),
+        ("score", ROW | {"a_hard": "tea " * 3000}, "context is 2048"),
+        ("filter", ROW | {"delta": "high"}, "finite number"),
+        ("dpo", ROW | {"rejected": None}, "'rejected' must be text"),
+        ("dpo", ROW | {"chosen_ids": [-1]}, "token ids"),
+        ("dpo", ROW | {"prompt": "tea " * 60}, "--max_prompt_tokens=48"),
+    ],
+)
+def test_a_wrong_row_is_named_by_file_and_line_before_weights_load(attempt, name, row, cause):
+    assert attempt(name, rows=[ROW, row]).is_refusal("in.jsonl, line 2", cause)
+
+
+@pytest.mark.parametrize("name", ["sample", "score", "filter", "dpo"])
+def test_an_empty_input_is_refused(attempt, name):
+    assert attempt(name, rows=[]).is_refusal("no rows")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"model_type": "gpt2"}, "'gpt2' is not implemented"), ({"max_position_embeddings": 64}, "Proposer's request")],
+)
+def test_a_model_that_cannot_serve_is_refused_before_weights_load(attempt, random_model, tmp_path, change, cause):
+    config = shutil.copytree(random_model, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    assert attempt("--model_name=model").is_refusal(cause)
+
+
+def test_flags_without_effect_get_a_note(attempt):
+    notes = attempt("--base_url=anything", "--mesh=big").err
+    assert "--base_url belongs to the hosted reference" in notes and "--eval_tasks has no effect" in notes

@@ -1,0 +1,89 @@
+import pytest
+import torch
+import transformers
+
+from tests import tiny
+from tests.commands import cli
+
+pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+
+ABSENT = ["jax", "jaxlib", "flax", "optax", "orbax", "torch", "peft"]
+PROMPTS = [{"prompt": f"Describe {w}?", "id": [i, "é"]} for i, w in enumerate(["rain maps tea", "owls", "salt jazz"])]
+TRIPLES = [
+    {"id": 7, "question": "Describe tea?", "hint": "Mention owls.", "a_hard": "Well tea moss sand wool."},
+    {"id": 3, "question": "Describe ice?", "hint": "Mention salt jazz.", "a_hard": "Well ice.<|im_end|>"},
+]
+SETUPS = pytest.mark.parametrize(("backend", "tuned"), [("jax", False), ("jax", True), ("numpy", True)])
+
+
+@pytest.fixture(scope="module")
+def tokenizer(talker):
+    return transformers.AutoTokenizer.from_pretrained(talker)
+
+
+@pytest.fixture
+def command(talker, tmp_path):
+    """Gives a command's rows, its result, and the torch model that they should agree with."""
+
+    def call(name, rows, *flags, backend="jax", tuned=False):
+        source, output = cli.write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+        arguments = [name, f"--model_name={talker}", *cli.SIZES, f"--input={source}", f"--output={output}", "--json"]
+        model = tiny.load_torch(talker)
+        if tuned:
+            model = tiny.with_random_lora(model)
+            model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+            arguments.append(f"--adapter={tmp_path / 'adapter'}")
+        arguments += [f"--backend={backend}", *flags]
+        result = (cli.gzero_without(ABSENT, *arguments) if backend == "numpy" else cli.gzero(*arguments)).data
+        written = cli.read_rows(output)
+        assert [{key: row[key] for key in given} for row, given in zip(written, rows, strict=True)] == rows
+        return written, result, model
+
+    with torch.no_grad():
+        yield call
+
+
+def prompt_ids(tokenizer, message):
+    return tokenizer.encode(f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n")
+
+
+@SETUPS
+def test_greedy_samples_match_torch_and_rows_keep_their_order_and_keys(command, tokenizer, backend, tuned):
+    rows, result, model = command("sample", PROMPTS, "--solver_sample_temperature=0", backend=backend, tuned=tuned)
+    for row in rows:
+        prompt, answer = prompt_ids(tokenizer, row["prompt"]), row["token_ids"]
+        assert model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == answer
+        assert row["logprobs"] == pytest.approx(tiny.torch_logprobs(model, prompt, answer).tolist(), abs=1e-4)
+        assert row["text"] == tokenizer.decode(answer).removesuffix("<|im_end|>")
+        assert row["finish_reason"] == ("stop" if answer[-1] == tiny.IM_END else "length")
+    assert result["tokens"] == sum(len(row["token_ids"]) for row in rows)
+
+
+@SETUPS
+def test_scores_match_torch_and_only_a_spelled_stop_token_is_scored(command, tokenizer, backend, tuned):
+    rows, result, model = command("score", TRIPLES, backend=backend, tuned=tuned)
+    for row in rows:
+        plain, hinted = (
+            tiny.torch_logprobs(model, prompt_ids(tokenizer, message), tokenizer.encode(row["a_hard"])).mean().item()
+            for message in (row["question"], f"{row['question']}\n\nHint: {row['hint']}")
+        )
+        assert [row["logp_q"], row["logp_qh"], row["delta"]] == pytest.approx([plain, hinted, plain - hinted], abs=1e-4)
+    assert result["delta_mean"] == pytest.approx((rows[0]["delta"] + rows[1]["delta"]) / 2)
+
+
+def test_the_seed_fixes_the_samples_and_equal_prompts_get_their_own(command):
+    first, again, other = (command("sample", PROMPTS[:1] * 4, f"--seed={seed}")[0] for seed in (1, 1, 2))
+    assert first == again != other
+    assert len({row["text"] for row in first}) > 1
+
+
+def test_an_answer_that_is_cut_off_is_marked_and_counted(command):
+    rows, result, _ = command("sample", PROMPTS, "--solver_max_tokens=2", "--max_prompt_tokens=78")
+    assert {(len(row["token_ids"]), row["finish_reason"]) for row in rows} == {(2, "length")}
+    assert result["cut_off"] == 3
+
+
+def test_without_jax_the_default_backend_points_to_numpy(talker, tmp_path):
+    source = cli.write_rows(tmp_path / "in.jsonl", PROMPTS)
+    flags = f"--model_name={talker}", f"--input={source}", f"--output={tmp_path / 'out.jsonl'}"
+    assert cli.gzero_without(ABSENT, "sample", *flags).is_refusal("--backend=numpy")

@@ -1,0 +1,128 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from gzero_jax.runs.folder import RunFolder
+from tests import tiny
+from tests.commands import cli
+
+pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+
+STAGES = [(number, stage) for number in (1, 2) for stage in ("challenger", "pool", "pairs", "solver")]
+
+
+@pytest.fixture(scope="module")
+def unbroken(talker, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert cli.run(talker, folder, "--num_rounds=2").status == 0
+    return folder
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+def contents(folder, pattern="*"):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob(pattern) if path.is_file()}
+
+
+def assert_same_run(folder, unbroken):
+    assert contents(folder, "*.jsonl") == contents(unbroken, "*.jsonl")
+    np.testing.assert_equal(cli.adapters(folder, 2), cli.adapters(unbroken, 2))
+
+
+def test_a_run_stopped_after_every_stage_equals_the_unbroken_one_and_redoes_nothing(
+    talker, unbroken, tmp_path, monkeypatch
+):
+    finish, finished = RunFolder.finish, []
+
+    def finish_then_stop(self, number, stage, record):
+        finish(self, number, stage, record)
+        finished.append((number, stage))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunFolder, "finish", finish_then_stop)
+    assert [cli.run(talker, tmp_path, "--num_rounds=2").status for _ in range(9)] == [75] * 8 + [0]
+    assert finished == STAGES
+    assert_same_run(tmp_path, unbroken)
+    assert [entry["round"] for entry in json.loads((tmp_path / "rounds_summary.json").read_text())] == [1, 2]
+
+
+@pytest.mark.parametrize("kept", range(4))
+def test_a_stage_that_wrote_its_files_but_no_marker_is_redone(talker, unbroken, copy, kept):
+    for number, stage in STAGES[4 + kept :]:
+        (copy / f"round_{number}/stages/{stage}.json").unlink()
+    assert cli.run(talker, copy, "--num_rounds=2").status == 0
+    assert_same_run(copy, unbroken)
+
+
+def test_more_rounds_extend_a_finished_run(talker, unbroken, tmp_path):
+    assert cli.run(talker, tmp_path).status == 0
+    first_round = contents(tmp_path / "round_1")
+    assert len(cli.run(talker, tmp_path, "--num_rounds=2", "--json").data["rounds"]) == 2
+    assert contents(tmp_path / "round_1") == first_round
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_run_goes_on_on_another_mesh(talker, unbroken, copy):
+    (copy / "round_2/stages/solver.json").unlink()
+    outcome = cli.run(talker, copy, "--num_rounds=2", "--mesh=data=2,fsdp=2,tensor=2")
+    assert outcome.status == 0 and "data=2,fsdp=2,tensor=2" in outcome.err
+    start, moved, expected = cli.adapters(unbroken, 2, "challenger"), cli.adapters(copy, 2), cli.adapters(unbroken, 2)
+    np.testing.assert_array_equal(moved["challenger"], expected["challenger"])
+    update = np.linalg.norm(expected["solver"] - start["solver"])
+    assert np.linalg.norm(moved["solver"] - expected["solver"]) < 0.01 * update
+
+
+def test_a_run_goes_on_after_its_model_has_moved(talker, copy, tmp_path):
+    outcome = cli.run(shutil.copytree(talker, tmp_path / "moved"), copy, "--num_rounds=2")
+    assert outcome.status == 0 and outcome.err.count("already finished") == 8
+
+
+def test_a_flag_may_change_until_a_stage_that_reads_it_has_finished(talker, copy):
+    shutil.rmtree(copy / "round_2")
+    (copy / "round_1/stages/solver.json").unlink()
+    (summary,) = cli.run(talker, copy, "--dpo_lr=0.5e-3", "--json").data["rounds"]
+    assert summary["solver"]["first"]["solver_dpo/lr"] == 0.5e-3
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--seed=1", "--lora_rank=8", "--run_phase1=false", "--num_questions=9", "--pct_high=60", "--dpo_beta=1"],
+)
+def test_a_changed_flag_is_refused_and_nothing_is_lost(talker, unbroken, copy, flag):
+    assert cli.run(talker, copy, flag).is_refusal(flag.partition("=")[0], "--tag")
+    assert contents(copy) == contents(unbroken)
+
+
+@pytest.mark.parametrize("changed", ["model", "request", "--adapter", "command"])
+def test_a_changed_input_is_refused_and_nothing_is_lost(talker, random_model, unbroken, copy, tmp_path, changed):
+    (tmp_path / "request.txt").write_text("Propose again.")
+    tiny.with_random_lora(tiny.load_torch(talker)).save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    flags = {
+        "model": [f"--model_name={random_model}"],
+        "request": [f"--challenger_prompt_file={tmp_path / 'request.txt'}"],
+        "--adapter": [f"--adapter={tmp_path / 'adapter'}"],
+        "command": ["dpo", f"--input={copy / 'round_1/dpo_data.jsonl'}"],
+    }
+    assert cli.run(talker, copy, *flags[changed]).is_refusal(f"another {changed}", "--tag")
+    assert contents(copy) == contents(unbroken)
+
+
+@pytest.mark.parametrize(("manifest", "cause"), [({"format_version": 2}, "version 2"), (None, "did not write")])
+def test_a_newer_or_foreign_folder_is_refused_and_nothing_is_lost(talker, copy, manifest, cause):
+    (copy / "run.json").unlink()
+    if manifest:
+        (copy / "run.json").write_text(json.dumps(manifest))
+    before = contents(copy)
+    assert cli.run(talker, copy).is_refusal(cause)
+    assert contents(copy) == before
+
+
+def test_a_lost_checkpoint_is_named(talker, copy):
+    shutil.rmtree(copy / "round_2/checkpoints")
+    outcome = cli.run(talker, copy, "--num_rounds=3", "--json")
+    assert outcome.is_refusal("round_2/checkpoints/solver", "missing or damaged")
