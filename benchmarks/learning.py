@@ -13,16 +13,13 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from gzero_jax.commands.run import run_limits
-from gzero_jax.commands.workbench import Workbench
-from gzero_jax.engine.start import choose_layout, start_policy
+from benchmarks.tables import set_table
 from gzero_jax.flags.parse import parse
 from gzero_jax.method.dpo import implicit_reward, pairs_needed, train_solver
 from gzero_jax.method.filter import select_pairs
 from gzero_jax.method.grpo import judge, train_proposer
 from gzero_jax.method.play import Table, play
 from gzero_jax.method.pool import add_hinted_answers, build_pool
-from gzero_jax.method.proposals import load_request
 from gzero_jax.method.round import as_exchange
 from gzero_jax.policy import Role, TrainablePolicy
 from gzero_jax.progress import say
@@ -68,13 +65,7 @@ def main() -> None:
     config, words = parse([f"--flagfile={Path(__file__).with_suffix('.flags')}", *sys.argv[1:]])
     if words not in (["grpo"], ["dpo"]):
         sys.exit(__doc__)
-    bench = Workbench(config)
-    request = bench.chat.render(load_request(config.proposals.challenger_prompt_file))
-    layout = choose_layout(
-        config.engine, bench.model.architecture, run_limits(config, len(request), bench.chat.context)
-    )
-    policy = start_policy(config, bench.model, layout, bench.chat.stop_rule, bench.progress, trained=Role)
-    {"grpo": grpo, "dpo": dpo}[words[0]](policy, Table(policy, bench.chat, config, request, round=1))
+    {"grpo": grpo, "dpo": dpo}[words[0]](*set_table(config))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,11 @@
 import os
 from pathlib import Path
 
-os.environ.update(JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS") or "cpu", JAX_NUM_CPU_DEVICES="8")
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
+# libtpu only compiles here. Without these it would ask the cloud's metadata server which slice this is.
+os.environ.update(
+    TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0"
+)
 
 import pytest
 
@@ -41,3 +45,11 @@ def talker(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_model():
     return REAL_MODEL
+
+
+@pytest.fixture(scope="session")
+def random_adapter(random_model, tmp_path_factory):
+    """The folder of a PEFT adapter for `random_model`."""
+    folder = tmp_path_factory.mktemp("adapter")
+    tiny.with_random_lora(tiny.load_torch(random_model)).save_pretrained(folder, save_embedding_layers=False)
+    return folder

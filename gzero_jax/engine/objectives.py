@@ -14,7 +14,7 @@ def grpo_objective(batch: MicroBatch, rollouts: Sequence[Rollout]) -> Objective:
         batch.spread(lambda place: rollouts[place.exchange].sample.logprobs),
         batch.spread(lambda place: rollouts[place.exchange].advantage),
     )
-    return _nothing(batch)._replace(grpo=terms)
+    return no_objective(batch)._replace(grpo=terms)
 
 
 def dpo_objective(batch: MicroBatch, preferences: Sequence[Preference], beta: float) -> Objective:
@@ -33,9 +33,9 @@ def dpo_objective(batch: MicroBatch, preferences: Sequence[Preference], beta: fl
         batch.spread(lambda place: starts[place.exchange][1], np.int32),
         share_RT,
     )
-    return _nothing(batch)._replace(dpo=terms)
+    return no_objective(batch)._replace(dpo=terms)
 
 
-def _nothing(batch: MicroBatch) -> Objective:
+def no_objective(batch: MicroBatch) -> Objective:
     zeros = np.zeros(batch.rows.tokens_RT.shape, np.float32)
     return Objective(GrpoTerms(zeros, zeros), DpoTerms(zeros, zeros, zeros.astype(np.int32), zeros))

@@ -1,6 +1,6 @@
 """From flags to a loaded policy."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -37,7 +37,7 @@ def start_policy(
     stop_rule: StopRule,
     progress: Progress,
     solver: PeftAdapter | None = None,
-    trained: Collection[Role] = (),
+    trained: Iterable[Role] = (),
 ) -> JaxPolicy:
     """Loads the weights. The Solver starts from `solver` if given; other `trained` roles get fresh adapters."""
     say(f"Loading {model.name} on {layout.describe()}")

@@ -1,6 +1,7 @@
 """The trainer's compiled programs: add up a gradient over micro-batches, then take an Adam step."""
 
 import functools
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from gzero_jax.model.lora import Adapter, Lora, factor_axes
 
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.95, eps=1e-8)
 
-AdamState = optax.ScaleByAdamState
+AdamState: TypeAlias = optax.ScaleByAdamState
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="total")

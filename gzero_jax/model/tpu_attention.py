@@ -26,6 +26,8 @@ def splash_attention(q_TKGH: Array, k_TKH: Array, v_TKH: Array, reach_T: Array, 
         ),
         residual_checkpoint_name="attention",
     )
+    # JAX turns this flag into a traced value and then branches on it. It only names a profiler scope.
+    kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
     q_NTH = q_TKGH.reshape(len(q_TKGH), -1, q_TKGH.shape[-1]).swapaxes(0, 1)
     mixed_NTH = kernel(q_NTH, k_TKH.swapaxes(0, 1), v_TKH.swapaxes(0, 1))
     return mixed_NTH.swapaxes(0, 1).reshape(q_TKGH.shape).astype(jnp.float32)

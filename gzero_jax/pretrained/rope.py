@@ -37,7 +37,7 @@ class Rope:
 
         # float32 throughout, as in training: at position 16,384 a last-digit change turns the angle by 1e-3.
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        frequencies = 1 / (float(options["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+        frequencies = np.reciprocal((options["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32))
         amplitude = 1.0
         match options.get("rope_type", options.get("type", "default")):
             case "default":

@@ -1,0 +1,74 @@
+"""Few shapes: what is packed into them, and that new lengths compile nothing."""
+
+import jax
+import numpy as np
+import pytest
+
+from gzero_jax.config import EngineConfig
+from gzero_jax.engine.layout import Layout
+from gzero_jax.engine.packing import pack
+from gzero_jax.policy import Exchange, Limits, Role, Rollout, sample_all
+from gzero_jax.pretrained.model import Pretrained
+from tests import engines
+
+
+@pytest.mark.parametrize("mesh", ["1,1,1", "2,2,2"])
+def test_new_lengths_and_later_steps_compile_nothing(mesh, random_model, random_adapter, caplog):
+    policy = engines.load(random_model, adapter=random_adapter, mesh=mesh)
+
+    def work(length):
+        prompt = engines.tokens(length)
+        samples = sample_all(policy, [engines.request(prompt, length + 5 * item, item) for item in range(5)])
+        policy.reset_optimizer()
+        policy.grpo_update(Role.SOLVER, [Rollout(prompt, sample, 1.0) for sample in samples], 1e-5 * length)
+        if length > 10:
+            pairs = [Exchange(prompt, (samples[0].token_ids, samples[1].token_ids))]
+            policy.dpo_update(Role.SOLVER, engines.preferences(policy, pairs), length / 7, 1e-6 * length)
+
+    def compiled_by(action):
+        caplog.clear()
+        with jax.log_compiles():
+            action()
+        return [record.getMessage()[:60] for record in caplog.records if record.getMessage().startswith("Compiling")]
+
+    work(10)
+    policy.score(Role.SOLVER, engines.mixed_pairs())
+    assert compiled_by(lambda: [work(length) for length in (11, 37, 70)]) == []
+    assert compiled_by(lambda: jax.jit(lambda x: x + 1)(0))
+
+
+@pytest.mark.parametrize("longest", [5, 512, 513, 1025, 18432])
+def test_there_are_at_most_three_training_shapes(longest, random_model):
+    architecture = Pretrained.open(str(random_model)).architecture
+    lengths = Layout.choose(EngineConfig(), architecture, Limits(longest, longest), jax.devices()).row_lengths
+    assert len(lengths) <= 3
+    assert lengths[-1] >= longest
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_packed_token_sees_exactly_its_prompt_and_its_own_past(seed):
+    rng = np.random.default_rng(seed)
+    exchanges = [
+        Exchange(
+            engines.tokens(int(rng.choice([1, 2, 9, 30]))),
+            tuple(engines.tokens(int(n), seed=index) for n in rng.integers(1, 45, rng.integers(1, 3))),
+        )
+        for index in range(rng.integers(1, 40))
+    ]
+    seen = []
+    for batch in pack(exchanges, int(rng.integers(1, 4)), (32, 64, 128)):
+        tokens, positions, reach, targets = batch.rows
+        assert batch.tokens == sum(len(exchanges[p.exchange].answers[p.answer]) for p in batch.places)
+        for index, number, (lane, span) in batch.places:
+            prompt, answer = exchanges[index].prompt, exchanges[index].answers[number]
+            visible = np.flatnonzero(reach[lane, : span.stop] >= span.stop)
+            assert tuple(tokens[lane, visible]) == (*prompt, *answer[:-1])
+            assert positions[lane, visible].tolist() == list(range(len(visible)))
+            assert tuple(targets[lane, span]) == answer
+            seen.append((index, number))
+    assert sorted(seen) == [(i, n) for i, exchange in enumerate(exchanges) for n in range(len(exchange.answers))]
+
+
+def test_rollouts_share_their_prompt_within_a_row():
+    (batch,) = pack([Exchange(engines.tokens(200), (engines.tokens(10, seed),)) for seed in range(5)], 1, (256,))
+    assert len(batch.places) == 5

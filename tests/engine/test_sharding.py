@@ -1,0 +1,85 @@
+"""Eight devices against one."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from gzero_jax.engine.checkpoints import Checkpoints
+from gzero_jax.engine.sharding import build_mesh
+from gzero_jax.errors import UserError
+from gzero_jax.method.delta import Shift
+from gzero_jax.policy import Exchange, Role
+from gzero_jax.pretrained.model import Pretrained
+from tests import engines
+
+
+def measure(policy, rollouts, preferences):
+    """δ, then each loss with its gradient. The rate is 0, so that both start from the same weights."""
+    answers = (engines.tokens(40),)
+    (plain,), (hinted,) = policy.score(Role.SOLVER, [Exchange(engines.tokens(n), answers) for n in (10, 25)])
+    figures, gradients = [Shift.between(plain, hinted).delta], []
+    for update in (
+        lambda: policy.grpo_update(Role.SOLVER, rollouts, 0),
+        lambda: policy.dpo_update(Role.SOLVER, preferences, 2, 0),
+    ):
+        policy.reset_optimizer()
+        figures.append(update().loss)
+        gradients += jax.tree.leaves(engines.first_gradient(policy))
+    return figures, gradients
+
+
+@pytest.mark.parametrize("mesh", engines.MESHES)
+def test_delta_losses_and_gradients_do_not_depend_on_the_mesh(mesh, random_model, random_adapter):
+    base = engines.load(random_model)  # Its log-probabilities differ from the adapter's, so no ratio is trivially 1.
+    examples = engines.rollouts(base), engines.preferences(base, engines.mixed_pairs())
+    expected_figures, expected_gradients = measure(engines.load(random_model, adapter=random_adapter), *examples)
+
+    figures, gradients = measure(engines.load(random_model, adapter=random_adapter, mesh=mesh), *examples)
+    assert figures == pytest.approx(expected_figures, rel=1e-5, abs=1e-5)
+    for gradient, expected in zip(gradients, expected_gradients, strict=True):
+        assert engines.relative_error(gradient, expected) < 5e-5
+
+
+@pytest.mark.parametrize("mesh", engines.MESHES)
+def test_each_device_holds_only_its_share_of_every_matrix(mesh, random_model):
+    decoder = engines.load(random_model, mesh=mesh).decoder
+    layers, parts = decoder.layers, math.prod(map(int, mesh.split(",")[1:]))
+    linears = layers.q, layers.k, layers.v, layers.o, layers.gate, layers.up, layers.down, decoder.head
+    for weight in [decoder.embedding.get_value(), *(linear.weight.get_value() for linear in linears)]:
+        assert [shard.data.size for shard in weight.addressable_shards] == [weight.size // parts] * 8
+
+
+@pytest.mark.parametrize(("saved_on", "restored_on"), [("2,2,2", "1,1,1"), ("1,1,1", "1,8,1")])
+def test_a_checkpoint_restores_on_another_device_count(saved_on, restored_on, random_model, random_adapter, tmp_path):
+    saver, restorer = (
+        engines.load(random_model, adapter=random_adapter, mesh=mesh) for mesh in (saved_on, restored_on)
+    )
+    saver.grpo_update(Role.SOLVER, engines.rollouts(saver), 1e-2)
+    shardings = [leaf.sharding for leaf in jax.tree.leaves(restorer.adapters)]
+    Checkpoints(saver).save(tmp_path / "checkpoint", {"step": 1})
+    Checkpoints(restorer).restore(tmp_path / "checkpoint")
+    jax.tree.map(np.testing.assert_array_equal, restorer.adapters, saver.adapters)
+    assert [leaf.sharding for leaf in jax.tree.leaves(restorer.adapters)] == shardings
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape"), [("", (1, 2, 4)), ("tensor=2,data=4", (4, 1, 2)), ("2x2x2", (2, 2, 2)), ("1,8,1", (1, 8, 1))]
+)
+def test_a_mesh_is_read_or_chosen(spec, shape, random_model):
+    assert build_mesh(spec, Pretrained.open(str(random_model)).architecture, jax.devices()).devices.shape == shape
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("data=3", "needs 3 devices"),
+        ("tensor=8", "4 key-value heads"),
+        ("model=8", "look like"),
+        ("data=0", "look like"),
+    ],
+)
+def test_a_bad_mesh_is_refused(spec, cause, random_model):
+    with pytest.raises(UserError, match=cause):
+        build_mesh(spec, Pretrained.open(str(random_model)).architecture, jax.devices())

@@ -1,0 +1,160 @@
+"""GRPO and DPO against the same steps written on torch and PEFT."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+import peft
+import pytest
+import torch
+
+from gzero_jax.engine import objectives, training
+from gzero_jax.engine.packing import pack
+from gzero_jax.errors import UserError
+from gzero_jax.model.lora import fresh_factors
+from gzero_jax.policy import Exchange, Role, Rollout, sample_all
+from gzero_jax.pretrained.architecture import HEAD, module_path
+from tests import engines, tiny
+
+BETA, RATES = 2.0, (1e-3, 7e-4, 3e-4)
+
+
+def stacked(peer, name, letter, read):
+    paths = [HEAD] if name == HEAD else [module_path(name, layer) for layer in range(2)]
+    found = [read(peer.get_parameter(f"base_model.model.{path}.lora_{letter}.default.weight")) for path in paths]
+    return (found[0] if name == HEAD else torch.stack(found)).detach().numpy().copy()
+
+
+def factors(peer, read=lambda parameter: parameter):
+    """In the order of an adapter's leaves."""
+    return [stacked(peer, name, letter, read) for name in sorted(tiny.MATRICES) for letter in "AB"]
+
+
+def grpo_steps(policy, peer):
+    rollouts = engines.rollouts(policy)
+    sampled = [tiny.torch_logprobs(peer, r.prompt, r.sample.token_ids).detach() for r in rollouts]
+
+    def loss():
+        ratios = [
+            (tiny.torch_logprobs(peer, r.prompt, r.sample.token_ids) - s).exp()
+            for r, s in zip(rollouts, sampled, strict=True)
+        ]
+        return -sum(ratio.sum() * r.advantage for ratio, r in zip(ratios, rollouts, strict=True))
+
+    return lambda rate: policy.grpo_update(Role.SOLVER, rollouts, rate), loss
+
+
+def dpo_steps(policy, peer):
+    pairs = engines.mixed_pairs()
+    preferences = engines.preferences(policy, pairs)
+
+    def means():
+        return torch.stack(
+            [torch.stack([tiny.torch_logprobs(peer, p.prompt, a).mean() for a in p.answers]) for p in pairs]
+        )
+
+    reference = means().detach()
+
+    def loss():
+        chosen, rejected = (means() - reference).T
+        return -torch.nn.functional.logsigmoid(BETA * (chosen - rejected)).mean()
+
+    return lambda rate: policy.dpo_update(Role.SOLVER, preferences, BETA, rate), loss
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("steps", [grpo_steps, dpo_steps])
+def test_losses_gradients_and_three_updates_match_peft(steps, recompute, random_model, random_adapter):
+    policy = engines.load(random_model, adapter=random_adapter)
+    if recompute:
+        policy.layout = dataclasses.replace(policy.layout, longest_saved_row=0)
+    peer = peft.PeftModel.from_pretrained(tiny.load_torch(random_model), random_adapter, is_trainable=True)
+    optimizer = torch.optim.Adam([p for p in peer.parameters() if p.requires_grad], betas=(0.9, 0.95), eps=1e-8)
+    start = factors(peer)
+    our_step, their_loss = steps(policy, peer)
+
+    for step, rate in enumerate(RATES):
+        update, loss = our_step(rate), their_loss()
+        optimizer.zero_grad()
+        loss.backward()
+        assert update.loss == pytest.approx(loss.item(), rel=1e-4, abs=1e-5)
+        if step == 0:
+            gradients = jax.tree.leaves(engines.first_gradient(policy))
+            for ours, theirs in zip(gradients, factors(peer, lambda parameter: parameter.grad), strict=True):
+                assert engines.relative_error(ours, theirs) < 1e-4
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+
+    for ours, theirs, before in zip(jax.tree.leaves(policy.adapters[Role.SOLVER]), factors(peer), start, strict=True):
+        assert engines.relative_error(ours - before, theirs - before) < 2e-3
+
+
+def test_the_first_dpo_loss_is_ln_2(random_model, random_adapter):
+    policy = engines.load(random_model, adapter=random_adapter)
+    update = policy.dpo_update(Role.SOLVER, engines.preferences(policy, engines.mixed_pairs()), BETA, 1e-5)
+    assert update.loss == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.parametrize("temperature", [0.7, 1.0])
+def test_the_first_grpo_ratio_is_1_at_any_temperature(temperature, random_model, random_adapter):
+    policy, prompt = engines.load(random_model, adapter=random_adapter), engines.tokens(70)
+    samples = sample_all(policy, [engines.request(prompt, 40, item, temperature) for item in range(4)])
+    update = policy.grpo_update(Role.SOLVER, [Rollout(prompt, sample, 1.0) for sample in samples], 1e-5)
+    for sample, (trained,) in zip(samples, update.logprobs, strict=True):
+        np.testing.assert_allclose(np.exp(trained - sample.logprobs), 1, atol=1e-4)
+
+
+def test_a_fresh_adapter_is_the_base_with_a_uniform_first_factor(random_model):
+    architecture = engines.load(random_model).decoder.architecture
+    fresh = fresh_factors(architecture, 32, np.random.default_rng(0))
+    assert sorted(fresh) == sorted(tiny.MATRICES)
+    for a, b in fresh.values():
+        assert not b.any()
+        assert np.abs(a).max() * math.sqrt(a.shape[-1]) == pytest.approx(1, abs=0.01)
+
+
+def test_an_update_at_the_papers_rate_survives_bfloat16_in_sampler_and_trainer(random_model):
+    policy = engines.load(random_model, dtype="bfloat16")
+    policy.set_adapter(Role.SOLVER, fresh_factors(policy.decoder.architecture, 32, np.random.default_rng(0)), 1.0)
+    requests = [engines.request(engines.tokens(9, seed), 1, temperature=0, item=seed) for seed in range(48)]
+    before = sample_all(policy, requests)
+    rollouts = [Rollout(request.prompt, sample, 1.0) for request, sample in zip(requests, before, strict=True)]
+    exchanges = [Exchange(rollout.prompt, (rollout.sample.token_ids,)) for rollout in rollouts]
+    scored_before = np.ravel(policy.score(Role.SOLVER, exchanges))
+    for _ in range(20):
+        policy.grpo_update(Role.SOLVER, rollouts, 1e-5)
+
+    by_trainer = np.mean(np.ravel(policy.score(Role.SOLVER, exchanges)) - scored_before)
+    by_sampler = np.mean(
+        [new.logprobs - old.logprobs for new, old in zip(sample_all(policy, requests), before, strict=True)]
+    )
+    assert by_trainer > 0.02
+    assert by_sampler == pytest.approx(by_trainer, rel=0.1)
+
+
+def test_a_gradient_that_is_not_finite_is_not_applied(random_model, random_adapter):
+    policy = engines.load(random_model, adapter=random_adapter)
+    before = policy.adapters[Role.SOLVER]
+    with pytest.raises(UserError, match="not finite"):
+        policy.grpo_update(Role.SOLVER, [dataclasses.replace(engines.rollouts(policy)[0], advantage=math.inf)], 1e-3)
+    assert policy.adapters[Role.SOLVER] is before
+
+
+def test_training_never_holds_the_logits_or_the_attention_scores_of_a_row(tmp_path):
+    length, vocab = 8192, 32768
+    policy = engines.load(tiny.save_model(tmp_path, "llama", vocab_size=vocab), longest=length)
+    policy.set_adapter(Role.SOLVER, fresh_factors(policy.decoder.architecture, 4, np.random.default_rng(0)), 1.0)
+    (batch,) = pack([Exchange((1,), ((1,) * length,))], 1, [length])
+    adapter = policy.adapters[Role.SOLVER]
+    arguments = (
+        policy.layout.target,
+        False,
+        policy.decoder,
+        adapter,
+        adapter,
+        batch.rows,
+        objectives.no_objective(batch),
+    )
+    scratch = training.add_gradient.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 4 * length * length // 2 < 4 * length * vocab

@@ -1,0 +1,70 @@
+"""Policies and inputs for the engine's tests."""
+
+import math
+
+import jax
+import numpy as np
+
+from gzero_jax.config import EngineConfig
+from gzero_jax.engine.layout import Layout
+from gzero_jax.engine.policy import JaxPolicy
+from gzero_jax.fallback.policy import NumpyPolicy
+from gzero_jax.policy import Exchange, Key, Limits, Preference, Request, Role, Rollout, Sample, StopRule
+from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.peft import PeftAdapter
+from gzero_jax.progress import Progress
+from tests import tiny
+
+NEVER = StopRule(frozenset())
+MESHES = ["2,2,2", "1,8,1", "2,1,4"]
+
+
+def load(folder, backend="jax", adapter=None, stop=NEVER, longest=256, mesh="1,1,1", **flags):
+    """`adapter` is a PEFT folder for the Solver."""
+    model = Pretrained.open(str(folder))
+    solver = adapter and PeftAdapter.open(adapter, model.architecture)
+    if backend == "numpy":
+        return NumpyPolicy(model, solver, stop, Progress())
+    config = EngineConfig(**{"dtype": "float32", "mesh": mesh, "decode_slots": 2, "micro_batch_tokens": 256} | flags)
+    devices = jax.devices()[: math.prod(map(int, mesh.split(",")))]
+    policy = JaxPolicy(
+        model, Layout.choose(config, model.architecture, Limits(longest, longest), devices), stop, Progress()
+    )
+    if solver:
+        policy.set_adapter(Role.SOLVER, solver.factors, solver.scale)
+    return policy
+
+
+def tokens(count, seed=0):
+    return tuple(np.random.default_rng([seed, count]).integers(3, tiny.VOCAB, count).tolist())
+
+
+def request(prompt, max_tokens, item=0, temperature=1.0, role=Role.SOLVER):
+    return Request(role, prompt, max_tokens, temperature, Key(0, 1, "test", item))
+
+
+def mixed_pairs():
+    """Enough for several rows. Two pairs share a prompt, and one prompt and one answer are a single token."""
+    lengths = [(20, 70, 9), (20, 3, 40), (1, 30, 31), (90, 1, 100), (45, 60, 80), (7, 12, 5)]
+    return [Exchange(tokens(p), (tokens(c, seed=1), tokens(r, seed=2))) for p, c, r in lengths]
+
+
+def preferences(policy, pairs):
+    return list(map(Preference, pairs, policy.score(Role.SOLVER, pairs)))
+
+
+def rollouts(policy):
+    """Fixed tokens after one prompt, as if `policy` had sampled them."""
+    prompt, answers = tokens(70), [tokens(length, seed=3) for length in (2, 50, 90, 33, 120, 7)]
+    (logprobs,) = zip(*policy.score(Role.SOLVER, [Exchange(prompt, (answer,)) for answer in answers]), strict=True)
+    samples = [Sample(answer, scores, "length") for answer, scores in zip(answers, logprobs, strict=True)]
+    return [Rollout(prompt, sample, a) for sample, a in zip(samples, (0.5, -0.2, 0.1, -0.7, 0.05, 0.25), strict=True)]
+
+
+def first_gradient(policy):
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    return jax.tree.map(lambda moment: np.asarray(moment) * 10, policy.optimizer.mu)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected)

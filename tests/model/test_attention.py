@@ -1,0 +1,71 @@
+"""Every attention against the plain formula."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+
+from gzero_jax.model.packed_attention import blocked_attention
+from gzero_jax.model.paged_attention import Cache, paged_attention
+from gzero_jax.model.tpu_attention import paged_kernel_attention, splash_attention
+
+KV_HEADS, GROUP, HEAD_DIM, PAGE = 2, 2, 128, 64
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).normal(0, 0.4, shape), jnp.float32)
+
+
+def plain(q, k, v, mask):
+    scores = jnp.where(mask, jnp.einsum("tkgh,skh->kgts", q, k), -jnp.inf)
+    return jnp.einsum("kgts,skh->tkgh", jax.nn.softmax(scores), v)
+
+
+@pytest.mark.parametrize("attention", [blocked_attention, splash_attention])
+def test_packed_attention_and_its_gradients_match_plain_attention(attention):
+    # A prompt with three answers, another with one, then padding. Each answer sees its prompt and itself.
+    pieces = [("a", 0, 100), ("a", 1, 150), ("a", 2, 140), ("a", 3, 20), ("b", 0, 30), ("b", 1, 60)]
+    pieces += [(f"pad{n}", 0, 1) for n in range(12)]
+    tree, branch = (np.repeat([piece[i] for piece in pieces], [piece[2] for piece in pieces]) for i in (0, 1))
+    mask = np.tril((tree[:, None] == tree) & ((branch == 0) | (branch[:, None] == branch)))
+    reach = jnp.asarray(len(mask) - mask[::-1].argmax(axis=0))
+    inputs = (
+        normal(0, 512, KV_HEADS, GROUP, HEAD_DIM),
+        normal(1, 512, KV_HEADS, HEAD_DIM),
+        normal(2, 512, KV_HEADS, HEAD_DIM),
+    )
+
+    def with_gradients(function):
+        def run(*inputs):
+            mixed, pull_back = jax.vjp(function, *inputs)
+            return mixed, *pull_back(normal(3, *mixed.shape))
+
+        return jax.block_until_ready(jax.jit(run)(*inputs))
+
+    with pltpu.force_tpu_interpret_mode(True):
+        actual = with_gradients(lambda q, k, v: attention(q, k, v, reach, 128))
+    for ours, expected in zip(actual, with_gradients(lambda q, k, v: plain(q, k, v, mask)), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("kernel", [False, True])
+def test_paged_attention_matches_plain_attention(kernel):
+    lengths, shared = np.array([130, 0, 1, 500, 129, 64], np.int32), np.array([2, 0, 0, 0, 2, 0], np.int32)
+    pages = np.random.default_rng(0).permutation(48).astype(np.int32).reshape(6, 8)
+    pages[4, :2] = pages[0, :2]
+    q = normal(0, 6, KV_HEADS, GROUP, HEAD_DIM)
+    cache = Cache(*(normal(seed, KV_HEADS, 48, PAGE, HEAD_DIM).astype(jnp.bfloat16) for seed in (1, 2)))
+    exact = Cache(*(store.astype(jnp.float32) for store in cache))
+
+    if kernel:
+        with pltpu.force_tpu_interpret_mode(True):
+            mixed = np.asarray(paged_kernel_attention(q, cache, pages, lengths, megacore=False))
+    else:
+        mixed = jax.jit(paged_attention, static_argnums=5)(q, exact, pages, lengths, shared, 4)
+
+    assert not mixed[1].any()
+    for slot in np.flatnonzero(lengths):
+        k, v = (np.asarray(x)[:, pages[slot]].reshape(KV_HEADS, -1, HEAD_DIM).swapaxes(0, 1) for x in exact)
+        expected = plain(q[slot, None], k, v, np.arange(len(k)) < lengths[slot])[0]
+        np.testing.assert_allclose(mixed[slot], expected, atol=1e-5)
