@@ -1,10 +1,15 @@
 """Drawing a token from logits."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 _BLOCK = 128
+# No block straddles these equal parts of the vocabulary, so tensor-parallel logits need no gathering.
+# The count is fixed, because a draw must not depend on the mesh.
+_PARTS = 8
 
 
 def draw(logits_V: Array, temperature: Array, key: Array) -> tuple[Array, Array]:
@@ -13,7 +18,8 @@ def draw(logits_V: Array, temperature: Array, key: Array) -> tuple[Array, Array]
     Gumbel-max picks a block of the vocabulary, then a token in it. That needs hundreds of random numbers
     instead of one per token. Unlike inverting a cumulative sum, it also lets rounding change only near-ties.
     """
-    padded = jnp.pad(logits_V, (0, -len(logits_V) % _BLOCK), constant_values=-jnp.inf)
+    parts = logits_V.reshape(math.gcd(len(logits_V), _PARTS), -1)
+    padded = jnp.pad(parts, ((0, 0), (0, -parts.shape[1] % _BLOCK)), constant_values=-jnp.inf)
     logits_NB = padded.reshape(-1, _BLOCK)
     peaks_N = logits_NB.max(axis=1)
     below_NB = logits_NB - peaks_N[:, None]
@@ -26,4 +32,5 @@ def draw(logits_V: Array, temperature: Array, key: Array) -> tuple[Array, Array]
     offset = jnp.argmax(logits_B + temperature * noise_B)
 
     normaliser = jax.nn.logsumexp(peaks_N + jnp.log(jnp.exp(below_NB).sum(axis=1)))
-    return block * _BLOCK + offset, logits_B[offset] - normaliser
+    part, within = jnp.divmod(block * _BLOCK + offset, padded.shape[1])
+    return part * parts.shape[1] + within, logits_B[offset] - normaliser
