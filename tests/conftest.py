@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
+os.environ.update(JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS") or "cpu", JAX_NUM_CPU_DEVICES="8")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # On tiny models, torch's threads only wait for each other.
 # libtpu only compiles here. Without these it would ask the cloud's metadata server which slice this is.
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0"

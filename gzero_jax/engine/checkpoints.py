@@ -18,8 +18,10 @@ class Checkpoints:
 
     def save(self, folder: Path, position: dict[str, Any]) -> None:
         """Orbax writes to a temporary folder and renames it, so a checkpoint is whole or absent."""
+        scales = {role.value: next(iter(adapter.values())).scale for role, adapter in self.policy.adapters.items()}
         items = {
             "adapters": ocp.args.StandardSave(self._adapters()),
+            "scales": ocp.args.JsonSave(scales),
             "position": ocp.args.JsonSave(position),
         }
         if state := self.policy.optimizer:

@@ -74,7 +74,8 @@ class Pretrained:
     def tensors(self) -> TensorFiles:
         """The weights, downloaded if need be, and checked against the architecture."""
         if self.commit:
-            say(f"Fetching the weights of {self.name}")
+            if not any(self.folder.glob("model*.safetensors")):
+                say(f"Downloading the weights of {self.name}")
             _download(self.name, self.commit, _WEIGHT_FILES)
         index = self.folder / "model.safetensors.index.json"
         if (self.folder / "model.safetensors").exists():

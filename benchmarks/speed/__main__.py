@@ -1,0 +1,177 @@
+"""Times gzero-jax and its peers by turns, and prints the ratios.
+
+Each peer first tries its settings on a part of the work, and goes on with the fastest. Every turn is
+kept in --log, so the same command goes on where it stopped, and a higher --repeats adds to it.
+"""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.workloads import Workload
+from gzero_jax.files import read_rows, write_rows
+from gzero_jax.progress import say
+
+Settings = Mapping[str, Any]
+Figures = Mapping[str, float]
+
+# Everyone gets the allocator settings that gzero-jax gives itself.
+_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    function: str
+    settings: Settings = dataclasses.field(default_factory=dict)
+    alternatives: Sequence[Settings] = ()
+    """Changes to `settings`, tried in order. Each is kept if it is faster."""
+    needs: str = "gzero_jax"
+
+
+_F32, _BF16 = {"dtype": "float32"}, {"dtype": "bfloat16"}
+WORK = {
+    "sample": (
+        [Contender("gzero-jax", "ours.sample")],
+        [
+            Contender(
+                "transformers",
+                "on_torch.sample",
+                _F32 | {"batch": 32, "batch_tokens": 256},
+                [_BF16, {"batch": 16}, {"batch": 64}, {"batch_tokens": 0}, {"batch": 8, "batch_tokens": 0}],
+                needs="peft",
+            ),
+            Contender(
+                "llama.cpp",
+                "on_llama_cpp.sample",
+                {"dtype": "f16", "batch": 64, "flash": "off"},
+                [{"dtype": "bf16"}, {"flash": "on"}, {"batch": 32}],
+                needs="llama.cpp",
+            ),
+        ],
+    ),
+    "score": (
+        [Contender("gzero-jax", "ours.score")],
+        [Contender("transformers", "on_torch.score", _F32 | {"batch": 4}, [_BF16, {"batch": 16}], needs="peft")],
+    ),
+    "dpo": (
+        [Contender("gzero-jax", "ours.dpo")],
+        [
+            Contender(
+                "TRL",
+                "on_torch.dpo",
+                _F32 | {"batch": 1, "checkpointing": False},
+                [_BF16, {"batch": 4}, {"checkpointing": True}],
+                needs="trl",
+            )
+        ],
+    ),
+    "round": (
+        [
+            Contender("gzero-jax", "ours.whole_round"),
+            Contender("gzero-jax --full_pool", "ours.whole_round", {"full_pool": True}),
+        ],
+        [Contender("plain PEFT", "plain_round.whole_round", _F32 | {"batch": 32}, [_BF16, {"batch": 16}], "peft")],
+    ),
+}
+
+
+class Log:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._turns = [row.fields for row in read_rows(path)] if path.exists() else []
+
+    def turn(
+        self, contender: Contender, settings: Settings, work: Workload, repeat: int, limit: float | None = None
+    ) -> Figures | None:
+        """A turn's figures, recalled or measured. None if it failed, or took more than `limit` seconds in all."""
+        turn = {"function": contender.function, "settings": settings, "workload": work.fields(), "repeat": repeat}
+        if known := [past for past in self._turns if past["turn"] == turn]:
+            return known[0]["figures"]
+        with tempfile.TemporaryDirectory() as scratch:
+            output, started = Path(scratch, "figures.json"), time.perf_counter()
+            command = [sys.executable, "-m", "benchmarks.speed.turn", json.dumps(turn), str(output)]
+            if limit:
+                command = ["timeout", str(limit), *command]  # It also ends the server that a turn may have started.
+            ran = subprocess.run(command, env=os.environ | _ALLOCATOR, capture_output=True, text=True, check=False)
+            figures = None
+            if output.exists():
+                figures = json.loads(output.read_text()) | {"wall": time.perf_counter() - started}
+            elif not limit:
+                sys.exit(f"{contender.name} failed with {settings}:\n{ran.stderr[-3000:]}")
+        outcome = f"{figures['seconds']:.1f} s" if figures else "slower" if ran.returncode == 124 else "failed"
+        say(f"{contender.name} {settings} on {work.share:.0%} of the work: {outcome}")
+        self._turns.append({"turn": turn, "figures": figures})
+        write_rows(self._path, self._turns)
+        return figures
+
+
+def best_settings(log: Log, peer: Contender, trial: Workload) -> Settings:
+    best, figures = peer.settings, log.turn(peer, peer.settings, trial, 0)
+    for change in peer.alternatives:
+        assert figures
+        tried = log.turn(peer, {**best, **change}, trial, 0, limit=1.2 * figures["wall"])
+        if tried and tried["seconds"] < figures["seconds"]:
+            best, figures = {**best, **change}, tried
+    return best
+
+
+def compare(log: Log, name: str, work: Workload, trial_share: float, repeats: int) -> list[str]:
+    ours, peers = WORK[name]
+    settings = {contender.name: contender.settings for contender in ours}
+    present = []
+    for peer in peers:
+        if work.llama_cpp if peer.needs == "llama.cpp" else importlib.util.find_spec(peer.needs):
+            present.append(peer)
+            settings[peer.name] = best_settings(log, peer, dataclasses.replace(work, share=trial_share))
+        else:
+            say(f"Left out: {peer.name}, which needs {peer.needs}.")
+
+    turns: dict[str, list[Any]] = {name: [] for name in settings}
+    for repeat in range(repeats):
+        for contender in (ours + present)[:: -1 if repeat % 2 else 1]:
+            turns[contender.name].append(log.turn(contender, settings[contender.name], work, repeat))
+
+    lines = []
+    for who, figures in turns.items():
+        medians = ", ".join(f"{key} {statistics.median(f[key] for f in figures):.3g}" for key in figures[0])
+        lines.append(f"{name}: {who} {settings[who] or ''}: {medians}")
+    for us in ours:
+        for peer in present:
+            ratios = [b["seconds"] / a["seconds"] for a, b in zip(turns[us.name], turns[peer.name], strict=True)]
+            lines.append(
+                f"{name}: {us.name} runs at {statistics.median(ratios):.2f}x the speed of {peer.name} "
+                f"({min(ratios):.2f} to {max(ratios):.2f}, n = {repeats})"
+            )
+    return lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--data", required=True, help="JSON Lines of {prompt, response}, 256 rows or more")
+    parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--llama_cpp", default="", help="a llama.cpp tree with build/bin/llama-server")
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--share", type=float, default=1.0, help="how much of each workload to run")
+    parser.add_argument("--trial_share", type=float, default=0.25, help="how much of it a peer tries its settings on")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--log", type=Path, default=Path("runs/speed.jsonl"), help="delete it to measure anew")
+    arguments = parser.parse_args()
+    work, log = Workload(arguments.model_name, arguments.data, arguments.share, arguments.llama_cpp), Log(arguments.log)
+    for name in arguments.work:
+        print(*compare(log, name, work, arguments.trial_share, arguments.repeats), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""One round written plainly on transformers and PEFT. It shares only the method's pure functions with us."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import peft
+import torch
+
+from benchmarks.speed import on_torch
+from benchmarks.speed.workloads import Workload
+from gzero_jax.method import reward
+from gzero_jax.method.diversity import cluster_shares
+from gzero_jax.method.dpo import count_steps
+from gzero_jax.method.filter import select_pairs
+from gzero_jax.method.proposals import DEFAULT_REQUEST, Proposal, parse_proposal
+from gzero_jax.method.records import PoolRow
+from gzero_jax.method.round import as_exchange
+from gzero_jax.policy import Exchange, Tokens
+
+_SCORE_BATCH, _TRAIN_BATCH = 4, 2
+
+
+class PlainRound:
+    def __init__(self, work: Workload, dtype: str, batch: int) -> None:
+        self.config, self.chat, self.batch = work.round_config(), work.chat, batch
+        self.request = self.chat.render(DEFAULT_REQUEST)
+        self.model: Any = peft.get_peft_model(on_torch.load(work, dtype), on_torch.lora_config(), "proposer")
+        self.model.add_adapter("solver", on_torch.lora_config())
+
+    def generate(self, adapter: str, prompts: Sequence[Tokens], limit: int, temperature: float) -> list[Tokens]:
+        self.model.set_adapter(adapter)
+        stops = sorted(self.chat.stop_rule.token_ids)
+        return on_torch.generate(self.model, prompts, [limit] * len(prompts), temperature, stops, self.batch)
+
+    def propose(self, count: int) -> tuple[list[Tokens], list[Proposal | None]]:
+        samples = self.generate("proposer", [self.request] * count, self.config.proposals.challenger_max_tokens, 1.0)
+        return samples, [parse_proposal(self.chat.answer_text(sample)) for sample in samples]
+
+    def answer(self, messages: Iterable[str]) -> list[Tokens]:
+        prompts, config = list(map(self.chat.prompt, messages)), self.config.answers
+        return self.generate("solver", prompts, config.solver_max_tokens, config.solver_sample_temperature)
+
+    def measure(self, proposals: Sequence[Proposal]) -> tuple[list[Tokens], list[float]]:
+        answers = self.answer(proposal.question for proposal in proposals)
+        exchanges = [
+            Exchange(self.chat.prompt(message), (answer,))
+            for proposal, answer in zip(proposals, answers, strict=True)
+            for message in (proposal.question, proposal.hinted_question)
+        ]
+        means = on_torch.mean_logprobs(self.model, exchanges, _SCORE_BATCH)
+        return answers, [plain - hinted for plain, hinted in zip(means[::2], means[1::2], strict=True)]
+
+    def adam(self, adapter: str, rate: float) -> torch.optim.Optimizer:
+        self.model.set_adapter(adapter)
+        return torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], rate, betas=(0.9, 0.95))
+
+    def grpo(self) -> None:
+        config = self.config.grpo
+        optimizer = self.adam("proposer", config.challenger_lr)
+        for _ in range(config.challenger_steps):
+            samples, proposals = self.propose(config.challenger_batch_size * config.challenger_group_size)
+            deltas = iter(self.measure(list(filter(None, proposals)))[1])
+            shares = cluster_shares([p.question if p else None for p in proposals], config.bleu_distance_threshold)
+            rewards = [
+                reward.valid_reward(next(deltas), p.hint, share, config) if p else reward.invalid_reward(share)
+                for p, share in zip(proposals, shares, strict=True)
+            ]
+            advantages = reward.advantages(rewards, config.challenger_group_size)
+            self.model.set_adapter("proposer")
+            for indices in on_torch.sorted_batches(list(map(len, samples)), _TRAIN_BATCH):
+                scores = on_torch.answer_logprobs(self.model, [Exchange(self.request, (samples[i],)) for i in indices])
+                terms = (-(s - s.detach()).exp().sum() * advantages[i] for s, i in zip(scores, indices, strict=True))
+                torch.stack(list(terms)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def pairs(self) -> list[Exchange]:
+        proposals = list(filter(None, self.propose(self.config.pool.num_questions)[1]))
+        hard, deltas = self.measure(proposals)
+        assisted, text = self.answer(proposal.hinted_question for proposal in proposals), self.chat.answer_text
+        pool = [
+            PoolRow(p.question, p.hint, text(a), text(b), None, None, delta, a, b)
+            for p, a, b, delta in zip(proposals, hard, assisted, deltas, strict=True)
+        ]
+        return [as_exchange(pair, self.chat) for pair in select_pairs(pool, self.config.filter).pairs]
+
+    def dpo(self, pairs: list[Exchange]) -> None:
+        config, steps = self.config.dpo, count_steps(len(pairs), self.config.dpo)
+        optimizer = self.adam("solver", config.dpo_lr)
+        for step in range(steps):
+            batch = pairs[step * config.dpo_batch_size :][: config.dpo_batch_size]
+            for pair in batch:
+                both = [Exchange(pair.prompt, (answer,)) for answer in pair.answers]
+                with self.model.disable_adapter():
+                    reference = on_torch.mean_logprobs(self.model, both, 2)
+                chosen, rejected = (logprobs.mean() for logprobs in on_torch.answer_logprobs(self.model, both))
+                margin = config.dpo_beta * (chosen - reference[0] - rejected + reference[1])
+                (-torch.nn.functional.logsigmoid(margin) / len(batch)).backward()
+            optimizer.param_groups[0]["lr"] = config.dpo_lr * (1 - step / steps)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def whole_round(work: Workload, dtype: str, batch: int) -> on_torch.Figures:
+    def play() -> None:
+        torch.manual_seed(0)
+        plain = PlainRound(work, dtype, batch)
+        plain.grpo()
+        plain.dpo(plain.pairs())
+
+    return on_torch.timed(play)

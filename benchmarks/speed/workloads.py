@@ -1,0 +1,85 @@
+"""The work, as token ids, so that every contender gets exactly the same."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gzero_jax.config import Config
+from gzero_jax.files import read_rows
+from gzero_jax.method.proposals import Proposal
+from gzero_jax.policy import Exchange, Tokens
+from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.text.chat import Chat
+
+PROMPTS, TRIPLES, PAIRS = 256, 256, 32
+SHORTEST, LONGEST = 16, 512
+TEMPERATURE = 0.7
+_HINT = "Go through the requirements one at a time, and check the answer against each."
+
+
+@dataclass(frozen=True)
+class Workload:
+    model_name: str
+    data: str
+    """JSON Lines of {prompt, response}."""
+    share: float = 1.0
+    """How much of the full workload. Trials of a peer's settings use less."""
+    llama_cpp: str = ""
+
+    @functools.cached_property
+    def model(self) -> Pretrained:
+        return Pretrained.open(self.model_name)
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        return Chat(self.model, "auto")
+
+    def prompts(self) -> list[tuple[Tokens, int]]:
+        """Each with its answer's length, which a contender may use to stop and for nothing else."""
+        return [(self.chat.prompt(prompt), length) for prompt, _, length in self._rows(PROMPTS)]
+
+    def triples(self) -> list[Exchange]:
+        """Both halves of δ, one after the other."""
+        return [
+            Exchange(self.chat.prompt(message), (self._answer(response, length),))
+            for prompt, response, length in self._rows(TRIPLES)
+            for message in (prompt, Proposal(prompt, _HINT).hinted_question)
+        ]
+
+    def pairs(self) -> list[Exchange]:
+        rows = self._rows(2 * PAIRS)
+        return [
+            Exchange(self.chat.prompt(first[0]), (self._answer(*first[1:]), self._answer(*second[1:])))
+            for first, second in zip(rows[::2], rows[1::2], strict=False)
+        ]
+
+    def round_config(self) -> Config:
+        """The paper's round at a twentieth of its size, with answers that a CPU can finish."""
+        return Config().with_flags(
+            model_name=self.model_name,
+            eval_tasks=(),
+            max_prompt_tokens=256,
+            challenger_max_tokens=128,
+            solver_max_tokens=256,
+            challenger_steps=2,
+            challenger_batch_size=2,
+            challenger_group_size=max(2, int(8 * self.share)),
+            num_questions=int(96 * self.share),
+            dpo_max_steps=2,
+        )
+
+    def fields(self) -> dict[str, object]:
+        return dataclasses.asdict(self)
+
+    def _rows(self, count: int) -> Sequence[tuple[str, str, int]]:
+        rows = itertools.islice(read_rows(Path(self.data)), int(count * self.share))
+        lengths = np.random.default_rng(0).lognormal(np.log(64), 0.9, count).clip(SHORTEST, LONGEST).astype(int)
+        return [(row.text("prompt"), row.text("response"), int(n)) for row, n in zip(rows, lengths, strict=False)]
+
+    def _answer(self, response: str, length: int) -> Tokens:
+        return self.chat.answer_ids(response)[:length]
