@@ -33,6 +33,10 @@ def report(name: str, values: Sequence[float]) -> None:
     print(f"{name}: {np.mean(values):.4f} ± {half_width:.4f} (95% interval, n = {len(values)})", flush=True)
 
 
+def report_share(name: str, hits: Sequence[bool]) -> None:
+    print(f"{name}: {sum(hits)} of {len(hits)}", flush=True)
+
+
 def grpo(policy: TrainablePolicy, table: Table) -> None:
     config = table.config.grpo
     for metrics in train_proposer(policy, table):
@@ -42,7 +46,7 @@ def grpo(policy: TrainablePolicy, table: Table) -> None:
     # A reward depends on its batch through the cluster share, so fresh batches have the size of training's.
     judged = [judge(attempts[start : start + size], config) for start in range(0, len(attempts), size)]
     report("reward", [reward for rewards, _ in judged for reward in rewards])
-    report("valid share", [attempt.challenge is not None for attempt in attempts])
+    report_share("valid proposals", [attempt.challenge is not None for attempt in attempts])
     report("δ of valid proposals", [attempt.challenge.shift.delta for attempt in attempts if attempt.challenge])
     report("cluster share", [share for _, shares in judged for share in shares])
 
@@ -58,7 +62,7 @@ def dpo(policy: TrainablePolicy, table: Table) -> None:
     after = policy.score(Role.SOLVER, held_out)
     chosen, rejected = np.transpose([list(map(implicit_reward, *both)) for both in zip(after, before, strict=True)])
     report("held-out margin", config.dpo.dpo_beta * (chosen - rejected))
-    report("held-out pairs with a positive margin", chosen > rejected)
+    report_share("held-out pairs with a positive margin", chosen > rejected)
 
 
 def main() -> None:

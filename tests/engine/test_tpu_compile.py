@@ -105,6 +105,8 @@ def test_training_on_the_longest_pair_fits_and_computes_no_gradient_for_a_frozen
     (batch,) = pack([Exchange((1,) * 2048, ((1,) * 8192,) * 2)], layout.target.lanes, layout.row_lengths)
     arguments = layout.target, False, decoder, adapter, adapter, batch.rows, objectives.no_objective(batch)
     compiled = training.add_gradient.lower(*arguments).compile()  # The compiler refuses what does not fit.
+    memory = compiled.memory_analysis()
+    print(f"{name}: {(memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30:.1f} GiB per chip")
 
     rules = layout.target.rules("weights")
     shapes = [(axes, QWEN3_8B.matrix_shape(matrix)) for matrix, axes in MATRIX_AXES.items()]
