@@ -34,7 +34,9 @@ VARIANTS = {
 @torch.no_grad()
 def assert_matches(policy, peer, prompt, answer, tolerance, greedy_tokens=12):
     ((scored,),) = policy.score(Role.SOLVER, [Exchange(prompt, (answer,))])
-    np.testing.assert_allclose(scored, tiny.torch_logprobs(peer, prompt, answer), atol=tolerance, rtol=0)
+    error = np.abs(scored - tiny.torch_logprobs(peer, prompt, answer).numpy()).max()
+    print(f"{type(policy).__name__}: largest error {error:.1e} over {len(answer)} tokens")
+    assert error < tolerance
 
     (sample,) = sample_all(policy, [engines.request(prompt, greedy_tokens, temperature=0)])
     logits = peer(torch.tensor([[*prompt, *sample.token_ids[:-1]]])).logits[0, len(prompt) - 1 :]
@@ -88,7 +90,7 @@ def test_an_adapter_matches_peft_and_changes_the_output(tied, settings, tmp_path
 def test_the_real_model_matches_transformers(backend, real_model):
     chat = Chat(Pretrained.open(real_model), "auto")
     prompt = chat.prompt("Why do tides come twice a day?")
-    answer = chat.answer_ids(" ".join(f"At hour {hour}, the Moon pulls the sea — 潮 rises." for hour in range(30)))
-    assert len(answer) > 500
+    answer = chat.answer_ids(" ".join(f"At hour {hour}, the Moon pulls the sea — 潮 rises." for hour in range(62)))
+    assert len(answer) > 1000
     policy = engines.load(real_model, backend, longest=len(prompt) + len(answer))
     assert_matches(policy, tiny.load_torch(real_model), prompt, answer, 1e-3, greedy_tokens=32)
