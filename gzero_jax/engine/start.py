@@ -21,7 +21,8 @@ from gzero_jax.progress import Progress, say
 
 def choose_layout(config: EngineConfig, architecture: Architecture, limits: Limits) -> Layout:
     """Starts JAX and checks the flags against its devices. It needs no weights."""
-    keep_freed_memory()
+    if jax.default_backend() == "cpu":
+        keep_freed_memory()
     if config.compilation_cache:
         jax.config.update("jax_compilation_cache_dir", str(Path(config.compilation_cache).expanduser()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
