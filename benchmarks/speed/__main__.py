@@ -127,14 +127,16 @@ def best_settings(log: Log, peer: Contender, trial: Workload) -> Settings:
     return best
 
 
-def compare(log: Log, name: str, work: Workload, trial_share: float, repeats: int) -> list[str]:
-    ours, peers = WORK[name]
+def compare(log: Log, name: str, work: Workload, arguments: argparse.Namespace) -> list[str]:
+    (ours, peers), repeats = WORK[name], arguments.repeats
     settings = {contender.name: contender.settings for contender in ours}
     present = []
     for peer in peers:
+        if peer.name in arguments.without:
+            continue
         if work.llama_cpp if peer.needs == "llama.cpp" else importlib.util.find_spec(peer.needs):
             present.append(peer)
-            settings[peer.name] = best_settings(log, peer, dataclasses.replace(work, share=trial_share))
+            settings[peer.name] = best_settings(log, peer, dataclasses.replace(work, share=arguments.trial_share))
         else:
             say(f"Left out: {peer.name}, which needs {peer.needs}.")
 
@@ -163,6 +165,7 @@ def main() -> None:
     parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--llama_cpp", default="", help="a llama.cpp tree with build/bin/llama-server")
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--share", type=float, default=1.0, help="how much of each workload to run")
     parser.add_argument("--trial_share", type=float, default=0.25, help="how much of it a peer tries its settings on")
     parser.add_argument("--repeats", type=int, default=3)
@@ -170,7 +173,7 @@ def main() -> None:
     arguments = parser.parse_args()
     work, log = Workload(arguments.model_name, arguments.data, arguments.share, arguments.llama_cpp), Log(arguments.log)
     for name in arguments.work:
-        print(*compare(log, name, work, arguments.trial_share, arguments.repeats), sep="\n", flush=True)
+        print(*compare(log, name, work, arguments), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
