@@ -59,7 +59,7 @@ def decode(
     fewest_running: Array,
 ) -> tuple[Cache, Decoded]:
     """Decodes up to `MAX_STEPS` tokens per slot, and returns early once fewer than `fewest_running` slots run."""
-    context = Context(target.rules("decode").constrain, adapters, slots.adapter_RS)
+    context = Context(target.rules("decode").constrain, adapters, slots.adapter_RS, target.hardware.decode_matmul)
     pages = _pages_per_layer(target, decoder, cache)
     keys_RS = jax.random.wrap_key_data(slots.keys_RS2, impl="threefry2x32")
     per_slot = lambda function: jax.vmap(jax.vmap(function))  # noqa: E731

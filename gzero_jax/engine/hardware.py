@@ -3,10 +3,15 @@
 import ctypes
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
+from jax import Array
+
+from gzero_jax.model.cpu import weights_first_matmul
+from gzero_jax.model.matmul import matmul
 
 _GIB = 1 << 30
 
@@ -25,6 +30,8 @@ class Hardware:
     shortest_row: int
     head_chunk: int
     megacore: bool = False
+    weights_as_bits: bool = False
+    decode_matmul: Callable[[Array, Array], Array] = matmul
 
     @classmethod
     def of(cls, device: jax.Device) -> "Hardware":
@@ -39,6 +46,8 @@ class Hardware:
                 pages_at_once=32,
                 shortest_row=512,
                 head_chunk=128,
+                weights_as_bits=True,
+                decode_matmul=weights_first_matmul,
             )
         return cls(
             platform=device.platform,

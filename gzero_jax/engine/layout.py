@@ -5,7 +5,8 @@ slots and cache pages; the tensor axis splits each lane's heads.
 """
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -14,11 +15,11 @@ from jax.sharding import Mesh
 
 from gzero_jax.config import EngineConfig
 from gzero_jax.engine.hardware import Hardware
-from gzero_jax.engine.scheduler import PAGE
+from gzero_jax.engine.scheduler import PAGE, Scheduler
 from gzero_jax.engine.sharding import Rules, build_mesh
 from gzero_jax.errors import UserError
 from gzero_jax.model.tpu_attention import LANE_WIDTH
-from gzero_jax.policy import Limits
+from gzero_jax.policy import Limits, Request, Role
 from gzero_jax.pretrained.architecture import Architecture
 
 # Shares of a device's memory, after the weights.
@@ -61,7 +62,8 @@ class Layout:
     """For scoring and training, ascending. There are at most three, because each takes minutes to compile."""
     longest_saved_row: int
     """Training keeps the projections of rows up to this length, and recomputes those of longer ones."""
-    fold_adapter: bool
+    room_to_fold: bool
+    """Whether a second copy of the weights, with an adapter folded in, is small beside the memory."""
 
     @classmethod
     def choose(
@@ -88,7 +90,19 @@ class Layout:
             prefill_lengths=_prefill_lengths(block, _round_up(limits.sequence, block)),
             row_lengths=_row_lengths(config.micro_batch_tokens or hardware.shortest_row, limits.exchange, block),
             longest_saved_row=int(_SAVED_ACTIVATIONS_SHARE * lane_bytes / saved_per_token),
-            fold_adapter=dtype == "float32" and weight_bytes < hardware.memory / 8,
+            room_to_fold=weight_bytes < hardware.memory / 8,
+        )
+
+    def scheduler(self, queue: deque[Request], adapted: Iterable[Role]) -> Scheduler:
+        """`adapted` are the roles that have an adapter, in the order of the adapters."""
+        return Scheduler(
+            queue,
+            {role: index for index, role in enumerate(adapted)},
+            lanes=self.target.lanes,
+            pages=self.pages,
+            pages_per_sequence=self.pages_per_sequence,
+            batch_sizes=self.batch_sizes,
+            prefill_lengths=self.prefill_lengths,
         )
 
     def describe(self) -> str:
@@ -117,7 +131,9 @@ def _pages(
 
 
 def _batch_sizes(slots: int) -> tuple[int, ...]:
-    return tuple(sorted({math.ceil(slots * share) for share in (1, 3 / 4, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64)}))
+    """Each size is a compilation, so they are a matrix unit's 8 rows apart at least, with one more for stragglers."""
+    sizes = {4, *(_round_up(math.ceil(slots * share), 8) for share in (1, 3 / 4, 1 / 2, 1 / 4, 1 / 8, 1 / 16))}
+    return tuple(sorted({min(size, slots) for size in sizes}))
 
 
 def _prefill_lengths(shortest: int, longest: int) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """Exchanges packed into rows of a few fixed lengths. Host code, with no JAX.
 
-A prompt stands once in a row, without its last token. Each of its answers follows as that last token and the
-answer without its own last. So every position of an answer predicts exactly one of its tokens.
+The prompts in a row form a tree, in which a beginning that several share stands once. A prompt's last token is left
+out of the tree. Each of its answers follows as that last token and the answer without its own last, so every position
+of an answer predicts exactly one of its tokens.
 """
 
 import itertools
@@ -56,10 +57,6 @@ class MicroBatch:
         return array
 
 
-_Row = dict[Tokens, list[int]]
-"""Indices of exchanges, by their prompt."""
-
-
 def pack(exchanges: Sequence[Exchange], lanes: int, lengths: Sequence[int]) -> Iterator[MicroBatch]:
     """One row per lane at a time, longest exchanges first. An exchange's answers stay in one row."""
     upcoming, pending = iter(range(len(exchanges))), list[int]()
@@ -82,36 +79,45 @@ def _size(exchange: Exchange) -> int:
     return len(exchange.prompt) - 1 + sum(map(len, exchange.answers))
 
 
-def _fill(exchanges: Sequence[Exchange], pending: list[int], lanes: int, length: int) -> tuple[list[_Row], float]:
-    """First fit. Also gives the rows' worth: the tokens that their exchanges would take alone, per token spent."""
-    rows: list[_Row] = [{} for _ in range(lanes)]
-    room, alone = [length] * lanes, 0
-    for index in pending:
-        prompt, size = exchanges[index].prompt, _size(exchanges[index])
-        for lane, row in enumerate(rows):
-            if (cost := size - (len(prompt) - 1) * (prompt in row)) <= room[lane]:
-                row.setdefault(prompt, []).append(index)
-                room[lane] -= cost
-                alone += size
-                break
-    return rows, alone / length
+def _common(a: Tokens, b: Tokens) -> int:
+    """How many tokens two prompts share in the tree."""
+    most = min(len(a), len(b)) - 1
+    return most if a == b else next((index for index in range(most) if a[index] != b[index]), most)
 
 
-def _lay_out(exchanges: Sequence[Exchange], rows: list[_Row], length: int) -> MicroBatch:
+def _fill(exchanges: Sequence[Exchange], pending: list[int], lanes: int, length: int) -> tuple[list[list[int]], float]:
+    """Each row's exchanges, and the rows' worth: the tokens that their exchanges would take alone, per token spent."""
+    rows: list[list[int]] = []
+    unplaced = {index: _size(exchanges[index]) for index in pending}
+    for _ in range(lanes):
+        row, room, shared = list[int](), length, dict.fromkeys(itertools.islice(unplaced, _WINDOW), 0)
+        # Of those that fit, the one that shares most with the row comes next, and among equals the longest.
+        while shared := {index: tokens for index, tokens in shared.items() if unplaced[index] - tokens <= room}:
+            row.append(best := max(shared, key=shared.__getitem__))
+            room -= unplaced.pop(best) - shared.pop(best)
+            prompt = exchanges[best].prompt
+            shared = {index: max(tokens, _common(prompt, exchanges[index].prompt)) for index, tokens in shared.items()}
+        rows.append(row)
+    return rows, sum(_size(exchanges[index]) for row in rows for index in row) / length
+
+
+def _lay_out(exchanges: Sequence[Exchange], rows: list[list[int]], length: int) -> MicroBatch:
     tokens, positions = np.zeros((2, len(rows), length), np.int32)
     reach = np.tile(np.arange(1, length + 1, dtype=np.int32), (len(rows), 1))  # Padding sees only itself.
     targets = np.full((len(rows), length), NO_TARGET, np.int32)
     places = []
     for lane, row in enumerate(rows):
-        end = 0
-        for prompt, indices in row.items():
-            shared = len(prompt) - 1
-            trunk = lane, slice(end, end := end + shared)
-            for index in indices:
-                for number, answer in enumerate(exchanges[index].answers):
-                    span = lane, slice(end, end := end + len(answer))
-                    tokens[span], targets[span] = (prompt[-1], *answer[:-1]), answer
-                    positions[span], reach[span] = shared + np.arange(len(answer)), end
-                    places.append(Place(index, number, span))
-            tokens[trunk], positions[trunk], reach[trunk] = prompt[:-1], np.arange(shared), end
+        end, trunk = 0, list[int]()
+        previous: Tokens = (0,)
+        # Sorted prompts walk the tree depth first, so all that descends from a token follows it without a gap.
+        for index in sorted(row, key=lambda index: exchanges[index].prompt[:-1]):
+            prompt = exchanges[index].prompt
+            kept = _common(previous, prompt)
+            trunk[kept:], previous = range(end, end := end + len(prompt) - 1 - kept), prompt
+            for number, answer in enumerate(exchanges[index].answers):
+                span = lane, slice(end, end := end + len(answer))
+                tokens[span], targets[span] = (prompt[-1], *answer[:-1]), answer
+                positions[span], reach[span] = len(trunk) + np.arange(len(answer)), end
+                places.append(Place(index, number, span))
+            tokens[lane, trunk], positions[lane, trunk], reach[lane, trunk] = prompt[:-1], np.arange(len(trunk)), end
     return MicroBatch(Rows(tokens, positions, reach, targets), places)

@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,8 @@ from gzero_jax.policy import Exchange, LogProbs, Preference, Request, Role, Roll
 from gzero_jax.pretrained.model import Pretrained
 from gzero_jax.progress import Progress, TokenKind
 
+_T = TypeVar("_T")
+
 
 class JaxPolicy:
     def __init__(
@@ -32,7 +34,9 @@ class JaxPolicy:
         self._progress = progress
         self._tracer = Tracer(profile, progress)
         self.sampler = Sampler(layout, stop_rule, progress, self._tracer)
-        self.decoder = weights.load_decoder(model.architecture, model.tensors, layout.target.dtype, self._place)
+        self.decoder = weights.load_decoder(
+            model.architecture, model.tensors, layout.target.dtype, self._place, layout.target.hardware.weights_as_bits
+        )
         self.adapters: dict[Role, Adapter] = {}
         """A role without one is the base model, and cannot be trained."""
         self.optimizer: training.AdamState | None = None
@@ -48,7 +52,7 @@ class JaxPolicy:
 
     def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         decoder, adapters = self.decoder, self._in_effect(roles)
-        if len(roles) == len(adapters) == 1 and self.layout.fold_adapter:
+        if len(roles) == len(adapters) == 1 and self.layout.room_to_fold and weights.can_fold(decoder):
             decoder = weights.fold(decoder, adapters.popitem()[1])
         return self.sampler.run(decoder, adapters, queue, passes=len(roles))
 
@@ -99,9 +103,9 @@ class JaxPolicy:
         name = "scoring" if kind == "scored" else "training"
         results: list[list[Any]] = [[None] * len(exchange.answers) for exchange in exchanges]
         with self._progress.task(name, sum(map(len, results))) as task:
-            for batch in pack(exchanges, self._target.lanes, self.layout.row_lengths):
-                with self._tracer.span(name):
-                    logprobs_RT = np.asarray(program(batch))
+            batches = pack(exchanges, self._target.lanes, self.layout.row_lengths)
+            for batch, output in _one_ahead((batch, self._tracer.call(name, program, batch)) for batch in batches):
+                logprobs_RT = np.asarray(output)
                 for place in batch.places:
                     results[place.exchange][place.answer] = logprobs_RT[place.span].copy()
                 task.advance(len(batch.places))
@@ -112,3 +116,12 @@ class JaxPolicy:
         """An adapter that is still zero is left out, which saves its matrix products."""
         chosen = {role: self.adapters[role] for role in Role if role in roles and role in self.adapters}
         return {role: adapter for role, adapter in chosen.items() if not lora.changes_nothing(adapter)}
+
+
+def _one_ahead(dispatched: Iterable[_T]) -> Iterator[_T]:
+    """Yields each item only once the next is made, so that the device has work while the host reads a result."""
+    held: list[_T] = []
+    for item in dispatched:
+        yield from held
+        held = [item]
+    yield from held

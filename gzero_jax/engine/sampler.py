@@ -9,7 +9,7 @@ import numpy as np
 
 from gzero_jax.engine import decoding
 from gzero_jax.engine.layout import Layout
-from gzero_jax.engine.scheduler import Job, Scheduler
+from gzero_jax.engine.scheduler import Job
 from gzero_jax.engine.tracing import Tracer
 from gzero_jax.errors import UserError
 from gzero_jax.model.decoder import Decoder
@@ -32,36 +32,25 @@ class Sampler:
         if not queue:
             return
         layout, target, active = self.layout, self.layout.target, tuple(adapters.values())
-        scheduler = Scheduler(
-            queue,
-            {role: index for index, role in enumerate(adapters)},
-            lanes=target.lanes,
-            pages=layout.pages,
-            pages_per_sequence=layout.pages_per_sequence,
-            batch_sizes=layout.batch_sizes,
-            prefill_lengths=layout.prefill_lengths,
-        )
+        scheduler = layout.scheduler(queue, adapters)
         # The cache lives only as long as this loop, which leaves its memory to training.
         cache = decoding.empty_cache(target, decoder.architecture, layout.pages)
         with self.progress.task("sampling", len(queue) * passes) as task:
             while scheduler.unfinished:
                 while admission := scheduler.admit():
                     if admission.prefill:
-                        with self.tracer.span("prefill"):
-                            cache = jax.block_until_ready(
-                                decoding.prefill(target, decoder, active, cache, admission.prefill)
-                            )
+                        batch = admission.prefill
+                        cache = self.tracer.call("prefill", decoding.prefill, target, decoder, active, cache, batch)
                     for sources, targets in admission.copies:
                         cache = decoding.copy_page(target, cache, sources, targets, decoder.architecture.layers)
                     self.progress.count("prefilled", admission.prefilled_tokens)
 
                 seated, slots = scheduler.seat()
                 fewest = np.int32(scheduler.fewest_running(sum(map(len, seated)), slots.tokens_RS.shape[1]))
-                with self.tracer.span("decode"):
-                    cache, decoded = decoding.decode(
-                        target, self.stop_rule.token_ids, decoder, active, cache, slots, fewest
-                    )
-                    tokens, logprobs, counts = jax.device_get(decoded)
+                cache, decoded = self.tracer.call(
+                    "decode", decoding.decode, target, self.stop_rule.token_ids, decoder, active, cache, slots, fewest
+                )
+                tokens, logprobs, counts = jax.device_get(decoded)
                 self.slot_steps += counts.size * int(counts.max())
 
                 for index, (lane, jobs) in enumerate(zip(scheduler.lanes, seated, strict=True)):

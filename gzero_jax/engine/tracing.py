@@ -1,16 +1,17 @@
 """`--profile`: JAX traces of the first few calls of each program in each stage."""
 
-import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
 
 from gzero_jax.progress import Progress
 
 _CALLS = 3
+_T = TypeVar("_T")
 
 
 class Tracer:
@@ -19,17 +20,14 @@ class Tracer:
         self._progress = progress
         self._calls: Counter[tuple[str, str]] = Counter()
 
-    @contextlib.contextmanager
-    def span(self, name: str) -> Iterator[None]:
-        """Names the work inside, which must wait for its result."""
+    def call(self, name: str, program: Callable[..., _T], *arguments: Any) -> _T:
+        """Dispatches a program in a named span. Only a call that is being traced waits for its result."""
         stage = re.sub(r"\W+", "_", self._progress.stage)
         self._calls[stage, name] += 1
-        with contextlib.ExitStack() as stack:
-            if self._folder and (call := self._calls[stage, name]) <= _CALLS:
-                options = jax.profiler.ProfileOptions()
-                options.python_tracer_level = 0
-                stack.enter_context(
-                    jax.profiler.trace(self._folder / stage / f"{name}_{call}", profiler_options=options)
-                )
-            stack.enter_context(jax.profiler.TraceAnnotation(name))
-            yield
+        if not self._folder or (call := self._calls[stage, name]) > _CALLS:
+            return program(*arguments)
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0
+        folder = self._folder / stage / f"{name}_{call}"
+        with jax.profiler.trace(folder, profiler_options=options), jax.profiler.TraceAnnotation(name):
+            return jax.block_until_ready(program(*arguments))

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from gzero_jax.model.cpu import from_bits, take_rows
 from gzero_jax.model.lora import Adapter, Axes
 from gzero_jax.model.matmul import matmul
 from gzero_jax.pretrained.architecture import EMBEDDING, FINAL_NORM, HEAD, MATRIX_AXES, Architecture, module_path
@@ -31,6 +32,7 @@ class Context:
     adapters: tuple[Adapter, ...] = ()
     adapter_index_RT: Array | None = None
     """Which adapter serves each token; any other index means the base. None applies them all."""
+    matmul: Callable[[Array, Array], Array] = matmul
 
 
 class Linear(nnx.Module):
@@ -43,7 +45,7 @@ class Linear(nnx.Module):
         outputs, inputs = MATRIX_AXES[self.name]
         weight_OI = self.weight[...]
         x_RTI = context.constrain(x_RTI, ("rows", None, inputs))
-        y_RTO = matmul(x_RTI, weight_OI)
+        y_RTO = context.matmul(x_RTI, weight_OI)
         if self.bias is not None:
             y_RTO += self.bias[...]
         for index, adapter in enumerate(context.adapters):
@@ -130,9 +132,13 @@ class Decoder(nnx.Module):
     ) -> tuple[Array, Any]:
         """The final hidden states, which `head` turns into logits, and the cache as `attend` left it."""
         turn = _rope_turn(self.architecture.rope, positions_RT)
+        embedded_RTD = jax.lax.platform_dependent(
+            self.embedding[...], tokens_RT, cpu=take_rows, default=lambda table, rows: table[rows].astype(jnp.float32)
+        )
 
         def run_layer(carry: tuple[Array, Any], scanned: tuple[Layers, Any, Array]) -> tuple[Any, None]:
             (x_RTD, cache), (layer, adapters, index) = carry, scanned
+            layer = jax.tree.map(lambda weight: from_bits(weight, self.embedding.dtype), layer)
             x_RTD = context.constrain(x_RTD, ("rows", None, "residual"))
             in_layer = dataclasses.replace(context, adapters=adapters)
             return layer(x_RTD, turn, lambda q, k, v: attend(q, k, v, cache, index), in_layer), None
@@ -141,7 +147,7 @@ class Decoder(nnx.Module):
         stacked = tuple({name: lora for name, lora in each.items() if name != HEAD} for each in context.adapters)
         (x_RTD, cache), _ = jax.lax.scan(
             remat(run_layer),
-            (self.embedding[...][tokens_RT].astype(jnp.float32), cache),
+            (embedded_RTD, cache),
             (self.layers, stacked, jnp.arange(self.architecture.layers)),
         )
         return self.norm(x_RTD), cache

@@ -27,7 +27,13 @@ def _forward(x_RTI: Array, weight_OI: Array) -> tuple[Array, tuple[Array, Array]
 
 def _backward(saved: tuple[Array, Array], dy_RTO: Array) -> tuple[Array, Array]:
     x_RTI, weight_OI = saved
-    return contract("rto,oi->rti", dy_RTO, weight_OI), contract("rto,rti->oi", dy_RTO, x_RTI).astype(weight_OI.dtype)
+    dy_RTO = dy_RTO.astype(weight_OI.dtype)
+    # The left operand has to be transposed, so it is the narrower one: for LoRA, the one as wide as the rank.
+    if x_RTI.shape[-1] < dy_RTO.shape[-1]:
+        dweight_OI = jax.lax.optimization_barrier(contract("rti,rto->io", x_RTI, dy_RTO)).T
+    else:
+        dweight_OI = contract("rto,rti->oi", dy_RTO, x_RTI)
+    return contract("rto,oi->rti", dy_RTO, weight_OI), dweight_OI.astype(weight_OI.dtype)
 
 
 matmul.defvjp(_forward, _backward)

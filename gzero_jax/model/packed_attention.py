@@ -2,7 +2,7 @@
 
 A row holds several prompts, each followed by its answers. One integer per token gives the whole mask:
 token i sees token j when j ≤ i < reach[j]. An answer's tokens reach to the end of that answer, and a
-prompt's to the end of its last answer, so answers share their prompt and never see each other.
+prompt's to the end of the last answer that they lead to, so answers share their prompt and never see each other.
 """
 
 import functools

@@ -30,6 +30,12 @@ class Cache(NamedTuple):
 
         return Cache(put(self.keys, k_TKH), put(self.values, v_TKH))
 
+    def read(self, pages_C: Array) -> tuple[Array, ...]:
+        """Keys and values as [K, C, P, H]. Gathering from a flat view spares a transposition."""
+        kv_heads, pages, *page_shape = self.keys.shape
+        rows_KC = jnp.arange(kv_heads)[:, None] * pages + pages_C
+        return tuple(store.reshape(-1, *page_shape).at[rows_KC].get(mode="promise_in_bounds") for store in self)
+
     def copy_page(self, source: Array, target: Array, layers: int) -> "Cache":
         """Copies one page in every layer."""
 
@@ -95,7 +101,7 @@ def _add_own_pages(
         slot_C = (item_C[:, None] >= ends_S[:-1]).sum(axis=1)
         index_C = item_C - ends_S[slot_C] + filled_S[slot_C]
         pages_C = pages_SN.at[slot_C, index_C].get(mode="clip")
-        k_KCPH, v_KCPH = (store.at[:, pages_C].get(mode="promise_in_bounds") for store in cache)
+        k_KCPH, v_KCPH = cache.read(pages_C)
         seen = (index_C[:, None] * page + jnp.arange(page) < lengths_S[slot_C, None])[:, None]
 
         scores_KCGP = jnp.where(seen, contract("kcgh,kcph->kcgp", q_KSGH[:, slot_C], k_KCPH), MASKED)

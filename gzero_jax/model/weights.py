@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
+from gzero_jax.model.cpu import as_bits
 from gzero_jax.model.decoder import Decoder, Linear
 from gzero_jax.model.lora import Adapter, Axes, Lora
 from gzero_jax.pretrained.architecture import Architecture
@@ -21,8 +23,13 @@ def abstract_decoder(architecture: Architecture, dtype: DTypeLike, place: Placem
     return Decoder(architecture, lambda _, axes: _abstract(architecture, axes, dtype, place))
 
 
-def load_decoder(architecture: Architecture, tensors: TensorFiles, dtype: DTypeLike, place: Placement) -> Decoder:
-    """Reads each device's slice of each tensor, so that the host never holds the model."""
+def load_decoder(
+    architecture: Architecture, tensors: TensorFiles, dtype: DTypeLike, place: Placement, bits: bool = False
+) -> Decoder:
+    """Reads each device's slice of each tensor, so that the host never holds the model.
+
+    With `bits`, the layers' matrices are kept as `cpu.as_bits` gives them, wherever that loses nothing.
+    """
 
     def load(name: str, axes: Axes) -> Array:
         target = _abstract(architecture, axes, dtype, place)
@@ -32,15 +39,23 @@ def load_decoder(architecture: Architecture, tensors: TensorFiles, dtype: DTypeL
             if axes[0] != "layers":
                 return tensors.read(name, index).astype(target.dtype)
             layers = range(architecture.layers)[index[0]]
-            return np.stack([tensors.read(name.format(layer), index[1:]) for layer in layers]).astype(target.dtype)
+            stack = np.stack([tensors.read(name.format(layer), index[1:]) for layer in layers])
+            if bits and stack.ndim == 3 and jnp.bfloat16 in (stack.dtype, target.dtype):
+                return as_bits(stack.astype(jnp.bfloat16, copy=False))
+            return stack.astype(target.dtype, copy=False)
 
         return jax.make_array_from_callback(target.shape, target.sharding, read_shard)
 
     return Decoder(architecture, load)
 
 
+def can_fold(decoder: Decoder) -> bool:
+    """Only float32 has the digits to keep a small update."""
+    return all(weight.dtype == jnp.float32 for weight in jax.tree.leaves(decoder))
+
+
 def fold(decoder: Decoder, adapter: Adapter) -> Decoder:
-    """A decoder whose matrices include the adapter. Only float32 has the digits to keep a small update."""
+    """A decoder whose matrices include the adapter."""
 
     def fold_into(node: object) -> object:
         if not isinstance(node, Linear) or node.name not in adapter:

@@ -50,7 +50,7 @@ def test_each_packed_token_sees_exactly_its_prompt_and_its_own_past(seed):
     rng = np.random.default_rng(seed)
     exchanges = [
         Exchange(
-            engines.tokens(int(rng.choice([1, 2, 9, 30]))),
+            tuple(rng.choice(2, rng.choice([1, 2, 9, 30]), p=[0.9, 0.1]).tolist()),  # Prompts that branch anywhere.
             tuple(engines.tokens(int(n), seed=index) for n in rng.integers(1, 45, rng.integers(1, 3))),
         )
         for index in range(rng.integers(1, 40))
@@ -65,6 +65,8 @@ def test_each_packed_token_sees_exactly_its_prompt_and_its_own_past(seed):
             assert tuple(tokens[lane, visible]) == (*prompt, *answer[:-1])
             assert positions[lane, visible].tolist() == list(range(len(visible)))
             assert tuple(targets[lane, span]) == answer
+            for at in visible:
+                assert np.flatnonzero(reach[lane, : at + 1] > at).tolist() == visible[visible <= at].tolist()
             seen.append((index, number))
     assert sorted(seen) == [(i, n) for i, exchange in enumerate(exchanges) for n in range(len(exchange.answers))]
 
@@ -72,3 +74,11 @@ def test_each_packed_token_sees_exactly_its_prompt_and_its_own_past(seed):
 def test_rollouts_share_their_prompt_within_a_row():
     (batch,) = pack([Exchange(engines.tokens(200), (engines.tokens(10, seed),)) for seed in range(5)], 1, (256,))
     assert len(batch.places) == 5
+
+
+def test_both_halves_of_delta_share_their_question_and_all_share_the_chat_header():
+    header, answer, hint, footer = (engines.tokens(length) for length in (28, 10, 5, 3))
+    questions = [(first, *engines.tokens(69)) for first in range(6)]
+    exchanges = [Exchange(header + q + more + footer, (answer,)) for q in questions for more in ((), hint)]
+    # Two triples take 28 + 2 × (70 + 12 + 17) = 226 tokens. Unshared, two halves would fill the row.
+    assert [len(batch.places) for batch in pack(exchanges, 1, (226,))] == [4, 4, 4]

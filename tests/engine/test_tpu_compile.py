@@ -14,7 +14,6 @@ from gzero_jax.config import EngineConfig
 from gzero_jax.engine import attention, decoding, objectives, training
 from gzero_jax.engine.layout import Layout
 from gzero_jax.engine.packing import pack
-from gzero_jax.engine.scheduler import Scheduler
 from gzero_jax.model.lora import Lora, factor_axes, fresh_factors
 from gzero_jax.model.weights import abstract_decoder
 from gzero_jax.policy import Exchange, Limits
@@ -72,15 +71,7 @@ def results_of(operations, compiled):
 def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
     layout, decoder, adapter, cache = abstract(name, mesh)
     requests = deque(engines.request(engines.tokens(20, item), 5, item) for item in range(128))
-    scheduler = Scheduler(
-        requests,
-        {},
-        lanes=layout.target.lanes,
-        pages=layout.pages,
-        pages_per_sequence=layout.pages_per_sequence,
-        batch_sizes=layout.batch_sizes,
-        prefill_lengths=layout.prefill_lengths,
-    )
+    scheduler = layout.scheduler(requests, ())
     admission, *_ = iter(scheduler.admit, None)
     _, slots = scheduler.seat()
     target, shard = layout.target, math.prod(cache.keys.sharding.shard_shape(cache.keys.shape))
