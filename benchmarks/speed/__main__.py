@@ -41,6 +41,8 @@ class Contender:
 
 
 _F32, _BF16 = {"dtype": "float32"}, {"dtype": "bfloat16"}
+# Where a processor lacks bfloat16, a whole trial in it takes very long. So torch's peers start from a quick probe.
+_TORCH = Contender("torch", "on_torch.multiply", _F32, [_BF16])
 WORK = {
     "sample": (
         [Contender("gzero-jax", "ours.sample")],
@@ -48,22 +50,22 @@ WORK = {
             Contender(
                 "transformers",
                 "on_torch.sample",
-                _F32 | {"batch": 32, "batch_tokens": 256},
-                [_BF16, {"batch": 16}, {"batch": 64}, {"batch_tokens": 0}, {"batch": 8, "batch_tokens": 0}],
+                {"batch": 32, "batch_tokens": 256},
+                [_F32, {"batch": 16}, {"batch": 64}, {"batch": 16, "batch_tokens": 0}],
                 needs="peft",
             ),
             Contender(
                 "llama.cpp",
                 "on_llama_cpp.sample",
-                {"dtype": "f16", "batch": 64, "flash": "off"},
-                [{"dtype": "bf16"}, {"flash": "on"}, {"batch": 32}],
+                {"dtype": "bf16", "batch": 64, "flash": "off", "reuse": True},
+                [{"dtype": "f16"}, {"flash": "on"}, {"batch": 32}, {"batch": 16}, {"reuse": False}],
                 needs="llama.cpp",
             ),
         ],
     ),
     "score": (
         [Contender("gzero-jax", "ours.score")],
-        [Contender("transformers", "on_torch.score", _F32 | {"batch": 4}, [_BF16, {"batch": 16}], needs="peft")],
+        [Contender("transformers", "on_torch.score", {"batch": 4}, [{"batch": 8}, {"batch": 16}], needs="peft")],
     ),
     "dpo": (
         [Contender("gzero-jax", "ours.dpo")],
@@ -71,8 +73,8 @@ WORK = {
             Contender(
                 "TRL",
                 "on_torch.dpo",
-                _F32 | {"batch": 1, "checkpointing": False},
-                [_BF16, {"batch": 4}, {"checkpointing": True}],
+                {"batch": 1, "checkpointing": False},
+                [{"batch": 2}, {"checkpointing": True}],
                 needs="trl",
             )
         ],
@@ -82,7 +84,7 @@ WORK = {
             Contender("gzero-jax", "ours.whole_round"),
             Contender("gzero-jax --full_pool", "ours.whole_round", {"full_pool": True}),
         ],
-        [Contender("plain PEFT", "plain_round.whole_round", _F32 | {"batch": 32}, [_BF16, {"batch": 16}], "peft")],
+        [Contender("plain PEFT", "plain_round.whole_round", {"batch": 32}, [{"batch": 64}], needs="peft")],
     ),
 }
 
@@ -118,7 +120,8 @@ class Log:
 
 
 def best_settings(log: Log, peer: Contender, trial: Workload) -> Settings:
-    best, figures = peer.settings, log.turn(peer, peer.settings, trial, 0)
+    best = peer.settings if "dtype" in peer.settings else {**best_settings(log, _TORCH, trial), **peer.settings}
+    figures = log.turn(peer, best, trial, 0)
     for change in peer.alternatives:
         assert figures
         tried = log.turn(peer, {**best, **change}, trial, 0, limit=1.2 * figures["wall"])

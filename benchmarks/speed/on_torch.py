@@ -91,6 +91,11 @@ def mean_logprobs(model: Any, exchanges: Sequence[Exchange], batch: int) -> list
     return means
 
 
+def multiply(_: Workload, dtype: str) -> Figures:
+    matrix = torch.ones(1024, 1024, dtype=getattr(torch, dtype), device=DEVICE)
+    return min((timed(lambda: matrix @ matrix) for _ in range(5)), key=lambda figures: figures["seconds"])
+
+
 def sample(work: Workload, dtype: str, batch: int, batch_tokens: int = 0) -> Figures:
     """With `batch_tokens`, transformers' continuous batching."""
     model, (prompts, limits) = load(work, dtype), zip(*work.prompts(), strict=True)
