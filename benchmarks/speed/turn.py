@@ -2,10 +2,10 @@
 
 import importlib
 import json
-import resource
 import sys
 from pathlib import Path
 
+from benchmarks.memory import peak_gb
 from benchmarks.speed.workloads import Workload
 
 if __name__ == "__main__":
@@ -13,6 +13,4 @@ if __name__ == "__main__":
     module, function = turn["function"].split(".")
     contender = getattr(importlib.import_module(f"benchmarks.speed.{module}"), function)
     figures = contender(Workload(**turn["workload"]), **turn["settings"])
-    # llama.cpp works in a child process. Linux counts in KiB, and macOS in bytes.
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN if module == "on_llama_cpp" else resource.RUSAGE_SELF).ru_maxrss
-    output.write_text(json.dumps(figures | {"peak_gb": peak * (1 if sys.platform == "darwin" else 1024) / 1e9}))
+    output.write_text(json.dumps(figures | {"peak_gb": peak_gb(of_children=module == "on_llama_cpp")}))
