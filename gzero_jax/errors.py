@@ -1,5 +1,33 @@
 """The failures that reach people as a message instead of a traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class UserError(Exception):
     """Something the user can mend. The message names the cause and the fix; the exit status is 2."""
+
+
+class DamagedCheckpoint(UserError):
+    """A run answers this by going back to an earlier one."""
+
+
+class Stopped(KeyboardInterrupt):
+    """All hosts stop at this same point, so they can still save together."""
+
+
+@contextlib.contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "Out of memory. Lower --cache_tokens, --decode_slots or --micro_batch_tokens, which redoes nothing; or use "
+            "--dtype=bfloat16, lower token limits or more devices. For a TPU, `gzero plan` says what fits."
+        ) from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory"))

@@ -5,13 +5,13 @@ Each exchange also carries a host's wish to stop and its failure, so all of them
 
 import contextlib
 import json
+import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, Protocol, TypeVar
 
-from gzero_jax.errors import UserError
-from gzero_jax.progress import say
+from gzero_jax.errors import Stopped, UserError
 
 _T = TypeVar("_T")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -20,11 +20,11 @@ _MESSAGES_KEPT = 8
 
 
 class Mailbox(Protocol):
-    def put(self, key: str, value: str) -> None: ...
+    def put(self, key: str, value: str, /) -> None: ...
 
-    def wait_for(self, key: str) -> str: ...
+    def wait_for(self, key: str, /) -> str: ...
 
-    def discard(self, key: str) -> None: ...
+    def discard(self, key: str, /) -> None: ...
 
 
 class _OwnMailbox(dict[str, str]):
@@ -33,10 +33,12 @@ class _OwnMailbox(dict[str, str]):
 
 class Hosts:
     def __init__(self, index: int = 0, count: int = 1, mailbox: Mailbox | None = None) -> None:
-        self.index, self.count = index, count
         self.stopping = False
-        self._mailbox: Any = mailbox or _OwnMailbox()
         self._posted = 0
+        self.join(index, count, mailbox or _OwnMailbox())
+
+    def join(self, index: int, count: int, mailbox: Mailbox) -> None:
+        self.index, self.count, self._mailbox = index, count, mailbox
 
     @property
     def leads(self) -> bool:
@@ -53,22 +55,37 @@ class Hosts:
 
     def collect(self, ticket: int) -> tuple[list[Any], bool]:
         """Every host's value, and whether any of them wants to stop."""
-        messages = [json.loads(self._mailbox.wait_for(f"{ticket}/{host}")) for host in range(self.count)]
-        for host, message in enumerate(messages):
-            if message["failure"]:
-                raise UserError(f"On host {host}: {message['failure']}")
+        messages = []
+        for host in range(self.count):
+            messages.append(json.loads(self._mailbox.wait_for(f"{ticket}/{host}")))
+            if failure := messages[-1]["failure"]:
+                raise UserError(f"On host {host}: {failure}")
         return [message["value"] for message in messages], any(message["stop"] for message in messages)
 
     def gather(self, value: Any = None) -> list[Any]:
         return self.collect(self.post(value))[0]
 
-    def from_leader(self, read: Callable[[], _T]) -> _T:
-        """What `read` gives on the first host. Others may see the clock or the storage otherwise."""
-        return read() if self.count == 1 else self.gather(read() if self.leads else None)[0]
-
     def stop_if_asked(self) -> None:
         if self.collect(self.post(None))[1]:
-            raise KeyboardInterrupt
+            raise Stopped
+
+    def check_same(self, values: Mapping[str, str]) -> None:
+        first, *others = self.gather(values)
+        for host, other in enumerate(others, start=1):
+            if name := next((name for name in first if other.get(name) != first[name]), None):
+                raise UserError(f"Hosts 0 and {host} differ in {name}. Give every host the same command and files.")
+
+    def write(self, write: Callable[..., object], *arguments: Any) -> None:
+        """Only the first host changes the records, and the others do not wait for it."""
+        if self.leads:
+            write(*arguments)
+
+    def read(self, read: Callable[..., _T], *arguments: Any) -> _T:
+        """Every host reads: after all earlier writes, and before all later ones."""
+        self.gather()
+        value = read(*arguments)
+        self.gather()
+        return value
 
     @contextlib.contextmanager
     def deferring_signals(self) -> Iterator[None]:
@@ -78,12 +95,14 @@ class Hosts:
             if self.stopping and number == signal.SIGINT:
                 raise KeyboardInterrupt
             self.stopping = True
-            if number == signal.SIGINT:
-                say("Saving. Press Ctrl-C again to stop at once.")
+            if number == signal.SIGINT:  # A print could interrupt another print.
+                os.write(2, b"\nSaving. Press Ctrl-C again to stop at once.\n")
 
-        previous = [signal.signal(number, ask_to_stop) for number in _SIGNALS]
+        previous = []
+        with contextlib.suppress(ValueError):  # Only the main thread gets signals.
+            previous = [(number, signal.signal(number, ask_to_stop)) for number in _SIGNALS]
         try:
             yield
         finally:
-            for number, handler in zip(_SIGNALS, previous, strict=True):
+            for number, handler in previous:
                 signal.signal(number, handler)

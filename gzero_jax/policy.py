@@ -3,12 +3,13 @@
 Token ids cross it; text does not. Every log-probability is the model's own, at temperature 1.
 """
 
+import base64
 import enum
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -52,6 +53,13 @@ class Sample:
     token_ids: Tokens
     logprobs: LogProbs
     finish_reason: Literal["stop", "length"]
+
+    def as_json(self) -> list[Any]:
+        return [self.token_ids, logprobs_as_text(self.logprobs), self.finish_reason]
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Sample":
+        return cls(tuple(fields[0]), logprobs_from_text(fields[1]), fields[2])
 
 
 @dataclass(frozen=True)
@@ -128,6 +136,14 @@ class TrainablePolicy(Policy, Protocol):
     def grpo_update(self, role: Role, rollouts: Sequence[Rollout], rate: float) -> Update: ...
 
     def dpo_update(self, role: Role, preferences: Sequence[Preference], beta: float, rate: float) -> Update: ...
+
+
+def logprobs_as_text(logprobs: LogProbs) -> str:
+    return base64.b64encode(logprobs.astype("<f4").tobytes()).decode()
+
+
+def logprobs_from_text(text: str) -> LogProbs:
+    return np.frombuffer(base64.b64decode(text), "<f4").copy()
 
 
 def sample_all(policy: Policy, requests: Iterable[Request]) -> list[Sample]:

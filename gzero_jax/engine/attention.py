@@ -1,12 +1,18 @@
-"""Attention on the mesh. Each device attends within its own lane and heads, on the kernel that suits it."""
+"""Attention on the mesh. Each device attends within its own lane and heads, on the kernel that suits it.
+
+Where the tensor axis does not divide the key-value heads, each is repeated, and its queries are shared out among
+the copies.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from gzero_jax.engine.layout import Target
+from gzero_jax.engine.sharding import kv_copies
 from gzero_jax.model.packed_attention import blocked_attention
 from gzero_jax.model.paged_attention import Cache, paged_attention
 from gzero_jax.model.tpu_attention import paged_kernel_attention, splash_attention
@@ -22,7 +28,8 @@ def attend_packed(target: Target, q_RTKGH: Array, k_RTKH: Array, v_RTKH: Array, 
         q, k, v = (x[0].astype(target.attention_dtype) for x in (q, k, v))
         return attention(q, k, v, reach[0], target.hardware.attention_block)[None]
 
-    return _per_device(target, local, [_HEADS, _HEADS, _HEADS, _PER_LANE], _HEADS)(q_RTKGH, k_RTKH, v_RTKH, reach_RT)
+    attend = _per_device(target, local, [_HEADS, _HEADS, _HEADS, _PER_LANE], _HEADS)
+    return _shared_out(target, q_RTKGH, lambda q: attend(q, *_repeated(target, k_RTKH, v_RTKH), reach_RT))
 
 
 def attend_paged(
@@ -34,8 +41,8 @@ def attend_paged(
         at_once = min(target.hardware.pages_at_once, max(4, 2 * q.shape[1]))
         return paged_attention(q[0], cache, pages[0], lengths[0], shared[0], at_once)[None]
 
-    inputs = [_HEADS, CACHE_AXES, _PER_LANE, _PER_LANE, _PER_LANE]
-    return _per_device(target, local, inputs, _HEADS)(q_RSKGH, cache, pages_RSN, lengths_RS, shared_RS)
+    attend = _per_device(target, local, [_HEADS, CACHE_AXES, _PER_LANE, _PER_LANE, _PER_LANE], _HEADS)
+    return _shared_out(target, q_RSKGH, lambda q: attend(q, cache, pages_RSN, lengths_RS, shared_RS))
 
 
 def write_cache(target: Target, cache: Cache, k_RTKH: Array, v_RTKH: Array, cells_RT: Array) -> Cache:
@@ -43,7 +50,7 @@ def write_cache(target: Target, cache: Cache, k_RTKH: Array, v_RTKH: Array, cell
         return cache.write(k[0], v[0], cells[0])
 
     inputs = [CACHE_AXES, _HEADS, _HEADS, _PER_LANE]
-    return _per_device(target, local, inputs, CACHE_AXES)(cache, k_RTKH, v_RTKH, cells_RT)
+    return _per_device(target, local, inputs, CACHE_AXES)(cache, *_repeated(target, k_RTKH, v_RTKH), cells_RT)
 
 
 def copy_page(target: Target, cache: Cache, sources_R: Array, targets_R: Array, layers: int) -> Cache:
@@ -51,6 +58,20 @@ def copy_page(target: Target, cache: Cache, sources_R: Array, targets_R: Array, 
         return cache.copy_page(source[0], destination[0], layers)
 
     return _per_device(target, local, [CACHE_AXES, _PER_LANE, _PER_LANE], CACHE_AXES)(cache, sources_R, targets_R)
+
+
+def _repeated(target: Target, k_RTKH: Array, v_RTKH: Array) -> tuple[Array, Array]:
+    copies = kv_copies(k_RTKH.shape[2], target.mesh.shape["tensor"])
+    return (k_RTKH, v_RTKH) if copies == 1 else (jnp.repeat(k_RTKH, copies, 2), jnp.repeat(v_RTKH, copies, 2))
+
+
+def _shared_out(target: Target, q_RTKGH: Array, attend: Callable[[Array], Array]) -> Array:
+    rows, tokens, kv_heads, group, head_dim = q_RTKGH.shape
+    copies = kv_copies(kv_heads, target.mesh.shape["tensor"])
+    if copies == 1:
+        return attend(q_RTKGH)
+    padded = jnp.pad(q_RTKGH, ((0, 0), (0, 0), (0, 0), (0, -group % copies), (0, 0)))
+    return attend(padded.reshape(rows, tokens, kv_heads * copies, -1, head_dim)).reshape(padded.shape)[..., :group, :]
 
 
 def _per_device(target: Target, local: Callable[..., Any], inputs: list[Any], output: Any) -> Callable[..., Any]:

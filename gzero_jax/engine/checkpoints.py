@@ -1,56 +1,126 @@
-"""Both adapters and the optimiser in an orbax checkpoint, which restores on any mesh."""
+"""Both adapters and the optimiser in an orbax checkpoint. Every host writes its shards; any mesh restores them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from gzero_jax.engine.policy import JaxPolicy
-from gzero_jax.errors import UserError
+from gzero_jax.engine.sharding import put
+from gzero_jax.engine.training import AdamState
+from gzero_jax.errors import DamagedCheckpoint, UserError
+from gzero_jax.files import in_bucket, read_object, remove
 from gzero_jax.model.lora import Adapter, Lora
+from gzero_jax.policy import Role
+from gzero_jax.pretrained.peft import PeftAdapter
 
 
 @dataclass(frozen=True)
 class Checkpoints:
     policy: JaxPolicy
 
-    def save(self, folder: Path, position: dict[str, Any]) -> None:
-        """Orbax writes to a temporary folder and renames it, so a checkpoint is whole or absent."""
-        scales = {role.value: next(iter(adapter.values())).scale for role, adapter in self.policy.adapters.items()}
-        items = {
-            "adapters": ocp.args.StandardSave(self._adapters()),
-            "scales": ocp.args.JsonSave(scales),
-            "position": ocp.args.JsonSave(position),
-        }
-        if state := self.policy.optimizer:
-            moments = {"count": state.count, "mu": _as_tree(state.mu), "nu": _as_tree(state.nu)}
-            items["optimizer"] = ocp.args.StandardSave(moments)
+    def save(self, folder: Path, position: Mapping[str, Any]) -> None:
+        policy = self.policy
+        trees: dict[str, Any] = {"adapters": {role.value: _as_tree(each) for role, each in policy.adapters.items()}}
+        if state := policy.optimizer:
+            trees["optimizer"] = {"count": state.count, "mu": _as_tree(state.mu), "nu": _as_tree(state.nu)}
+        scales = {role.value: next(iter(adapter.values())).scale for role, adapter in policy.adapters.items()}
+        checksums = {item: int(_device_checksum(tree)) for item, tree in trees.items()}
+        items = ocp.args.Composite(
+            **{item: ocp.args.StandardSave(tree) for item, tree in trees.items()},
+            scales=ocp.args.JsonSave(scales),
+            position=ocp.args.JsonSave({**position, "checksums": checksums}),
+        )
+        policy.hosts.write(remove, folder)
+        policy.hosts.gather()
         try:
             with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-                checkpointer.save(folder.absolute(), args=ocp.args.Composite(**items), force=True)
+                checkpointer.save(_absolute(folder), args=items)
         except (OSError, ValueError) as error:
-            raise UserError(f"Cannot write the checkpoint {folder}: {str(error)[:300]}") from None
+            reason = str(error).partition("\n")[0][:150]
+            raise UserError(
+                f"Cannot write the checkpoint {folder}: {reason}. Free some space, and run the same command again."
+            ) from None
 
-    def restore(self, folder: Path) -> None:
-        """Restores the adapters. The optimiser is left alone, since Adam starts fresh in every phase."""
-        target = jax.tree.map(ocp.utils.to_shape_dtype_struct, self._adapters())
+    def restore(self, folder: Path, training: Role | None = None) -> dict[str, Any]:
+        """Restores the adapters, and Adam if a role is in the middle of `training`. Returns the position.
+
+        A damaged checkpoint changes nothing, on any host.
+        """
+        policy, problem = self.policy, ""
+        policy.hosts.gather()
         try:
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-                request = ocp.args.Composite(adapters=ocp.args.StandardRestore(target))
-                stored = checkpointer.restore(folder.absolute(), args=request)["adapters"]
-        except Exception as error:  # Orbax and tensorstore report damage under many types.
-            raise UserError(f"The checkpoint {folder} is missing or damaged: {str(error)[:300]}") from None
-        self.policy.adapters = {
-            role: {name: Lora(**stored[role][name], scale=lora.scale) for name, lora in adapter.items()}
-            for role, adapter in self.policy.adapters.items()
-        }
+            position, trees = _read(folder, with_optimizer=training is not None)
+        except DamagedCheckpoint as error:
+            problem = str(error)
+        if problem := max(policy.hosts.gather(problem)):
+            raise DamagedCheckpoint(problem)
+        policy.adapters = {role: _placed(trees["adapters"][role], like) for role, like in policy.adapters.items()}
+        if training and (state := trees.get("optimizer")):
+            count = put(state["count"], policy.layout.target.rules("weights").place((), ()))
+            policy.optimizer = AdamState(count, *(_placed(state[m], policy.adapters[training]) for m in ("mu", "nu")))
+        return position
 
-    def _adapters(self) -> dict[str, Any]:
-        return {role.value: _as_tree(adapter) for role, adapter in self.policy.adapters.items()}
+
+def read_solver(folder: Path) -> PeftAdapter:
+    """The Solver's adapter, on the host."""
+    _, trees = _read(folder, with_optimizer=False)
+    stored, scale = trees["adapters"][Role.SOLVER], read_object(folder / "scales" / "metadata")[Role.SOLVER]
+    factors = {name: (lora["a"], lora["b"]) for name, lora in stored.items()}
+    return PeftAdapter(factors, scale, f"{_checksum(stored)}*{scale}")
+
+
+def _read(folder: Path, with_optimizer: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Adapters are small, so each host reads them whole and waits for no other."""
+    try:
+        position = read_object(folder / "position" / "metadata")
+        checksums = position.get("checksums", {})
+        items = ["adapters", *(["optimizer"] if with_optimizer and "optimizer" in checksums else [])]
+        trees = {item: _read_tree(_absolute(folder / item)) for item in items}
+        for item in checksums.keys() & trees.keys():
+            if _checksum(trees[item]) != checksums[item]:
+                raise ValueError(f"the checksum of its {item} is wrong")
+    except MemoryError:
+        raise
+    except Exception as error:  # Orbax and tensorstore report damage under many types.
+        reason = str(error).partition("\n")[0][:120]
+        raise DamagedCheckpoint(f"The checkpoint {folder} is missing or damaged ({reason}).") from None
+    return position, trees
+
+
+def _read_tree(folder: epath.Path) -> Any:
+    handler = ocp.PyTreeCheckpointHandler()
+    on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), handler.metadata(folder).tree)
+    return handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=on_host))
+
+
+def _absolute(folder: Path) -> epath.Path:
+    return epath.Path(folder if in_bucket(folder) else folder.absolute())
+
+
+def _checksum(tree: Any) -> int:
+    """The sum of all bit patterns. It wraps round exactly, so it is the same in any order and on any mesh."""
+    return sum(int(np.asarray(leaf).view(np.uint32).sum(dtype=np.uint32)) for leaf in jax.tree.leaves(tree)) % 2**32
+
+
+@jax.jit
+def _device_checksum(tree: Any) -> jax.Array:
+    return jnp.stack([leaf.view(jnp.uint32).sum(dtype=jnp.uint32) for leaf in jax.tree.leaves(tree)]).sum()
 
 
 def _as_tree(adapter: Adapter) -> dict[str, dict[str, jax.Array]]:
     """Plain dictionaries, so that the stored format does not depend on our classes."""
     return {name: {"a": lora.a, "b": lora.b} for name, lora in adapter.items()}
+
+
+def _placed(tree: Mapping[str, Any], like: Adapter) -> Adapter:
+    return {
+        name: Lora(put(tree[name]["a"], lora.a.sharding), put(tree[name]["b"], lora.b.sharding), lora.scale)
+        for name, lora in like.items()
+    }

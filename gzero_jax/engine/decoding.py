@@ -11,6 +11,7 @@ from gzero_jax.engine import attention
 from gzero_jax.engine.draw import draw
 from gzero_jax.engine.layout import Target
 from gzero_jax.engine.scheduler import MAX_STEPS, PAGE, Prefill, Slots
+from gzero_jax.engine.sharding import kv_copies
 from gzero_jax.model.decoder import Context, Decoder
 from gzero_jax.model.lora import Adapter
 from gzero_jax.model.paged_attention import Cache
@@ -27,7 +28,8 @@ class Decoded(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_cache(target: Target, architecture: Architecture, pages: int) -> Cache:
-    shape = (architecture.kv_heads, target.lanes * architecture.layers * pages, PAGE, architecture.head_dim)
+    heads = architecture.kv_heads * kv_copies(architecture.kv_heads, target.mesh.shape["tensor"])
+    shape = (heads, target.lanes * architecture.layers * pages, PAGE, architecture.head_dim)
     zeros = target.rules("weights").constrain(jnp.zeros(shape, target.attention_dtype), attention.CACHE_AXES)
     return Cache(zeros, zeros)
 
@@ -96,7 +98,7 @@ def decode(
         step,
         (jnp.int32(0), slots.tokens_RS, slots.budget_RS > 0, cache, nothing),
     )
-    return cache, decoded
+    return cache, jax.tree.map(target.rules("decode").replicate, decoded)
 
 
 def _pages_per_layer(target: Target, decoder: Decoder, cache: Cache) -> int:

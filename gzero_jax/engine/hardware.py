@@ -12,23 +12,24 @@ from jax import Array
 
 from gzero_jax.model.cpu import weights_first_matmul
 from gzero_jax.model.matmul import matmul
-
-_GIB = 1 << 30
+from gzero_jax.slices import CHIPS, GIB, Chip
 
 
 @dataclass(frozen=True)
 class Hardware:
     platform: str
+    kind: str
     native_bfloat16: bool
     memory: int
     """Bytes per device."""
-    attention_block: int
-    decode_slots: int
-    cached_tokens_per_slot: int | None
+    attention_block: int = 512
+    decode_slots: int = 128
+    """Per replica."""
+    cached_tokens_per_slot: int | None = None
     """The cache to plan for. None takes a share of the device's free memory, which nothing else would use."""
-    pages_at_once: int
-    shortest_row: int
-    head_chunk: int
+    pages_at_once: int = 512
+    shortest_row: int = 2048
+    head_chunk: int = 512
     megacore: bool = False
     weights_as_bits: bool = False
     decode_matmul: Callable[[Array, Array], Array] = matmul
@@ -38,6 +39,7 @@ class Hardware:
         if device.platform == "cpu":
             return cls(
                 platform="cpu",
+                kind=device.device_kind,
                 native_bfloat16=_cpu_multiplies_bfloat16(),
                 memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count(),
                 attention_block=128,
@@ -49,18 +51,15 @@ class Hardware:
                 weights_as_bits=True,
                 decode_matmul=weights_first_matmul,
             )
-        return cls(
-            platform=device.platform,
-            native_bfloat16=device.platform == "tpu" or _gpu_multiplies_bfloat16(device),
-            memory=_accelerator_memory(device),
-            attention_block=512,
-            decode_slots=128,
-            cached_tokens_per_slot=None,
-            pages_at_once=512,
-            shortest_row=2048,
-            head_chunk=512,
-            megacore=getattr(device, "num_cores", 1) == 2,
-        )
+        if chip := next((chip for chip in CHIPS if device.device_kind in chip.device_kinds), None):
+            return cls.of_chip(chip)
+        native = device.platform == "tpu" or _gpu_multiplies_bfloat16(device)
+        return cls(device.platform, device.device_kind, native, device.memory_stats()["bytes_limit"])
+
+    @classmethod
+    def of_chip(cls, chip: Chip) -> "Hardware":
+        """From the table and not from the device, so that `plan` and `run` choose the same sizes."""
+        return cls("tpu", f"TPU {chip.name}", True, chip.memory, megacore=chip.cores == 2)
 
     def attention_dtype(self, weights: str) -> str:
         """XLA's CPU code gathers and slices bfloat16 slowly, so a CPU keeps keys and values in float32."""
@@ -71,7 +70,7 @@ def keep_freed_memory() -> None:
     """XLA's CPU runtime frees its scratch after every call, and glibc would fault each page in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((mmap_max, 0), (trim_threshold, 2 * _GIB - 1), (arena_max, 1)):
+        for option, value in ((mmap_max, 0), (trim_threshold, 2 * GIB - 1), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
@@ -83,10 +82,3 @@ def _cpu_multiplies_bfloat16() -> bool:
 def _gpu_multiplies_bfloat16(device: jax.Device) -> bool:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return not major.isdigit() or int(major) >= 8  # NVIDIA's do from Ampere on.
-
-
-def _accelerator_memory(device: jax.Device) -> int:
-    try:
-        return device.memory_stats()["bytes_limit"]
-    except (jax.errors.JaxRuntimeError, TypeError, KeyError):
-        return 15 * _GIB  # A device that exists only to compile for does not say. This is the smallest TPU's.

@@ -1,22 +1,25 @@
 """Every size that a compiled program depends on, chosen once from the model, the hardware and the limits.
 
 A lane is one position on the data and FSDP axes. It takes one packed row at a time, and has its own decode
-slots and cache pages; the tensor axis splits each lane's heads.
+slots and cache pages; the tensor axis splits each lane's heads. A replica is the fewest whole hosts that hold
+whole copies of the weights. It samples by itself.
 """
 
+import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
-from gzero_jax.config import EngineConfig
+from gzero_jax.config import Config, EngineConfig
+from gzero_jax.engine.footprint import Footprint
 from gzero_jax.engine.hardware import Hardware
 from gzero_jax.engine.scheduler import PAGE, Scheduler
-from gzero_jax.engine.sharding import Rules, build_mesh
+from gzero_jax.engine.sharding import MESH_AXES, MeshShape, Rules, arrange
 from gzero_jax.errors import UserError
 from gzero_jax.model.tpu_attention import LANE_WIDTH
 from gzero_jax.policy import Limits, Request, Role
@@ -25,13 +28,16 @@ from gzero_jax.pretrained.architecture import Architecture
 # Shares of a device's memory, after the weights.
 _CACHE_SHARE = 0.5
 _SAVED_ACTIVATIONS_SHARE = 0.06
+# An estimate has to leave this much of the memory unused to count as a fit.
+_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
 class Target:
     """What the programs are specialised on besides their arguments' shapes."""
 
-    mesh: Mesh
+    mesh: Any
+    """A `Mesh`, or an `AbstractMesh` until there are devices."""
     hardware: Hardware
     dtype: str
     kernels: bool
@@ -53,6 +59,10 @@ class Layout:
     """Counts are per lane."""
 
     target: Target
+    """All devices, for scoring and training."""
+    replica: Target
+    """This host's replica, for sampling."""
+    footprint: Footprint
     batch_sizes: tuple[int, ...]
     """Decode slots, ascending. The smaller sizes serve the tail."""
     pages: int
@@ -64,41 +74,108 @@ class Layout:
     """Training keeps the projections of rows up to this length, and recomputes those of longer ones."""
     room_to_fold: bool
     """Whether a second copy of the weights, with an adapter folded in, is small beside the memory."""
+    replica_index: int = 0
 
     @classmethod
     def choose(
-        cls, config: EngineConfig, architecture: Architecture, limits: Limits, devices: Sequence[jax.Device]
+        cls,
+        config: Config,
+        architecture: Architecture,
+        limits: Limits,
+        devices: Sequence[jax.Device],
+        hardware: Hardware | None = None,
     ) -> "Layout":
-        hardware = Hardware.of(devices[0])
-        mesh = build_mesh(config.mesh, architecture, devices)
-        dtype = config.dtype if config.dtype != "auto" else "bfloat16" if hardware.native_bfloat16 else "float32"
-        kernels = hardware.platform == "tpu" and dtype == "bfloat16" and architecture.head_dim % LANE_WIDTH == 0
-        target = Target(mesh, hardware, dtype, kernels)
+        per_host = sum(device.process_index == devices[0].process_index for device in devices)
+        layout = cls.size(config, architecture, limits, hardware or Hardware.of(devices[0]), len(devices), per_host)
+        replicas = arrange(devices, tuple(layout.replica.mesh.shape.values()))
+        own = next(i for i, each in enumerate(replicas) if jax.process_index() in {d.process_index for d in each.flat})
+        return dataclasses.replace(
+            layout,
+            target=dataclasses.replace(layout.target, mesh=Mesh(replicas.reshape(layout.footprint.mesh), MESH_AXES)),
+            replica=dataclasses.replace(layout.replica, mesh=Mesh(replicas[own], MESH_AXES)),
+            replica_index=own,
+        )
 
-        parameters = sum(math.prod(shape) for shape in architecture.tensor_shapes().values())
-        weight_bytes = parameters * jnp.dtype(dtype).itemsize * mesh.shape["data"] // mesh.size
-        lane_bytes = max(0, hardware.memory - weight_bytes) * mesh.shape["tensor"]
-        slots = math.ceil((config.decode_slots or hardware.decode_slots) / target.lanes)
+    @classmethod
+    def size(
+        cls, config: Config, architecture: Architecture, limits: Limits, hardware: Hardware, devices: int, per_host: int
+    ) -> "Layout":
+        """All but the devices. Without `--mesh`, the smallest replica that fits, or else the nearest to a fit."""
+        if config.engine.mesh:
+            meshes = [MeshShape.parse(config.engine.mesh, devices, hardware.kind)]
+        else:
+            meshes = list(_candidates(architecture, devices, per_host))
+        layouts = [cls._on(mesh, config, architecture, limits, hardware, per_host) for mesh in meshes]
+        return min(layouts, key=lambda each: 0 if each.has_room else max(each.estimate().values()))
+
+    @classmethod
+    def _on(
+        cls, mesh: MeshShape, config: Config, model: Architecture, limits: Limits, hardware: Hardware, per_host: int
+    ) -> "Layout":
+        engine = config.engine
+        dtype = engine.dtype if engine.dtype != "auto" else "bfloat16" if hardware.native_bfloat16 else "float32"
+        kernels = hardware.platform == "tpu" and dtype == "bfloat16" and model.head_dim % LANE_WIDTH == 0
+        copy = mesh.fsdp * mesh.tensor
+        target, replica = (
+            Target(AbstractMesh(tuple(shape), MESH_AXES), hardware, dtype, kernels)
+            for shape in (mesh, mesh._replace(data=math.lcm(copy, per_host) // copy))
+        )
+        footprint = Footprint(model, hardware, mesh, dtype, config.lora.lora_rank)
+        free, block = max(0, hardware.memory - footprint.weights), hardware.attention_block
+        slots = math.ceil(engine.decode_slots / target.lanes or hardware.decode_slots / replica.lanes)
         pages_per_sequence = math.ceil(limits.sequence / PAGE)
-        saved_per_token = 4 * architecture.layers * sum(map(architecture.size, 2 * ("embed", "heads", "kv", "mlp")))
-        block = hardware.attention_block
         return cls(
             target=target,
+            replica=replica,
+            footprint=footprint,
             batch_sizes=_batch_sizes(slots),
-            pages=_pages(config, architecture, target, slots, pages_per_sequence, lane_bytes),
+            pages=_pages(engine, target, slots, pages_per_sequence, free / footprint.page),
             pages_per_sequence=_round_up(pages_per_sequence, 8),
             prefill_lengths=_prefill_lengths(block, _round_up(limits.sequence, block)),
-            row_lengths=_row_lengths(config.micro_batch_tokens or hardware.shortest_row, limits.exchange, block),
-            longest_saved_row=int(_SAVED_ACTIVATIONS_SHARE * lane_bytes / saved_per_token),
-            room_to_fold=weight_bytes < hardware.memory / 8,
+            row_lengths=_row_lengths(engine.micro_batch_tokens or hardware.shortest_row, limits.exchange, block),
+            longest_saved_row=int(_SAVED_ACTIVATIONS_SHARE * free / footprint.saved_per_token),
+            room_to_fold=footprint.weights < hardware.memory / 8,
         )
+
+    @property
+    def replicas(self) -> int:
+        return self.target.lanes // self.replica.lanes
+
+    @property
+    def slots(self) -> int:
+        """Over all devices."""
+        return self.batch_sizes[-1] * self.target.lanes
+
+    @property
+    def has_room(self) -> bool:
+        return max(self.estimate().values()) <= (1 - _MARGIN) * self.target.hardware.memory
+
+    def resident(self) -> dict[str, int]:
+        """For each program, the bytes on a device that are there before it starts."""
+        footprint = self.footprint
+        folded = footprint.weights if self.room_to_fold and footprint.dtype == "float32" else 0
+        sampling = footprint.resident + self.pages * footprint.page + folded
+        training = footprint.resident + footprint.adapter
+        return {"prefill": sampling, "decode": sampling, "score": footprint.resident, "train": training, "adam": training}
+
+    def estimate(self) -> dict[str, int]:
+        """Each program's peak bytes on a device, at its largest shape."""
+        footprint = self.footprint
+        working = {
+            "prefill": footprint.forward(self.prefill_lengths[-1]),
+            "decode": footprint.decoding(self.batch_sizes[-1] * footprint.mesh.fsdp),
+            "score": footprint.forward(self.row_lengths[-1]),
+            "train": footprint.training(self.row_lengths[-1]),
+            "adam": footprint.adapter,
+        }
+        return {name: resident + working[name] for name, resident in self.resident().items()}
 
     def scheduler(self, queue: deque[Request], adapted: Iterable[Role]) -> Scheduler:
         """`adapted` are the roles that have an adapter, in the order of the adapters."""
         return Scheduler(
             queue,
             {role: index for index, role in enumerate(adapted)},
-            lanes=self.target.lanes,
+            lanes=self.replica.lanes,
             pages=self.pages,
             pages_per_sequence=self.pages_per_sequence,
             batch_sizes=self.batch_sizes,
@@ -107,16 +184,22 @@ class Layout:
 
     def describe(self) -> str:
         target = self.target
-        mesh = ",".join(f"{axis}={size}" for axis, size in target.mesh.shape.items())
+        replicas = f" in {self.replicas} sampling replicas" if self.replicas > 1 else ""
         return (
-            f"{target.mesh.size} x {target.mesh.devices.flat[0].device_kind} ({mesh}), {target.dtype}, "
-            f"{self.batch_sizes[-1] * target.lanes} decode slots, {self.pages * PAGE * target.lanes:,} cached tokens"
+            f"{target.mesh.size} x {target.hardware.kind} ({self.footprint.mesh}), {target.dtype}, "
+            f"{self.slots} decode slots{replicas}, {self.pages * PAGE * target.lanes:,} cached tokens"
         )
 
 
-def _pages(
-    config: EngineConfig, architecture: Architecture, target: Target, slots: int, per_sequence: int, lane_bytes: int
-) -> int:
+def _candidates(architecture: Architecture, devices: int, per_host: int) -> Iterator[MeshShape]:
+    """Smaller replicas first. Within one, tensor parallelism as far as the heads divide, and only then beyond."""
+    for copy in (size for size in range(per_host, devices + 1, per_host) if devices % size == 0):
+        even = math.gcd(architecture.kv_heads, copy)
+        for tensor in (even, *(size for size in (2, 4, 8) if size > even and copy % size == 0)):
+            yield MeshShape(devices // copy, copy // tensor, tensor)
+
+
+def _pages(config: EngineConfig, target: Target, slots: int, per_sequence: int, room: float) -> int:
     fewest = per_sequence + 1  # The longest sequence, and the page that idle slots write to.
     if config.cache_tokens:
         if config.cache_tokens < fewest * PAGE * target.lanes:
@@ -125,9 +208,8 @@ def _pages(
                 f"Raise it to {fewest * PAGE * target.lanes}, or lower the token limits."
             )
         return config.cache_tokens // (PAGE * target.lanes)
-    page_bytes = 2 * PAGE * architecture.layers * architecture.size("kv") * jnp.dtype(target.attention_dtype).itemsize
     wanted = slots * min(per_sequence, (target.hardware.cached_tokens_per_slot or per_sequence * PAGE) // PAGE)
-    return max(fewest, min(wanted + 1, int(_CACHE_SHARE * lane_bytes / page_bytes)))
+    return max(fewest, min(wanted + 1, int(_CACHE_SHARE * room)))
 
 
 def _batch_sizes(slots: int) -> tuple[int, ...]:

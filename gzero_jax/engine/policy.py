@@ -14,8 +14,10 @@ from gzero_jax.engine.layout import Layout
 from gzero_jax.engine.losses import Objective
 from gzero_jax.engine.packing import MicroBatch, pack
 from gzero_jax.engine.sampler import Sampler
+from gzero_jax.engine.sharding import put
 from gzero_jax.engine.tracing import Tracer
 from gzero_jax.errors import UserError
+from gzero_jax.hosts import Hosts
 from gzero_jax.model import lora, weights
 from gzero_jax.model.lora import Adapter, Lora
 from gzero_jax.policy import Exchange, LogProbs, Preference, Request, Role, Rollout, Samples, StopRule, Update
@@ -27,13 +29,14 @@ _T = TypeVar("_T")
 
 class JaxPolicy:
     def __init__(
-        self, model: Pretrained, layout: Layout, stop_rule: StopRule, progress: Progress, profile: Path | None = None
+        self, model: Pretrained, layout: Layout, stop_rule: StopRule, progress: Progress, profile: Path | None = None, hosts: Hosts | None = None
     ) -> None:
+        self.hosts = hosts or Hosts()
         self.layout, self._target = layout, layout.target
         self._place = layout.target.rules("weights").place
         self._progress = progress
         self._tracer = Tracer(profile, progress)
-        self.sampler = Sampler(layout, stop_rule, progress, self._tracer)
+        self.sampler = Sampler(layout, stop_rule, self.hosts, progress, self._tracer)
         self.decoder = weights.load_decoder(
             model.architecture, model.tensors, layout.target.dtype, self._place, layout.target.hardware.weights_as_bits
         )
@@ -42,11 +45,11 @@ class JaxPolicy:
         self.optimizer: training.AdamState | None = None
 
     def set_adapter(self, role: Role, factors: Mapping[str, tuple[np.ndarray, np.ndarray]], scale: float) -> None:
-        def put(factor: np.ndarray, axes: lora.Axes) -> jax.Array:
-            return jax.device_put(factor, self._place(axes, factor.shape))
+        def place(factor: np.ndarray, axes: lora.Axes) -> jax.Array:
+            return put(factor, self._place(axes, factor.shape))
 
         self.adapters[role] = {
-            name: Lora(put(a, lora.factor_axes(name)[0]), put(b, lora.factor_axes(name)[1]), scale)
+            name: Lora(place(a, lora.factor_axes(name)[0]), place(b, lora.factor_axes(name)[1]), scale)
             for name, (a, b) in factors.items()
         }
 
@@ -91,7 +94,7 @@ class JaxPolicy:
         logprobs = self._map("trained", exchanges, accumulate)
         update = Update(sum(map(float, losses)), float(training.norm(gradient)), logprobs)
         if not (math.isfinite(update.loss) and math.isfinite(update.gradient_norm)):
-            raise UserError("The loss or its gradient is not finite, so the update was not applied. Lower the rate.")
+            raise UserError("The loss or its gradient is not finite, so the update was not applied. Lower --challenger_lr or --dpo_lr.")
         state = self.optimizer or training.fresh_adam(target, adapter)
         self.adapters[role], self.optimizer = training.adam_step(target, adapter, state, gradient, np.float32(rate))
         return update
@@ -110,6 +113,7 @@ class JaxPolicy:
                     results[place.exchange][place.answer] = logprobs_RT[place.span].copy()
                 task.advance(len(batch.places))
                 self._progress.count(kind, batch.tokens)
+                self.hosts.stop_if_asked()
         return list(map(tuple, results))
 
     def _in_effect(self, roles: Collection[Role]) -> dict[Role, Adapter]:

@@ -32,7 +32,9 @@ def answer_logprobs(
     )
 
 
-score = jax.jit(answer_logprobs, static_argnames="target")
+@functools.partial(jax.jit, static_argnums=0)
+def score(target: Target, decoder: Decoder, adapters: tuple[Adapter, ...], rows: Rows) -> Array:
+    return target.rules("packed").replicate(answer_logprobs(target, decoder, adapters, rows))
 
 
 def _target_logprobs(head: Callable[[Array], Array], hidden_RTD: Array, targets_RT: Array, chunk: int) -> Array:

@@ -1,16 +1,19 @@
 """From flags to a loaded policy."""
 
+import dataclasses
+import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import jax
 import numpy as np
 
-from gzero_jax.config import Config, EngineConfig
-from gzero_jax.engine.hardware import keep_freed_memory
+from gzero_jax.config import Config
+from gzero_jax.engine.hardware import Hardware, keep_freed_memory
 from gzero_jax.engine.layout import Layout
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.errors import UserError
+from gzero_jax.files import as_path, check_writable, in_bucket
+from gzero_jax.hosts import Hosts
 from gzero_jax.model.lora import fresh_factors
 from gzero_jax.policy import Key, Limits, Role, StopRule
 from gzero_jax.pretrained.architecture import Architecture
@@ -19,16 +22,27 @@ from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.progress import Progress, say
 
 
-def choose_layout(config: EngineConfig, architecture: Architecture, limits: Limits) -> Layout:
+def choose_layout(config: Config, architecture: Architecture, limits: Limits, hosts: Hosts | None = None) -> Layout:
     """Starts JAX and checks the flags against its devices. It needs no weights."""
+    hosts = hosts or Hosts()
+    if config.engine.compilation_cache:
+        if in_bucket(cache := as_path(config.engine.compilation_cache)):
+            hosts.write(check_writable, cache / "program")
+        jax.config.update("jax_compilation_cache_dir", os.fspath(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if jax.default_backend() == "cpu":
         keep_freed_memory()
-    if config.compilation_cache:
-        jax.config.update("jax_compilation_cache_dir", str(Path(config.compilation_cache).expanduser()))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if jax.process_count() > 1:
-        raise UserError(f"This slice has {jax.process_count()} hosts, and this version runs on one. Use a smaller one.")
-    return Layout.choose(config, architecture, limits, jax.devices())
+    if jax.process_count() != hosts.count:
+        raise UserError(f"This slice has {jax.process_count()} hosts. Run on all of them, without --num_processes=1.")
+    hosts.check_same({"their devices": f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"})
+    # All hosts must compile the same programs, so they plan for the least of them.
+    own = Hardware.of(jax.local_devices()[0])
+    memories, natives = zip(*hosts.gather([own.memory, own.native_bfloat16]), strict=True)
+    hardware = dataclasses.replace(own, memory=min(memories), native_bfloat16=all(natives))
+    layout = Layout.choose(config, architecture, limits, jax.devices(), hardware)
+    if config.engine.cache_tokens and layout.pages * layout.footprint.page > hardware.memory:
+        raise UserError(f"--cache_tokens={config.engine.cache_tokens} takes more memory than there is. Lower it.")
+    return layout
 
 
 def start_policy(
@@ -39,11 +53,12 @@ def start_policy(
     progress: Progress,
     solver: PeftAdapter | None = None,
     trained: Iterable[Role] = (),
+    hosts: Hosts | None = None,
 ) -> JaxPolicy:
     """Loads the weights. The Solver starts from `solver` if given; other `trained` roles get fresh adapters."""
     say(f"Loading {model.name} on {layout.describe()}")
-    profile = Path(config.storage.storage_path, config.storage.tag, "profile").expanduser()
-    policy = JaxPolicy(model, layout, stop_rule, progress, profile if config.engine.profile else None)
+    profile = config.storage.folder / "profile" if config.engine.profile else None
+    policy = JaxPolicy(model, layout, stop_rule, progress, profile, hosts)
     for role in trained:
         random = np.random.default_rng(Key(config.model.seed, 0, f"lora/{role}", 0).entropy())
         factors = fresh_factors(model.architecture, config.lora.lora_rank, random)

@@ -29,5 +29,5 @@ class Tracer:
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0
         folder = self._folder / stage / f"{name}_{call}"
-        with jax.profiler.trace(folder, profiler_options=options), jax.profiler.TraceAnnotation(name):
+        with jax.profiler.trace(str(folder), profiler_options=options), jax.profiler.TraceAnnotation(name):
             return jax.block_until_ready(program(*arguments))

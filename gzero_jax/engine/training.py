@@ -4,7 +4,7 @@ import functools
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -12,6 +12,7 @@ from gzero_jax.engine.layout import Target
 from gzero_jax.engine.losses import Objective
 from gzero_jax.engine.packing import Rows
 from gzero_jax.engine.scoring import answer_logprobs
+from gzero_jax.engine.sharding import put
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.lora import Adapter, Lora, factor_axes
 
@@ -34,7 +35,7 @@ def add_gradient(
         return objective(logprobs_RT), logprobs_RT
 
     (value, logprobs_RT), gradient = jax.value_and_grad(loss, has_aux=True)(adapter)
-    return _pinned(target, optax.tree.add(total, gradient)), value, logprobs_RT
+    return _pinned(target, optax.tree.add(total, gradient)), value, target.rules("packed").replicate(logprobs_RT)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -43,7 +44,7 @@ def zeros_like(target: Target, adapter: Adapter) -> Adapter:
 
 
 def fresh_adam(target: Target, adapter: Adapter) -> AdamState:
-    count = jax.device_put(jnp.zeros((), jnp.int32), target.rules("weights").place((), ()))
+    count = put(np.zeros((), np.int32), target.rules("weights").place((), ()))
     return AdamState(count, zeros_like(target, adapter), zeros_like(target, adapter))
 
 

@@ -44,16 +44,20 @@ def factor_axes(name: str) -> tuple[Axes, Axes]:
     return (*stacked, None, inputs), (*stacked, outputs, None)
 
 
+def factor_shapes(architecture: Architecture, name: str, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    outputs, inputs = architecture.matrix_shape(name)
+    stacked = () if name == HEAD else (architecture.layers,)
+    return (*stacked, rank, inputs), (*stacked, outputs, rank)
+
+
 def fresh_factors(
     architecture: Architecture, rank: int, random: np.random.Generator
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """`a` uniform in ±1/√inputs and `b` zero, for every matrix. Drawn on the host, so that no mesh changes them."""
     factors = {}
     for name in MATRIX_AXES:
-        outputs, inputs = architecture.matrix_shape(name)
-        stacked = () if name == HEAD else (architecture.layers,)
-        a = random.uniform(-(inputs**-0.5), inputs**-0.5, (*stacked, rank, inputs)).astype(np.float32)
-        factors[name] = a, np.zeros((*stacked, outputs, rank), np.float32)
+        a, b = factor_shapes(architecture, name, rank)
+        factors[name] = random.uniform(-(a[-1] ** -0.5), a[-1] ** -0.5, a).astype(np.float32), np.zeros(b, np.float32)
     return factors
 
 

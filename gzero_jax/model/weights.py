@@ -1,6 +1,8 @@
 """Weights into the decoder: abstract, streamed from safetensors to their shards, or with an adapter folded in."""
 
+import concurrent.futures
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,27 +28,35 @@ def abstract_decoder(architecture: Architecture, dtype: DTypeLike, place: Placem
 def load_decoder(
     architecture: Architecture, tensors: TensorFiles, dtype: DTypeLike, place: Placement, bits: bool = False
 ) -> Decoder:
-    """Reads each device's slice of each tensor, so that the host never holds the model.
+    """Reads one tensor at a time, and of that only the block that this host's devices hold.
 
     With `bits`, the layers' matrices are kept as `cpu.as_bits` gives them, wherever that loses nothing.
     """
 
+    def read(name: str, axes: Axes, block: tuple[slice, ...]) -> np.ndarray:
+        if axes[0] != "layers":
+            return tensors.read(name, block).astype(dtype, copy=False)
+        layers = range(architecture.layers)[block[0]]
+        stack = np.stack(list(threads.map(lambda layer: tensors.read(name.format(layer), block[1:]), layers)))
+        if bits and stack.ndim == 3 and jnp.bfloat16 in (stack.dtype, jnp.dtype(dtype)):
+            return as_bits(stack.astype(jnp.bfloat16, copy=False))
+        return stack.astype(dtype, copy=False)
+
     def load(name: str, axes: Axes) -> Array:
         target = _abstract(architecture, axes, dtype, place)
 
-        def read_shard(index: tuple[slice, ...] | None) -> np.ndarray:
-            assert index is not None
-            if axes[0] != "layers":
-                return tensors.read(name, index).astype(target.dtype)
-            layers = range(architecture.layers)[index[0]]
-            stack = np.stack([tensors.read(name.format(layer), index[1:]) for layer in layers])
-            if bits and stack.ndim == 3 and jnp.bfloat16 in (stack.dtype, target.dtype):
-                return as_bits(stack.astype(jnp.bfloat16, copy=False))
-            return stack.astype(target.dtype, copy=False)
+        def bounds(index: Any) -> np.ndarray:
+            return np.array([part.indices(size)[:2] for part, size in zip(index, target.shape, strict=True)]).T
 
-        return jax.make_array_from_callback(target.shape, target.sharding, read_shard)
+        own = np.array([*map(bounds, target.sharding.addressable_devices_indices_map(target.shape).values())])
+        starts, ends = own[:, 0].min(axis=0), own[:, 1].max(axis=0)
+        block = read(name, axes, tuple(map(slice, starts, ends)))
+        return jax.make_array_from_callback(
+            target.shape, target.sharding, lambda index: block[tuple(map(slice, *bounds(index) - starts))]
+        ).block_until_ready()
 
-    return Decoder(architecture, load)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        return Decoder(architecture, load)
 
 
 def can_fold(decoder: Decoder) -> bool:

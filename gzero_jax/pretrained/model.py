@@ -1,7 +1,10 @@
-"""A pretrained model, from a folder or the hub. Its small files come first, so mistakes show before a download."""
+"""A pretrained model, from a folder, a bucket or the hub. Its small files come first, so mistakes show before a download."""
 
+import atexit
 import functools
+import shutil
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +13,12 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import disable_progress_bars
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import read_object
+from gzero_jax.files import as_path, children, exists, in_bucket, read_object, reading_bytes
 from gzero_jax.pretrained.architecture import HEAD, Architecture
 from gzero_jax.pretrained.tensors import TensorFiles
 from gzero_jax.progress import say
 
-_SMALL_FILES = [
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer*",
@@ -32,6 +35,8 @@ _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model*-of
 class Pretrained:
     name: str
     folder: Path
+    """Local, with the small files."""
+    weights_folder: Path
     commit: str | None
     """The hub's revision; None for a local folder."""
     architecture: Architecture
@@ -39,10 +44,12 @@ class Pretrained:
 
     @classmethod
     def open(cls, name: str, commit: str | None = None) -> "Pretrained":
-        if name and Path(name).expanduser().is_dir():
-            folder, commit = Path(name).expanduser(), None
+        if in_bucket(source := as_path(name)):
+            folder, commit = _copy_small_files(source), None
+        elif name and source.is_dir():
+            folder, commit = source, None
         else:
-            folder = _download(name, commit, _SMALL_FILES)
+            source = folder = _download(name, commit, SMALL_FILES)
             commit = folder.name
         if not (folder / "config.json").exists():
             raise UserError(f"--model_name: {name} has no config.json, so it is not a Hugging Face model.")
@@ -58,15 +65,15 @@ class Pretrained:
 
         generation = folder / "generation_config.json"
         end_tokens: set[int] = set()
-        for source in (config, read_object(generation) if generation.exists() else {}):
-            listed = source.get("eos_token_id")
+        for settings in (config, read_object(generation) if generation.exists() else {}):
+            listed = settings.get("eos_token_id")
             tokens = listed if isinstance(listed, list) else [] if listed is None else [listed]
             if not all(isinstance(token, int) for token in tokens):
                 raise UserError(f"{name}: eos_token_id must be a token id or a list of them, not {listed!r}.")
             end_tokens.update(tokens)
-        return cls(name, folder, commit, architecture, frozenset(end_tokens))
+        return cls(name, folder, source, commit, architecture, frozenset(end_tokens))
 
-    @property
+    @functools.cached_property
     def revision(self) -> str:
         return self.commit or self.tensors.fingerprint()
 
@@ -77,20 +84,31 @@ class Pretrained:
             if not any(self.folder.glob("model*.safetensors")):
                 say(f"Downloading the weights of {self.name}")
             _download(self.name, self.commit, _WEIGHT_FILES)
-        index = self.folder / "model.safetensors.index.json"
-        if (self.folder / "model.safetensors").exists():
+        index = self.weights_folder / "model.safetensors.index.json"
+        if exists(self.weights_folder / "model.safetensors"):
             names = ["model.safetensors"]
-        elif index.exists() and (shards := read_object(index).get("weight_map")):
+        elif exists(index) and (shards := read_object(index).get("weight_map")):
             names = sorted(set(shards.values()))
         else:
             raise UserError(f"{self.name} has no model.safetensors. Pickled (.bin) weights are not loaded.")
-        tensors = TensorFiles(self.folder / name for name in names)
+        tensors = TensorFiles(self.weights_folder / name for name in names)
         expected = self.architecture.tensor_shapes()
         tensors.expect(expected, "config.json")
         for name in tensors.shapes.keys() - expected.keys() - {f"{HEAD}.weight"}:
             if not name.endswith("inv_freq"):  # Older checkpoints store RoPE's frequencies.
                 raise UserError(f"{self.name}: config.json has no place for the tensor {name}.")
         return tensors
+
+
+def _copy_small_files(source: Path) -> Path:
+    """transformers reads a tokenizer only from a local folder."""
+    folder = Path(tempfile.mkdtemp(prefix="gzero-model-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for path in children(source):
+        if any(map(Path(path.name).match, SMALL_FILES)):
+            with reading_bytes(path) as file:
+                (folder / path.name).write_bytes(file.read())
+    return folder
 
 
 def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
@@ -106,4 +124,4 @@ def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
         ) from None
     except (OSError, hub_errors.HTTPError) as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UserError(f"--model_name: {name!r} is not a folder, and the hub did not deliver it: {reason}") from None
+        raise UserError(f"--model_name: {name!r} is not a folder, and the hub did not deliver it ({reason[:160]}). Try again later, or name a local copy.") from None

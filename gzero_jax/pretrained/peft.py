@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import read_object
+from gzero_jax.files import exists, read_object
 from gzero_jax.pretrained.architecture import HEAD, MATRIX_AXES, Architecture, module_path
 from gzero_jax.pretrained.tensors import TensorFiles
 
@@ -37,7 +37,7 @@ class PeftAdapter:
     @classmethod
     def open(cls, folder: Path, architecture: Architecture) -> "PeftAdapter":
         for name in ("adapter_config.json", "adapter_model.safetensors"):
-            if not (folder / name).exists():
+            if not exists(folder / name):
                 raise UserError(f"--adapter: {folder} has no {name}, so it is not a PEFT adapter that can be read.")
         rank, scale = _read_settings(folder / "adapter_config.json")
         tensors = TensorFiles([folder / "adapter_model.safetensors"])

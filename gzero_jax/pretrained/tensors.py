@@ -1,37 +1,51 @@
-"""Tensors in safetensors files, read a slice at a time."""
+"""Tensors in safetensors files, read a block of rows at a time.
 
+The safetensors library maps whole local files. Reading by byte range serves a bucket too, with no local copy.
+"""
+
+import concurrent.futures
 import hashlib
+import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
+import ml_dtypes
 import numpy as np
-import safetensors
 
 from gzero_jax.errors import UserError
+from gzero_jax.files import exists, reading_bytes
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_LONGEST_HEADER = 100_000_000
 _FINGERPRINT_BYTES = 1 << 16
+
+
+class _Home(NamedTuple):
+    path: Path
+    offset: int
+    dtype: np.dtype
 
 
 class TensorFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = list(paths)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._homes: dict[str, Path] = {}
+        self._homes: dict[str, _Home] = {}
+        self._sizes: dict[Path, int] = {}
         for path in self.paths:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (not a dict)
-                    header = file.get_slice(name)
-                    if header.get_dtype() not in _FLOATS:
-                        raise UserError(f"{path}: {name} is {header.get_dtype()}; only unquantised weights load.")
-                    self.shapes[name], self._homes[name] = tuple(header.get_shape()), path
+            try:
+                self._read_header(path)
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+                raise UserError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
 
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
-        # Opened per read: a file that stayed mapped would count against the process's memory.
-        with _open(self._homes[name]) as file:
-            return file.get_slice(name)[index]
+        (path, offset, dtype), (rows, *row_shape) = self._homes[name], self.shapes[name]
+        first, end, _ = index[0].indices(rows)
+        row_bytes = math.prod(row_shape) * dtype.itemsize
+        data = _read_range(path, offset + first * row_bytes, (end - first) * row_bytes)
+        return np.frombuffer(data, dtype).reshape(end - first, *row_shape)[:, *index[1:]]
 
     def expect(self, shapes: Mapping[str, tuple[int, ...]], source: str) -> None:
         """Checks that the files hold these tensors, as `source` promised."""
@@ -44,17 +58,34 @@ class TensorFiles:
 
     def fingerprint(self) -> str:
         """Tells one set of weights from another by 64 probes of each file, without reading gigabytes."""
-        digest = hashlib.sha256()
-        for path in self.paths:
-            with path.open("rb") as file:
-                for offset in np.linspace(0, max(0, path.stat().st_size - _FINGERPRINT_BYTES), 64, dtype=np.int64):
-                    file.seek(offset)
-                    digest.update(file.read(_FINGERPRINT_BYTES))
-        return digest.hexdigest()[:40]
+        probes = [
+            (path, offset, _FINGERPRINT_BYTES)
+            for path, size in self._sizes.items()
+            for offset in np.linspace(0, max(0, size - _FINGERPRINT_BYTES), 64, dtype=np.int64).tolist()
+        ]
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            return hashlib.sha256(b"".join(threads.map(lambda probe: _read_range(*probe), probes))).hexdigest()[:40]
+
+    def _read_header(self, path: Path) -> None:
+        if not exists(path):
+            raise ValueError("no such file")
+        with reading_bytes(path) as file:
+            self._sizes[path] = size = file.seek(0, 2)
+        length = int.from_bytes(_read_range(path, 0, 8), "little")
+        if not 0 < length <= min(size - 8, _LONGEST_HEADER):
+            raise ValueError("it has no safetensors header")
+        header = json.loads(_read_range(path, 8, length))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            if entry["dtype"] not in DTYPES:
+                raise UserError(f"{path}: {name} is {entry['dtype']}; only unquantised weights load.")
+            dtype, (start, end) = np.dtype(DTYPES[entry["dtype"]]), entry["data_offsets"]
+            if not 0 <= start <= end <= size - 8 - length or end - start != math.prod(entry["shape"]) * dtype.itemsize:
+                raise ValueError(f"{name} is cut short")
+            self.shapes[name], self._homes[name] = tuple(entry["shape"]), _Home(path, 8 + length + start, dtype)
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, framework="numpy")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
+def _read_range(path: Path, offset: int, count: int) -> bytes:
+    with reading_bytes(path) as file:
+        file.seek(offset)
+        return file.read(count)

@@ -1,0 +1,23 @@
+"""The longest work that a command will hand its engine."""
+
+from collections.abc import Sequence
+
+from gzero_jax.config import Config
+from gzero_jax.policy import Exchange, Limits
+
+
+def run_limits(config: Config, context: int, request: int = 0) -> Limits:
+    """A short request for the Proposer counts as a full prompt, so `plan` knows the sizes without a tokenizer."""
+    prompt = config.model.max_prompt_tokens
+    proposal = min(max(request, prompt) + config.proposals.challenger_max_tokens, context)
+    answer = min(config.answers.solver_max_tokens, context)
+    answered = min(prompt + answer, context)
+    evaluated = min(prompt + config.eval.eval_max_tokens, context) if config.eval.eval_tasks else 0
+    return Limits(sequence=max(proposal, answered, evaluated), exchange=max(proposal, answered + answer))
+
+
+def limits_for(exchanges: Sequence[Exchange]) -> Limits:
+    return Limits(
+        sequence=max(len(exchange.prompt) + max(map(len, exchange.answers)) for exchange in exchanges),
+        exchange=max(len(exchange.prompt) + sum(map(len, exchange.answers)) for exchange in exchanges),
+    )

@@ -1,0 +1,111 @@
+"""`plan`: whether a run fits a TPU slice, from `config.json` alone."""
+
+import importlib.util
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from gzero_jax.commands import Result
+from gzero_jax.commands.limits import run_limits
+from gzero_jax.config import Config
+from gzero_jax.errors import UserError
+from gzero_jax.hosts import Hosts
+from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.progress import say
+from gzero_jax.slices import CHIPS, GIB, Slice
+
+if TYPE_CHECKING:
+    from gzero_jax.engine.layout import Layout
+
+_DOES_NOT_FIT = 1
+_CHOSEN_FOR_YOU = {"mesh": "", "decode_slots": 0, "cache_tokens": 0, "micro_batch_tokens": 0, "dtype": "auto"}
+
+
+def execute(config: Config, _: Hosts) -> Result:
+    if not config.plan.accelerator:
+        raise UserError("--accelerator is missing: name a slice, such as v5litepod-16.")
+    wanted, model = Slice.named(config.plan.accelerator), Pretrained.open(config.model.model_name)
+    layout = _size(config, model.architecture, wanted)
+    limit = wanted.chip.memory
+    peaks: dict[str, int | None] = dict(layout.estimate())
+    if config.plan.estimate:
+        reason = "as --estimate asks"
+    elif max(layout.resident().values()) > limit:
+        reason = "since what stays resident is already too large to compile for"
+    elif not importlib.util.find_spec("libtpu"):
+        reason = "since libtpu is not installed; `pip install 'gzero-jax[plan]'` brings the compiler"
+    else:
+        reason, peaks = "", _compile(config, model, wanted)
+
+    fits = all(peak is not None and peak <= limit for peak in peaks.values())
+    data = {
+        "accelerator": wanted.name,
+        "fits": fits,
+        "basis": "estimated" if reason else "compiled",
+        "hosts": wanted.hosts,
+        "mesh": layout.footprint.mesh._asdict(),
+        "replicas": layout.replicas,
+        "decode_slots": layout.slots,
+        "row_lengths": layout.row_lengths,
+        "limit_gib": round(limit / GIB, 2),
+        "resident_gib": _in_gib(layout.resident()),
+        "peak_gib": _in_gib(peaks),
+        "advice": [] if fits else list(_advise(config, model.architecture, wanted)),
+    }
+    return Result(data, _describe(data, model.name, layout, reason), 0 if fits else _DOES_NOT_FIT)
+
+
+def _size(config: Config, architecture: Architecture, on: Slice) -> "Layout":
+    from gzero_jax.engine.hardware import Hardware
+    from gzero_jax.engine.layout import Layout
+
+    limits = run_limits(config, architecture.context)
+    return Layout.size(config, architecture, limits, Hardware.of_chip(on.chip), on.chips, on.chips_per_host)
+
+
+def _compile(config: Config, model: Pretrained, on: Slice) -> dict[str, int | None]:
+    from gzero_jax.engine import ahead_of_time
+    from gzero_jax.engine.layout import Layout
+
+    limits = run_limits(config, model.architecture.context)
+    layout = Layout.choose(config, model.architecture, limits, ahead_of_time.absent_devices(on))
+    say(f"Compiling for {on.name}, which takes a few minutes. --estimate answers at once.")
+    return dict(ahead_of_time.peak_bytes(layout, model.end_tokens))
+
+
+def _advise(config: Config, architecture: Architecture, wanted: Slice) -> Iterator[str]:
+    """Flags that would make it fit, by an estimate with room to spare."""
+    automatic = config.with_flags(**_CHOSEN_FOR_YOU)
+    if automatic != config and _size(automatic, architecture, wanted).has_room:
+        flags = (f"--{name}" for name, value in _CHOSEN_FOR_YOU.items() if getattr(config.engine, name) != value)
+        yield f"leave out {', '.join(flags)}"
+    for chip in sorted(CHIPS, key=lambda chip: chip is not wanted.chip):
+        larger = (each for each in Slice.all_of(chip) if chip is not wanted.chip or each.chips > wanted.chips)
+        if roomy := next((each for each in larger if _size(automatic, architecture, each).has_room), None):
+            yield f"--accelerator={roomy.name}"
+    for tokens in (4096, 2048, 1024):
+        limits = dict.fromkeys(("solver_max_tokens", "challenger_max_tokens", "eval_max_tokens"), tokens)
+        if tokens < config.answers.solver_max_tokens and _size(config.with_flags(**limits), architecture, wanted).has_room:
+            yield " ".join(f"--{name}={tokens}" for name in limits)
+            return
+
+
+def _in_gib(sizes: Mapping[str, int | None]) -> dict[str, float | None]:
+    return {name: None if size is None else round(size / GIB, 2) for name, size in sizes.items()}
+
+
+def _describe(data: Mapping[str, Any], model: str, layout: "Layout", reason: str) -> str:
+    lines = [
+        f"{model} on {data['accelerator']}: {layout.describe()}",
+        f"Rows for scoring and training: {', '.join(map(str, layout.row_lengths))} tokens",
+        f"\nGiB per chip, {f'estimated, {reason}' if reason else 'compiled and not run'}:",
+        f"  {'program':<9}{'resident':>9}{'peak':>9}{'limit':>9}",
+    ]
+    for name, peak in data["peak_gib"].items():
+        shown = "refused" if peak is None else f"{peak:.1f}"
+        lines.append(f"  {name:<9}{data['resident_gib'][name]:>9.1f}{shown:>9}{data['limit_gib']:>9.1f}")
+    if data["fits"]:
+        return "\n".join([*lines, "\nIt fits, by this estimate." if reason else "\nIt fits."])
+    advice = [f"  {each}" for each in data["advice"]]
+    verdict = "By estimate, each of these would:" if advice else "No slice holds it at these limits."
+    return "\n".join([*lines, f"\nIt does not fit. {verdict}", *advice])

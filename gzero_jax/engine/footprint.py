@@ -1,0 +1,73 @@
+"""Bytes on one device, by arithmetic. It chooses layouts, and stands in for the compiler where that is absent."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from gzero_jax.engine.hardware import Hardware
+from gzero_jax.engine.scheduler import PAGE
+from gzero_jax.engine.sharding import MeshShape, kv_copies
+from gzero_jax.model.lora import factor_axes, factor_shapes
+from gzero_jax.pretrained.architecture import MATRIX_AXES, Architecture
+
+_FLOAT32 = 4
+# How many float32 arrays of a row's length are live at once, by their width: the whole model's, and a device's
+# share of the MLP's. Fitted to what the TPU compiler reports for 8B and 70B models.
+_LIVE_FORWARD, _LIVE_BACKWARD = (3, 4), (6, 14)
+_MASK_BYTES_FORWARD, _MASK_BYTES_BACKWARD = 5, 8
+
+
+@dataclass(frozen=True)
+class Footprint:
+    architecture: Architecture
+    hardware: Hardware
+    mesh: MeshShape
+    dtype: str
+    rank: int
+
+    @property
+    def weights(self) -> int:
+        parameters = sum(map(math.prod, self.architecture.tensor_shapes().values()))
+        return parameters * jnp.dtype(self.dtype).itemsize // (self.mesh.fsdp * self.mesh.tensor)
+
+    @property
+    def adapter(self) -> int:
+        return sum(
+            _FLOAT32 * math.prod(shape) // math.prod(map(self.mesh.parts, axes))
+            for name in MATRIX_AXES
+            for shape, axes in zip(factor_shapes(self.architecture, name, self.rank), factor_axes(name), strict=True)
+        )
+
+    @property
+    def resident(self) -> int:
+        """What stays all through a run: the weights, two adapters, and Adam's two moments."""
+        return self.weights + 4 * self.adapter
+
+    @property
+    def page(self) -> int:
+        architecture, tensor = self.architecture, self.mesh.tensor
+        width = architecture.size("kv") * kv_copies(architecture.kv_heads, tensor) // tensor
+        return 2 * PAGE * architecture.layers * width * jnp.dtype(self.hardware.attention_dtype(self.dtype)).itemsize
+
+    @property
+    def saved_per_token(self) -> float:
+        """What training keeps of each token when it recomputes no projection."""
+        widths = sum(map(self.architecture.size, 2 * ("embed", "heads", "kv", "mlp")))
+        return _FLOAT32 * self.architecture.layers * widths / self.mesh.tensor
+
+    def forward(self, tokens: int) -> int:
+        return self._row(tokens, _LIVE_FORWARD, _MASK_BYTES_FORWARD)
+
+    def decoding(self, slots: int) -> int:
+        return self._row(slots, _LIVE_FORWARD, 0) + 4 * _FLOAT32 * slots * self.architecture.vocab // self.mesh.tensor
+
+    def training(self, tokens: int) -> int:
+        inputs = _FLOAT32 * tokens * self.architecture.layers * self.architecture.width // self.mesh.tensor
+        return inputs + self._row(tokens, _LIVE_BACKWARD, _MASK_BYTES_BACKWARD) + 2 * self.adapter
+
+    def _row(self, tokens: int, live: tuple[int, int], mask_bytes: int) -> int:
+        widths = live[0] * self.architecture.width + live[1] * self.architecture.mlp_width // self.mesh.tensor
+        mask = mask_bytes * tokens**2 if self.hardware.platform == "tpu" else 0
+        gathered = 2 * self.weights * self.mesh.fsdp // self.architecture.layers
+        return _FLOAT32 * tokens * widths + mask + gathered

@@ -1,0 +1,106 @@
+"""Rows from JSON Lines, or from one JSON array that need not fit in memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gzero_jax.errors import UserError
+from gzero_jax.rows.row import LONGEST_ROW, Row, too_long
+
+DEEPEST_ROW = 100
+
+_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder()
+
+
+def from_lines(lines: Iterator[str], name: str) -> Iterator[Row]:
+    for number, line in enumerate(lines, start=1):
+        origin = f"{name}, line {number}"
+        if len(line) > LONGEST_ROW:
+            raise too_long(origin)
+        if text := line.removeprefix("\ufeff").strip():  # Files that were joined keep their marks.
+            try:
+                yield _row(json.loads(text), origin)
+            except (ValueError, RecursionError) as error:
+                raise _invalid(error, origin) from None
+
+
+def from_array(pieces: Iterator[str], name: str) -> Iterator[Row]:
+    text = _Window(pieces, name)
+    text.take("[")
+    if not text.take("]"):
+        while True:
+            yield text.row()
+            if text.take("]"):
+                break
+            if not text.take(","):
+                raise UserError(f"{text.origin}: not valid JSON (a comma or the closing bracket is missing).")
+    if text.peek():
+        raise UserError(f"{text.origin}: not valid JSON (there is more after the array).")
+
+
+class _Window:
+    """Text from the place that has been read to, with a whole row's length ahead."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name = pieces, name
+        self._text, self._at, self._line = "", 0, 1
+
+    @property
+    def origin(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def peek(self) -> str:
+        self._advance(0)
+        while (space := _SPACE.match(self._text, self._at)) and space.end() > self._at:
+            self._advance(space.end() - self._at)
+        return self._text[self._at : self._at + 1]
+
+    def take(self, mark: str) -> bool:
+        if found := self.peek() == mark:
+            self._advance(1)
+        return found
+
+    def row(self) -> Row:
+        self.peek()
+        origin = self.origin
+        try:
+            value, end = _DECODER.raw_decode(self._text, self._at)
+        except (ValueError, RecursionError) as error:
+            cut_off = "Unterminated" in str(error) and len(self._text) - self._at > LONGEST_ROW
+            raise too_long(origin) if cut_off else _invalid(error, origin) from None
+        if end - self._at > LONGEST_ROW:
+            raise too_long(origin)
+        self._advance(end - self._at)
+        return _row(value, origin)
+
+    def _advance(self, count: int) -> None:
+        self._line += self._text.count("\n", self._at, self._at + count)
+        self._at += count
+        if (size := len(self._text) - self._at) > LONGEST_ROW:
+            return
+        more = []
+        while size < 2 * LONGEST_ROW and (piece := next(self._pieces, "")):
+            more.append(piece)
+            size += len(piece)
+        if more:
+            self._text, self._at = "".join([self._text[self._at :], *more]), 0
+
+
+def _row(value: Any, origin: str) -> Row:
+    if not isinstance(value, dict):
+        raise UserError(f"{origin}: each row must be one JSON object.")
+    level: list[Any] = [value]
+    for _ in range(DEEPEST_ROW):
+        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return Row(value, origin)
+    raise _invalid(RecursionError(), origin)
+
+
+def _invalid(error: Exception, origin: str) -> UserError:
+    if isinstance(error, RecursionError):
+        return UserError(f"{origin}: a row may nest at most {DEEPEST_ROW} levels deep.")
+    reason = getattr(error, "msg", error)
+    return UserError(f"{origin}: not valid JSON ({reason}). Give one object on each line, or one array of objects.")
