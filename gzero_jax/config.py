@@ -1,11 +1,13 @@
 """Every flag, grouped by the part of the program that reads it."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from gzero_jax.errors import UserError
+from gzero_jax.files import as_path
 from gzero_jax.flags.declare import check_ranges, flag
 
 RENDERERS = ("auto", "qwen3", "qwen3_instruct", "qwen3_disable_thinking", "llama3", "llama3_instruct", "role_colon")
@@ -16,7 +18,7 @@ EVAL_TASKS = ("aime24", "aime25", "ifeval", "alpaca")
 class ModelConfig:
     """Model"""
 
-    model_name: str = flag("Qwen/Qwen3-8B-Base", "A Hugging Face hub id, or a folder with safetensors weights.")
+    model_name: str = flag("Qwen/Qwen3-8B-Base", "A Hugging Face hub id, or a folder (local or gs://) with safetensors weights.")
     adapter: str = flag("", "A PEFT LoRA folder that the Solver starts from.")
     renderer_name: str = flag("auto", "The chat format; auto reads it off the tokenizer.", choices=RENDERERS)
     max_prompt_tokens: int = flag(2048, "The longest prompt, with its hint and chat format.", at_least=1)
@@ -40,7 +42,7 @@ class EngineConfig:
         0, "Length of the shortest packed row in scoring and training. Chosen for you when 0.", at_least=0
     )
     compilation_cache: str = flag(
-        "~/.cache/gzero-jax", "Folder that keeps compiled programs; empty for none. Default: $G_ZERO_CACHE if set."
+        "~/.cache/gzero-jax", "Folder (local or gs://) that keeps compiled programs; empty for none. Default: $G_ZERO_CACHE if set."
     )
     profile: bool = flag(False, "Write JAX traces of each stage's first steps to <storage_path>/<tag>/profile.")
 
@@ -49,15 +51,54 @@ class EngineConfig:
 class StorageConfig:
     """Run folder"""
 
-    storage_path: str = flag("runs", "The folder that holds runs. Default: $G_ZERO_STORAGE if set.")
+    storage_path: str = flag("runs", "The folder (local or gs://) that holds runs. Default: $G_ZERO_STORAGE if set.")
     tag: str = flag("g_zero_demo", "This run's folder inside the storage path; may contain /.")
 
     def __post_init__(self) -> None:
         tag = PurePath(self.tag)
-        if not tag.parts or tag.is_absolute() or ".." in tag.parts:
+        if not tag.parts or tag.is_absolute() or ".." in tag.parts or "://" in self.tag or not self.tag.isprintable():
             raise UserError(f"--tag must name a folder inside --storage_path, such as my_run; {self.tag!r} does not.")
-        if "://" in self.storage_path:
-            raise UserError(f"--storage_path must be a local or mounted folder, not {self.storage_path!r}.")
+        if "://" in self.storage_path and not self.storage_path.startswith("gs://"):
+            raise UserError(f"--storage_path must be a local folder or start with gs://, not {self.storage_path!r}.")
+
+    @property
+    def folder(self) -> Path:
+        return as_path(self.storage_path) / self.tag
+
+
+@dataclass(frozen=True)
+class ResumeConfig:
+    """Resuming"""
+
+    redo: bool = flag(False, "Let changed flags discard finished training, or a finished pool.")
+    deterministic: bool = flag(False, "Sample in fixed units, so that a resumed run equals an unbroken one bit for bit.")
+    save_seconds: float = flag(20.0, "How often an unfinished stage saves its work.", at_least=0)
+
+
+@dataclass(frozen=True)
+class HostsConfig:
+    """Many hosts (found by themselves on a TPU slice)"""
+
+    num_processes: int = flag(0, "Processes that run this command. Alone, it asks Slurm or MPI for the rest.", at_least=0)
+    process_id: int = flag(-1, "This process's rank, from 0.", at_least=-1)
+    coordinator_address: str = flag("", "host:port of process 0.")
+
+    def __post_init__(self) -> None:
+        address, told = self.coordinator_address, self.process_id >= 0
+        if address and not re.fullmatch(r".+:\d{1,5}", address):
+            raise UserError(f"--coordinator_address must look like host:port, not {address!r}.")
+        if (address or told) and not (self.num_processes == 1 or (address and self.num_processes)):
+            raise UserError("--coordinator_address, --num_processes and --process_id go together.")
+        if self.process_id >= self.num_processes:
+            raise UserError(f"--process_id={self.process_id} must be below --num_processes={self.num_processes}.")
+
+
+@dataclass(frozen=True)
+class PlanConfig:
+    """Planning"""
+
+    accelerator: str = flag("", "A TPU slice, such as v4-32, v5litepod-16 or v5p-8.")
+    estimate: bool = flag(False, "Estimate the memory at once, instead of compiling.")
 
 
 @dataclass(frozen=True)
@@ -154,13 +195,57 @@ class DpoConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    """Evaluation (accepted and recorded; this version does not evaluate)"""
+    """Evaluation"""
 
-    eval_tasks: tuple[str, ...] = flag(EVAL_TASKS, "Benchmarks; empty for none.", choices=EVAL_TASKS)
-    eval_max_tokens: int = flag(16384, "The longest answer in evaluation.", at_least=1)
-    eval_concurrency: int = flag(32, "Judge calls at once.", at_least=1)
+    eval_tasks: tuple[str, ...] = flag(EVAL_TASKS, "Benchmarks, and your own files of {prompt, answer}; empty for none.")
+    eval_data: str = flag("", "A file or folder with the benchmarks' data, in place of the hub.")
+    eval_limit: int = flag(0, "Take a fixed subset of this many problems from each task; 0 takes all.", at_least=0)
+    eval_max_tokens: int = flag(16384, "The longest answer; AlpacaEval stops at 8,192.", at_least=1)
+    aime_samples: int = flag(32, "Answers to each AIME problem.", at_least=1)
     aime_temperature: float = flag(0.7, "Sampling temperature on AIME.", at_least=0)
-    alpaca_judge_model: str = flag("Qwen/Qwen3-235B-A22B-Instruct-2507", "The judge of AlpacaEval.")
+
+    def __post_init__(self) -> None:
+        for task in self.eval_tasks:
+            if task not in EVAL_TASKS and not PurePath(task).suffix:
+                raise UserError(f"--eval_tasks must be one of {', '.join(EVAL_TASKS)}, or a file; not {task!r}.")
+
+
+@dataclass(frozen=True)
+class JudgeConfig:
+    """The judge of AlpacaEval"""
+
+    judge_url: str = flag("", "An OpenAI-compatible endpoint. Its key is $G_ZERO_JUDGE_KEY, or else $OPENAI_API_KEY.")
+    alpaca_judge_model: str = flag("Qwen/Qwen3-235B-A22B-Instruct-2507", "The model to ask that endpoint for.")
+    eval_concurrency: int = flag(32, "Calls to it at once.", at_least=1)
+    judge_timeout: float = flag(120.0, "Seconds to wait for one of its replies.", above=0)
+    judge_model: str = flag("", "In place of an endpoint: a hub id or folder, run on this engine.")
+
+    def __post_init__(self) -> None:
+        if self.judge_url and self.judge_model:
+            raise UserError("Set --judge_url or --judge_model, not both. An endpoint's model is --alpaca_judge_model.")
+        if self.judge_url and not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", self.judge_url):
+            raise UserError("--judge_url must look like https://host/v1. Keep its key in $G_ZERO_JUDGE_KEY.")
+
+
+@dataclass(frozen=True)
+class GradingConfig:
+    """Grading without a model"""
+
+    responses: str = flag("", "Rows of {prompt, response} to grade.")
+
+
+@dataclass(frozen=True)
+class ChoiceConfig:
+    """Which round"""
+
+    round: int = flag(0, "A finished round of the run; 0 is the last.", at_least=0)
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    """Export"""
+
+    merge: bool = flag(False, "Write a whole model instead of an adapter. In float32, unless --dtype=bfloat16.")
 
 
 @dataclass(frozen=True)
@@ -175,14 +260,14 @@ class HostedConfig:
 class InputConfig:
     """Input"""
 
-    input: str = flag("", "The JSON Lines file to read.")
+    input: str = flag("", "The rows to read: JSON Lines, a JSON array, CSV or TSV.")
 
 
 @dataclass(frozen=True)
 class OutputConfig:
     """Output"""
 
-    output: str = flag("", "The JSON Lines file to write.")
+    output: str = flag("", "The JSON Lines file to write; for eval and export, a folder.")
 
 
 @dataclass(frozen=True)
@@ -196,7 +281,10 @@ class PrintConfig:
 class Config:
     model: ModelConfig = ModelConfig()
     engine: EngineConfig = EngineConfig()
+    hosts: HostsConfig = HostsConfig()
+    plan: PlanConfig = PlanConfig()
     storage: StorageConfig = StorageConfig()
+    resume: ResumeConfig = ResumeConfig()
     rounds: RoundsConfig = RoundsConfig()
     lora: LoraConfig = LoraConfig()
     answers: AnswerConfig = AnswerConfig()
@@ -206,6 +294,10 @@ class Config:
     filter: FilterConfig = FilterConfig()
     dpo: DpoConfig = DpoConfig()
     eval: EvalConfig = EvalConfig()
+    judge: JudgeConfig = JudgeConfig()
+    grading: GradingConfig = GradingConfig()
+    choice: ChoiceConfig = ChoiceConfig()
+    export: ExportConfig = ExportConfig()
     hosted: HostedConfig = HostedConfig()
     source: InputConfig = InputConfig()
     sink: OutputConfig = OutputConfig()

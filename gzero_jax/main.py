@@ -1,7 +1,6 @@
 """The entry point: `python -m gzero_jax.main`, or `gzero` once installed."""
 
 import difflib
-import importlib
 import json
 import os
 import signal
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 
 from gzero_jax import __version__
 from gzero_jax.commands import COMMANDS
+from gzero_jax.commands.dispatch import dispatch
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.flags.describe import as_help
@@ -22,29 +22,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns the exit status."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _execute(sys.argv[1:] if arguments is None else arguments)
+        status = _execute(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return _MISTAKE
     except KeyboardInterrupt:
-        print("Stopped. In a run, the same command goes on from the last finished stage.", file=sys.stderr)
+        print("Stopped. In a run, the same command goes on from what was saved.", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:  # As after `| head`. Python flushes again at exit, so give that somewhere to go.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _READER_GONE
     finally:
         signal.signal(signal.SIGTERM, previous)
-    return 0
+    return status
 
 
-def _execute(arguments: Sequence[str]) -> None:
+def _execute(arguments: Sequence[str]) -> int:
     if {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
         print(_help(next((word for word in arguments if word in COMMANDS), None)))
-        return
+        return 0
     if "--version" in arguments:
         print(f"gzero-jax {__version__}")
-        return
+        return 0
     config, words = parse(arguments)
     name, *stray = words or ["run"]
     if name not in COMMANDS:
@@ -56,9 +56,10 @@ def _execute(arguments: Sequence[str]) -> None:
     for flag, value in vars(config.hosted).items():
         if value:
             print(f"Note: --{flag} belongs to the hosted reference, and is ignored.", file=sys.stderr)
-    result = importlib.import_module(f"gzero_jax.commands.{name}").execute(config)
+    result = dispatch(name, config)
     stream = sys.stderr if result.data.get("output") == "/dev/stdout" else sys.stdout  # Keeps piped rows clean.
     print(json.dumps(result.data) if config.printing.json else result.text, file=stream)
+    return result.status
 
 
 def _help(name: str | None) -> str:

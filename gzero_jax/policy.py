@@ -14,6 +14,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from gzero_jax.digest import digest
+
 Tokens = tuple[int, ...]
 LogProbs = npt.NDArray[np.float32]
 
@@ -44,6 +46,10 @@ class Request:
     max_tokens: int
     temperature: float
     key: Key
+
+    def digest(self) -> str:
+        """With the weights, this fixes the sample."""
+        return digest((self.role.value, self.prompt, self.max_tokens, float(self.temperature), *self.key))[:32]
 
 
 @dataclass(frozen=True)
@@ -114,11 +120,26 @@ class Limits:
     exchange: int
     """A prompt with all of its answers."""
 
+    def covers(self, other: "Limits") -> bool:
+        return self.sequence >= other.sequence and self.exchange >= other.exchange
+
+
+class Units(NamedTuple):
+    """Pieces of work that keep an engine busy, yet are soon done."""
+
+    samples: int
+    scored_tokens: int
+
 
 Samples = Generator[tuple[Request, Sample], None, None]
 
+Resume = Callable[[], int]
+"""Puts a policy in the state of the last saved training step, and returns how many steps are done."""
+
 
 class Policy(Protocol):
+    units: Units
+
     def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         """Drains `queue`, yielding each sample as it ends.
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from tqdm import tqdm
@@ -17,6 +17,10 @@ TokenKind = Literal["prefilled", "sampled", "scored", "trained"]
 
 def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class Task:
@@ -47,6 +51,7 @@ class Progress:
     def __init__(self) -> None:
         self.stage = ""
         self.tokens: Counter[TokenKind] = Counter()
+        self.on_count: Callable[[], None] | None = None
         self._open: list[Task] = []
         self._last_line = time.monotonic()
 
@@ -62,6 +67,8 @@ class Progress:
 
     def count(self, kind: TokenKind, tokens: int) -> None:
         self.tokens[kind] += tokens
+        if self.on_count:
+            self.on_count()
         for task in self._open:
             task.tokens += tokens
             task.advance(0)

@@ -1,4 +1,4 @@
-"""The commands. Each is a module with `execute(config) -> Result`, imported only when it is run."""
+"""The commands. Each is a module with `execute(config, hosts) -> Result`, imported only when it is run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ class Result:
 
     data: Mapping[str, Any]
     text: str
+    status: int = 0
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,13 @@ class Command:
     """The config groups that it reads, which its `--help` lists."""
 
 
-_MODEL = ("model", "engine", "printing")
-_METHOD = ("rounds", "lora", "proposals", "answers", "grpo", "pool", "filter", "dpo", "eval", "hosted")
+_MODEL = ("model", "engine", "hosts", "printing")
+_METHOD = ("rounds", "lora", "proposals", "answers", "grpo", "pool", "filter", "dpo", "eval", "judge", "hosted")
 
 COMMANDS = {
     "run": Command(
-        "Run rounds of G-Zero: GRPO, pool, filter, DPO. This is the default.", ("storage", *_METHOD, *_MODEL)
+        "Run rounds of G-Zero: GRPO, pool, filter, DPO, evaluation. This is the default.",
+        ("storage", "resume", *_METHOD, *_MODEL),
     ),
     "sample": Command("Answer rows of {prompt}.", ("source", "sink", "answers", *_MODEL)),
     "score": Command("Measure delta for rows of {question, hint, a_hard}.", ("source", "sink", *_MODEL)),
@@ -33,6 +35,19 @@ COMMANDS = {
         "Turn a raw pool into preference pairs. Loads no model.", ("source", "sink", "filter", "printing")
     ),
     "dpo": Command(
-        "Train the Solver on rows of {prompt, chosen, rejected}.", ("source", "storage", "lora", "dpo", *_MODEL)
+        "Train the Solver on rows of {prompt, chosen, rejected}.",
+        ("source", "storage", "resume", "lora", "dpo", *_MODEL),
+    ),
+    "eval": Command(
+        "Evaluate a model, a run or given responses, with intervals.",
+        ("eval", "judge", "grading", "storage", "choice", "sink", *_MODEL),
+    ),
+    "export": Command(
+        "Write a run's Solver as a PEFT adapter, or as a whole model.",
+        ("storage", "choice", "export", "sink", "printing"),
+    ),
+    "plan": Command(
+        "Compile a run for a TPU slice without having it, and say whether it fits.",
+        ("plan", "model", "engine", "lora", "proposals", "answers", "eval", "printing"),
     ),
 }

@@ -1,23 +1,49 @@
-"""`filter`: a pool's preference pairs."""
+"""`filter`: a pool's preference pairs. It reads the pool twice instead of holding it."""
 
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from gzero_jax.commands import Result
-from gzero_jax.commands.paths import input_rows, output_path
+from gzero_jax.commands.paths import input_path, input_rows, output_path
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.files import write_rows
-from gzero_jax.method.filter import select_pairs
+from gzero_jax.files import in_bucket, is_stream, reading_bytes, write_rows
+from gzero_jax.hosts import Hosts
+from gzero_jax.method.filter import Sieve
 from gzero_jax.method.records import PoolRow, as_json
 from gzero_jax.runs.summary import describe_selection
 
 
-def execute(config: Config) -> Result:
-    pool, output = list(map(PoolRow.from_row, input_rows(config))), output_path(config)
-    if output.is_file() and output.samefile(Path(config.source.input).expanduser()):
-        raise UserError(f"--output={output} would replace the pool with its pairs. Name another file.")
-    selection = select_pairs(pool, config.filter)
-    write_rows(output, map(as_json, selection.pairs))
-    outcome = f"Wrote them to {output}" if selection.pairs else f"No pair is left, so {output} is empty."
-    counts = selection.counts()
+def execute(config: Config, _: Hosts) -> Result:
+    source, output = input_path(config), output_path(config)
+    with _rereadable(source) as readable:
+
+        def pool() -> Iterator[PoolRow]:
+            return map(PoolRow.from_row, input_rows(config, PoolRow.keys(), readable))
+
+        sieve = Sieve([row.delta for row in pool()], config.filter)
+        if _same_file(source, output):
+            raise UserError(f"--output={output} would replace the pool with its pairs. Name another file.")
+        write_rows(output, map(as_json, sieve.sift(pool())))
+    counts = sieve.counts()
+    outcome = f"Wrote them to {output}" if counts["pairs"] else f"No pair is left, so {output} is empty."
     return Result({"output": str(output), **counts}, f"{describe_selection(counts)}\n{outcome}")
+
+
+@contextlib.contextmanager
+def _rereadable(source: Path) -> Iterator[Path]:
+    if not is_stream(source):
+        yield source
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        with reading_bytes(source) as stream:
+            shutil.copyfileobj(stream, copy)
+            copy.flush()
+        yield Path(copy.name)
+
+
+def _same_file(a: Path, b: Path) -> bool:
+    return str(a) == str(b) if in_bucket(a) or in_bucket(b) else b.is_file() and b.samefile(a)

@@ -16,6 +16,12 @@ def run_limits(config: Config, context: int, request: int = 0) -> Limits:
     return Limits(sequence=max(proposal, answered, evaluated), exchange=max(proposal, answered + answer))
 
 
+def answer_limits(config: Config, context: int, max_tokens: int) -> Limits:
+    """From the flags and not from the rows, so that the next file finds its programs compiled."""
+    longest = min(config.model.max_prompt_tokens + max_tokens, context)
+    return Limits(longest, longest)
+
+
 def limits_for(exchanges: Sequence[Exchange]) -> Limits:
     return Limits(
         sequence=max(len(exchange.prompt) + max(map(len, exchange.answers)) for exchange in exchanges),

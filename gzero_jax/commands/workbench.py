@@ -1,41 +1,65 @@
 """What the commands that use a model share. Every check that needs no weights comes before they load."""
 
-import hashlib
+import contextlib
 import importlib.util
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.files import Row
-from gzero_jax.policy import Exchange, Limits, Policy, Role, Tokens, TrainablePolicy
+from gzero_jax.files import as_path
+from gzero_jax.hosts import Hosts
+from gzero_jax.policy import Limits, Policy, Role, Tokens
 from gzero_jax.pretrained.model import Pretrained
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.progress import Progress
+from gzero_jax.rows import Row
+from gzero_jax.runs.changes import Outdated
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.journal import RunJournal
+from gzero_jax.runs.lease import lease
+from gzero_jax.runs.saving import SavingPolicy
+from gzero_jax.runs.summary import summarise_rounds
 from gzero_jax.text.chat import Chat
+from gzero_jax.text.formats import Turn
+
+if TYPE_CHECKING:
+    from gzero_jax.engine.layout import Layout
+
+# No tokenizer's text comes near this average. Past it, a text is refused without being tokenised.
+_MOST_CHARACTERS_PER_TOKEN = 64
 
 
 class Workbench:
-    def __init__(self, config: Config, folder: RunFolder | None = None) -> None:
-        """`folder` is given by the commands that train."""
-        if folder and config.engine.backend == "numpy":
+    def __init__(self, config: Config, hosts: Hosts, folder: RunFolder | None = None, trains: bool = False) -> None:
+        if trains and config.engine.backend == "numpy":
             raise UserError("--backend=numpy samples and scores, but cannot train. Use --backend=jax.")
         if config.engine.backend == "numpy" and config.engine.dtype == "bfloat16":
             raise UserError("--backend=numpy computes in float32. Leave --dtype out.")
         if config.engine.backend == "jax" and not importlib.util.find_spec("jax"):
             raise UserError("JAX is not installed. Install it, or use --backend=numpy to sample and score.")
-        self.config = config
+        self.config, self.hosts = config, hosts
         self.model = Pretrained.open(config.model.model_name, folder.pinned_commit() if folder else None)
         adapter = config.model.adapter
-        self.adapter = PeftAdapter.open(Path(adapter).expanduser(), self.model.architecture) if adapter else None
+        self.adapter = PeftAdapter.open(as_path(adapter), self.model.architecture) if adapter else None
         self.chat = Chat(self.model, config.model.renderer_name)
         self.progress = Progress()
+        self._loaded: tuple[Limits, Policy] | None = None
 
-    def prompt(self, row: Row, message: str) -> Tokens:
+    def identity(self) -> dict[str, str]:
+        """What tells these weights from others."""
+        return {"model or revision": self.model.revision, "--adapter": self.adapter.fingerprint if self.adapter else ""}
+
+    def use_adapter(self, adapter: PeftAdapter) -> None:
+        self.adapter, self._loaded = adapter, None
+
+    def prompt(self, row: Row, message: str | Sequence[Turn]) -> Tokens:
         """A user's prompt, which is refused if it is too long, and never cut."""
-        prompt, limit = self.chat.prompt(message), self.config.model.max_prompt_tokens
+        turns = [Turn("user", message)] if isinstance(message, str) else message
+        limit = self.config.model.max_prompt_tokens
+        if (characters := sum(len(turn.content) for turn in turns)) > _MOST_CHARACTERS_PER_TOKEN * limit:
+            raise row.error(f"the prompt has {characters:,} characters, far over --max_prompt_tokens={limit}.")
+        prompt = self.chat.render(turns)
         if len(prompt) > limit:
             raise row.error(f"the prompt has {len(prompt)} tokens, over --max_prompt_tokens={limit}. Raise the flag.")
         if len(prompt) >= self.chat.context:
@@ -44,48 +68,55 @@ class Workbench:
 
     def answer(self, row: Row, key: str, prompt: Tokens, sampled: Tokens | None = None) -> Tokens:
         """The answer in a row's field, which has to fit the model's context after `prompt`."""
-        answer = self.chat.answer_ids(row.text(key), sampled)
+        text, context = row.text(key), self.chat.context
+        if len(text) > _MOST_CHARACTERS_PER_TOKEN * context:
+            raise row.error(f"the field {key!r} has {len(text):,} characters, and the model's context is {context}.")
+        answer = self.chat.answer_ids(text, sampled)
         if not answer:
             raise row.error(f"the field {key!r} is empty, so it has no log-probability.")
-        if len(prompt) + len(answer) > self.chat.context:
-            raise row.error(
-                f"the prompt and {key!r} have {len(prompt) + len(answer)} tokens, "
-                f"and the model's context is {self.chat.context}."
-            )
+        if (tokens := len(prompt) + len(answer)) > context:
+            raise row.error(f"the prompt and {key!r} have {tokens} tokens, and the model's context is {context}.")
         return answer
 
+    def layout(self, limits: Limits) -> "Layout":
+        from gzero_jax.engine.start import choose_layout
+
+        return choose_layout(self.config, self.model.architecture, limits, self.hosts)
+
     def policy(self, limits: Limits) -> Policy:
+        """Loads the weights, unless they are loaded for limits that cover these."""
+        if not (self._loaded and self._loaded[0].covers(limits)):
+            self._loaded = None  # Two copies might not fit.
+            self._loaded = limits, self._load(limits)
+        return self._loaded[1]
+
+    @contextlib.contextmanager
+    def running(self, folder: RunFolder, layout: "Layout", inputs: Mapping[str, str]) -> Iterator[RunJournal]:
+        """`inputs` identify what the run is made from, besides flags, the model and the adapter."""
+        from gzero_jax.engine.checkpoints import Checkpoints
+        from gzero_jax.engine.start import start_policy
+
+        config, model, hosts = self.config, self.model, self.hosts
+        hosts.check_same(inputs := {**inputs, **self.identity()})
+        with lease(folder.path, hosts):
+            hosts.read(folder.check_inputs, inputs)
+            outdated = hosts.read(Outdated.find, folder)
+            policy = start_policy(config, model, layout, self.chat.stop_rule, self.progress, self.adapter, Role, hosts)
+            outdated.discard(folder)
+            folder.begin({"name": model.name, "commit": model.commit, "revision": model.revision}, inputs)
+            summarise_rounds(folder)
+            saving = SavingPolicy(policy, hosts, self.progress, config.resume)
+            yield RunJournal(folder, saving, Checkpoints(policy), self.progress)
+
+    def _load(self, limits: Limits) -> Policy:
+        model, stop_rule = self.model, self.chat.stop_rule
         if self.config.engine.backend == "numpy":
             from gzero_jax.fallback.policy import NumpyPolicy
 
-            return NumpyPolicy(self.model, self.adapter, self.chat.stop_rule, self.progress)
-        from gzero_jax.engine.start import choose_layout, start_policy
+            return NumpyPolicy(model, self.adapter, stop_rule, self.progress)
+        from gzero_jax.engine.start import start_policy
 
-        layout = choose_layout(self.config.engine, self.model.architecture, limits)
-        return start_policy(self.config, self.model, layout, self.chat.stop_rule, self.progress, self.adapter)
-
-    def begin_run(
-        self, folder: RunFolder, limits: Limits, inputs: Mapping[str, str]
-    ) -> tuple[TrainablePolicy, RunJournal]:
-        """`inputs` identify what the run is made from, besides flags, the model and the adapter."""
-        from gzero_jax.engine.checkpoints import Checkpoints
-        from gzero_jax.engine.start import choose_layout, start_policy
-
-        model, adapter = self.model, self.adapter
-        layout = choose_layout(self.config.engine, model.architecture, limits)
-        inputs = {**inputs, "model or revision": model.revision, "--adapter": adapter.fingerprint if adapter else ""}
-        folder.check_inputs(inputs)
-        policy = start_policy(self.config, model, layout, self.chat.stop_rule, self.progress, adapter, trained=Role)
-        folder.begin({"name": model.name, "commit": model.commit, "revision": model.revision}, inputs)
-        return policy, RunJournal(folder, Checkpoints(policy), self.progress)
-
-
-def limits_for(exchanges: Sequence[Exchange]) -> Limits:
-    return Limits(
-        sequence=max(len(exchange.prompt) + max(map(len, exchange.answers)) for exchange in exchanges),
-        exchange=max(len(exchange.prompt) + sum(map(len, exchange.answers)) for exchange in exchanges),
-    )
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()
+        layout = self.layout(limits)
+        if self.hosts.count > 1:
+            self.hosts.check_same(self.identity())
+        return start_policy(self.config, model, layout, stop_rule, self.progress, self.adapter, (), self.hosts)

@@ -20,7 +20,7 @@ from gzero_jax.errors import UserError
 from gzero_jax.hosts import Hosts
 from gzero_jax.model import lora, weights
 from gzero_jax.model.lora import Adapter, Lora
-from gzero_jax.policy import Exchange, LogProbs, Preference, Request, Role, Rollout, Samples, StopRule, Update
+from gzero_jax.policy import Exchange, LogProbs, Preference, Request, Role, Rollout, Samples, StopRule, Units, Update
 from gzero_jax.pretrained.model import Pretrained
 from gzero_jax.progress import Progress, TokenKind
 
@@ -35,6 +35,7 @@ class JaxPolicy:
         self.layout, self._target = layout, layout.target
         self._place = layout.target.rules("weights").place
         self._progress = progress
+        self.units = Units(2 * layout.slots, 64 * layout.target.lanes * layout.row_lengths[0])
         self._tracer = Tracer(profile, progress)
         self.sampler = Sampler(layout, stop_rule, self.hosts, progress, self._tracer)
         self.decoder = weights.load_decoder(

@@ -1,5 +1,6 @@
 """Flag files: one flag a line, comments after `#`, and `--flagfile` lines that nest."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -7,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import read_text
+from gzero_jax.files import as_path, in_bucket, read_text
 from gzero_jax.flags.declare import declared, spell
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _LINE = re.compile(r"(?P<name>--?[^\s=]+)(?:(?P<separator>=|\s+)(?P<value>.*))?")
+# A value with a line break is written as `$` and a JSON string.
+_ESCAPED = re.compile(r'\$"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-f]{4})*"')
 
 
 def expand(arguments: Iterable[str], within: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -38,13 +41,19 @@ def render(groups: Iterable[Any]) -> str:
 
 
 def _quote(value: str) -> str:
+    if re.search(r"[\r\n]", value):
+        return "$" + json.dumps(value)
     return shlex.quote(value) if re.search(r"""[\s"'#]""", value) else value
 
 
 def _locate(name: str, within: tuple[Path, ...]) -> Path:
+    if in_bucket(path := as_path(name)):
+        return path
+    if within and in_bucket(within[-1]) and not path.is_absolute() and path.parts[:1] != ("configs",):
+        return within[-1].parent / name
     # A wheel keeps configs/ inside the package, and a checkout keeps it beside the package.
     shipped = [_PACKAGE, _PACKAGE.parent] if Path(name).parts[:1] == ("configs",) else []
-    for folder in [*(path.parent for path in within[-1:]), Path.cwd(), *shipped]:
+    for folder in [*(path.parent for path in within[-1:] if not in_bucket(path)), Path.cwd(), *shipped]:
         path = folder / Path(name).expanduser()
         if path.exists() and not path.is_dir():
             return path.absolute() if path.is_fifo() else path.resolve()
@@ -59,7 +68,9 @@ def _read(path: Path) -> Iterator[str]:
         if not match:
             raise UserError(f"{path}, line {number}: expected --flag=value, found {line[:60]!r}.")
         value = match["value"] or ""
-        if value.startswith(("'", '"')):
+        if _ESCAPED.fullmatch(value):
+            value = json.loads(value[1:])
+        elif value.startswith(("'", '"')):
             try:
                 value = " ".join(shlex.split(value, comments=True))
             except ValueError:

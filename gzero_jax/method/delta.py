@@ -1,10 +1,11 @@
 """δ: how far a hint moves the Solver's log-probability of the answer that it gave without one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from gzero_jax.policy import LogProbs
+from gzero_jax.policy import Exchange, LogProbs, Policy, Role
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,9 @@ class Shift:
     @property
     def delta(self) -> float:
         return self.logp_q - self.logp_qh
+
+
+def measure_shifts(policy: Policy, halves: Sequence[tuple[Exchange, Exchange]]) -> list[Shift]:
+    """Scores both halves: an answer after its question, and after its question and hint."""
+    scores = [logprobs for (logprobs,) in policy.score(Role.SOLVER, [half for both in halves for half in both])]
+    return list(map(Shift.between, scores[::2], scores[1::2]))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gzero_jax.config import DpoConfig
-from gzero_jax.policy import Exchange, LogProbs, Preference, Role, TrainablePolicy
+from gzero_jax.policy import Exchange, LogProbs, Preference, Resume, Role, TrainablePolicy
 
 
 def pairs_needed(config: DpoConfig) -> int | None:
@@ -24,7 +24,7 @@ def implicit_reward(logprobs: LogProbs, reference: LogProbs) -> float:
     return float(np.mean(logprobs - reference, dtype=np.float64))
 
 
-def train_solver(policy: TrainablePolicy, pairs: Sequence[Exchange], config: DpoConfig) -> Iterator[dict[str, float]]:
+def train_solver(policy: TrainablePolicy, pairs: Sequence[Exchange], config: DpoConfig, resume: Resume = lambda: 0) -> Iterator[dict[str, float]]:
     """Trains on (chosen, rejected) answers in their given order, and yields each step's metrics."""
     size, steps = config.dpo_batch_size, count_steps(len(pairs), config)
     batches = [pairs[start : start + size] for start in range(0, len(pairs), size)][:steps]
@@ -32,7 +32,7 @@ def train_solver(policy: TrainablePolicy, pairs: Sequence[Exchange], config: Dpo
     scored = [list(map(Preference, batch, policy.score(Role.SOLVER, batch))) for batch in batches]
 
     policy.reset_optimizer()
-    for step in range(steps):
+    for step in range(resume(), steps):
         batch, rate = scored[step % len(scored)], config.dpo_lr * (1 - step / steps)
         update = policy.dpo_update(Role.SOLVER, batch, config.dpo_beta, rate)
         rewards = [

@@ -2,9 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,32 +17,50 @@ _SHORTEST_REPETITIVE = 500
 _SPELLED_STOP = re.compile(r"<\|(im_end|eot_id|endoftext|end_of_text)\|>\Z")
 
 
-@dataclass(frozen=True)
-class Selection:
-    pairs: list[Pair]
-    rows: int
-    window: tuple[float, float] | None
-    dropped: dict[str, int]
-    unanswered: int
-    """Rows inside the window that have no hinted answer."""
+class Sieve:
+    """Takes rows one at a time, once it knows the δ of all, and counts what becomes of them."""
+
+    def __init__(self, deltas: Sequence[float], config: FilterConfig) -> None:
+        self._config, self._rows = config, len(deltas)
+        self.window = tuple(np.percentile(deltas, [config.pct_low, config.pct_high]).tolist()) if deltas else None
+        """Both ends are inside."""
+        self.dropped = dict.fromkeys(RULES, 0)
+        self.unanswered = self._pairs = 0
+
+    def holds(self, row: PoolRow) -> bool:
+        return self.window is not None and self.window[0] <= row.delta <= self.window[1]
+
+    def sift(self, pool: Iterable[PoolRow]) -> Iterator[Pair]:
+        for row in filter(self.holds, pool):
+            if row.a_assisted is None:
+                self.unanswered += 1
+            elif rule := broken_rule(row.question, row.a_assisted, row.a_hard, self._config):
+                self.dropped[rule] += 1
+            else:
+                self._pairs += 1
+                yield Pair(
+                    row.question, row.a_assisted, row.a_hard, row.delta, row.a_assisted_ids, row.a_hard_ids, row.extra
+                )
 
     def counts(self) -> dict[str, Any]:
         return {
-            "rows": self.rows,
+            "rows": self._rows,
             "window": self.window,
-            "in_window": len(self.pairs) + sum(self.dropped.values()) + self.unanswered,
+            "in_window": self._pairs + sum(self.dropped.values()) + self.unanswered,
             "unanswered": self.unanswered,
             "dropped": self.dropped,
-            "pairs": len(self.pairs),
+            "pairs": self._pairs,
         }
 
 
-def delta_window(pool: Sequence[PoolRow], config: FilterConfig) -> tuple[tuple[float, float] | None, list[int]]:
-    """The window's ends, both inclusive, and the indices of the rows inside it."""
-    if not pool:
-        return None, []
-    low, high = np.percentile([row.delta for row in pool], [config.pct_low, config.pct_high]).tolist()
-    return (low, high), [index for index, row in enumerate(pool) if low <= row.delta <= high]
+class Selection(NamedTuple):
+    pairs: list[Pair]
+    counts: dict[str, Any]
+
+
+def inside_window(pool: Sequence[PoolRow], config: FilterConfig) -> list[int]:
+    sieve = Sieve([row.delta for row in pool], config)
+    return [index for index, row in enumerate(pool) if sieve.holds(row)]
 
 
 def broken_rule(question: str, chosen: str, rejected: str, config: FilterConfig) -> str | None:
@@ -66,18 +83,8 @@ def broken_rule(question: str, chosen: str, rejected: str, config: FilterConfig)
 
 
 def select_pairs(pool: Sequence[PoolRow], config: FilterConfig) -> Selection:
-    window, inside = delta_window(pool, config)
-    pairs, dropped, unanswered = [], dict.fromkeys(RULES, 0), 0
-    for row in (pool[index] for index in inside):
-        if row.a_assisted is None:
-            unanswered += 1
-        elif rule := broken_rule(row.question, row.a_assisted, row.a_hard, config):
-            dropped[rule] += 1
-        else:
-            pairs.append(
-                Pair(row.question, row.a_assisted, row.a_hard, row.delta, row.a_assisted_ids, row.a_hard_ids, row.extra)
-            )
-    return Selection(pairs, len(pool), window, dropped, unanswered)
+    sieve = Sieve([row.delta for row in pool], config)
+    return Selection(list(sieve.sift(pool)), sieve.counts())
 
 
 def _compressed_share(text: str) -> float:

@@ -7,7 +7,7 @@ from gzero_jax.config import GrpoConfig
 from gzero_jax.method.diversity import cluster_shares
 from gzero_jax.method.play import Attempt, Table, play
 from gzero_jax.method.reward import advantages, invalid_reward, length_penalty, valid_reward
-from gzero_jax.policy import Role, Rollout, TrainablePolicy
+from gzero_jax.policy import Resume, Role, Rollout, TrainablePolicy
 
 _SMALLEST_ADVANTAGE = 1e-8
 _FEWEST_TOKENS = 2
@@ -15,11 +15,11 @@ _FEWEST_TOKENS = 2
 Metrics = dict[str, float]
 
 
-def train_proposer(policy: TrainablePolicy, table: Table) -> Iterator[Metrics]:
+def train_proposer(policy: TrainablePolicy, table: Table, resume: Resume = lambda: 0) -> Iterator[Metrics]:
     """Makes one update per step, and yields its metrics."""
     config = table.config.grpo
     policy.reset_optimizer()
-    for step in range(config.challenger_steps):
+    for step in range(resume(), config.challenger_steps):
         count = config.challenger_batch_size * config.challenger_group_size
         attempts = play(table, f"grpo/{step}", count, overlap=True)
         rewards, shares = judge(attempts, config)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from gzero_jax.method.dpo import pairs_needed
-from gzero_jax.method.filter import broken_rule, delta_window
+from gzero_jax.method.filter import broken_rule, inside_window
 from gzero_jax.method.play import Table, play
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.method.records import PoolRow
@@ -38,33 +38,51 @@ def add_hinted_answers(table: Table, pool: Sequence[PoolRow]) -> list[PoolRow]:
     """Samples a_assisted inside the δ window, in pool order, until DPO has its pairs; or for every row.
 
     The result does not depend on which answers end first: whatever lies past the last pair needed is left out.
+    Answers that the pool already has are used.
     """
     config = table.config
     if config.pool.full_pool:
         candidates, needed = list(range(len(pool))), len(pool)
     else:
-        _, candidates = delta_window(pool, config.filter)
+        candidates = inside_window(pool, config.filter)
         needed = pairs_needed(config.dpo) or len(candidates)
 
-    def ask(index: int) -> Request:
-        proposal = Proposal(pool[index].question, pool[index].hint)
-        return table.ask_solver(proposal, "pool/a_assisted", index, with_hint=True)
+    result, finished = list(pool), dict[int, tuple[PoolRow, bool]]()
+    queue, reserve, unsettled = deque[Request](), deque(candidates), deque(candidates)
 
-    at_first = needed + int(needed * _SPARE_SHARE)
-    queue, reserve, unsettled = deque(map(ask, candidates[:at_first])), deque(candidates[at_first:]), deque(candidates)
-    result, finished = list(pool), {}
+    def finish(index: int, row: PoolRow) -> bool:
+        passes = broken_rule(row.question, row.a_assisted or "", row.a_hard, config.filter) is None
+        finished[index] = row, passes
+        return passes
+
+    def take_next() -> None:
+        """Adds one more row that gives a pair, or may."""
+        while reserve:
+            row = pool[index := reserve.popleft()]
+            if row.a_assisted is None:
+                proposal = Proposal(row.question, row.hint)
+                queue.append(table.ask_solver(proposal, "pool/a_assisted", index, with_hint=True))
+                return
+            if finish(index, row):
+                return
+
+    def has_enough() -> bool:
+        nonlocal needed
+        while needed and unsettled and unsettled[0] in finished:
+            index = unsettled.popleft()
+            result[index], passes = finished.pop(index)
+            needed -= passes
+        return not needed
+
+    for _ in range(needed + int(needed * _SPARE_SHARE)):
+        take_next()
+    if has_enough():
+        return result
     with contextlib.closing(table.policy.sample(queue, {Role.SOLVER})) as samples:
         for request, sample in samples:
-            row, text = pool[request.key.item], table.chat.answer_text(sample.token_ids)
-            passes = broken_rule(row.question, text, row.a_hard, config.filter) is None
-            answered = dataclasses.replace(row, a_assisted=text, a_assisted_ids=sample.token_ids)
-            finished[request.key.item] = answered, passes
-            if not passes and reserve:
-                queue.append(ask(reserve.popleft()))
-            while needed and unsettled and unsettled[0] in finished:
-                index = unsettled.popleft()
-                result[index], passes = finished.pop(index)
-                needed -= passes
-            if not needed:
+            index, text = request.key.item, table.chat.answer_text(sample.token_ids)
+            if not finish(index, dataclasses.replace(pool[index], a_assisted=text, a_assisted_ids=sample.token_ids)):
+                take_next()
+            if has_enough():
                 break
     return result

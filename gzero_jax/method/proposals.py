@@ -1,11 +1,10 @@
 """The Proposer's request, and how its reply is read."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import read_json, read_text
-from gzero_jax.text.formats import Turn
+from gzero_jax.files import as_path, read_json, read_text
+from gzero_jax.text.formats import Turn, as_turns
 
 _PLACEHOLDERS = (
     "[your question",
@@ -73,15 +72,11 @@ def load_request(file_name: str) -> tuple[Turn, ...]:
     """The turns that ask for a proposal: ours, or those of `--challenger_prompt_file`."""
     if not file_name:
         return DEFAULT_REQUEST
-    path = Path(file_name).expanduser()
+    path = as_path(file_name)
     messages = read_json(path) if path.suffix.lower() == ".json" else [{"role": "user", "content": read_text(path)}]
-    turns = []
-    for message in messages if isinstance(messages, list) else [None]:
-        match message:
-            case {"role": "system" | "user" | "assistant" as role, "content": str(content)} if content.strip():
-                turns.append(Turn(role, content.strip()))
-            case _:
-                raise UserError(f"{path} must hold text, or a JSON list of turns that each have a role and a content.")
-    if not turns or turns[-1].role != "user":
+    turns = tuple(Turn(role, content.strip()) for role, content in as_turns(messages) or ())
+    if not turns or not all(turn.content for turn in turns):
+        raise UserError(f"{path} must hold text, or a JSON list of turns that each have a role and a content.")
+    if turns[-1].role != "user":
         raise UserError(f"{path}: the last turn must be the user's.")
-    return tuple(turns)
+    return turns

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gzero_jax.files import Row
 from gzero_jax.policy import Tokens
+from gzero_jax.rows import Row
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,17 @@ class PoolRow:
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
+    def keys(cls) -> list[str]:
+        return [name for name in cls.__dataclass_fields__ if name != "extra"]
+
+    @classmethod
     def from_row(cls, row: Row) -> "PoolRow":
-        known = cls.__dataclass_fields__.keys() - {"extra"}
+        known = cls.keys()
         return cls(
             question=row.text("question"),
             hint=row.text("hint") if row.has("hint") else "",
             a_hard=row.text("a_hard"),
-            a_assisted=None if row.fields.get("a_assisted", "") is None else row.text("a_assisted"),
+            a_assisted=None if "a_assisted" in row.fields and not row.has("a_assisted") else row.text("a_assisted"),
             logp_q=row.number("logp_q") if row.has("logp_q") else None,
             logp_qh=row.number("logp_qh") if row.has("logp_qh") else None,
             delta=row.number("delta"),

@@ -1,17 +1,21 @@
-"""A run folder's identity: its format, its model, and the flags that each finished stage was made from."""
+"""A run folder: where everything lies, which model it belongs to, and the flags that each stage was made from."""
 
+import dataclasses
 import importlib.metadata
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gzero_jax import __version__
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.files import check_writable, read_object, write_json, write_text
+from gzero_jax.files import check_writable, children, exists, read_object, remove, write_json, write_text
 from gzero_jax.flags import files as flag_files
 from gzero_jax.flags.declare import spell
+from gzero_jax.flags.parse import parse
+from gzero_jax.hosts import Hosts
 
 FORMAT_VERSION = 1
 
@@ -23,35 +27,64 @@ STAGE_GROUPS = {
     "pairs": ("pool", "filter"),
     "solver": ("model", "lora", "dpo"),
 }
+_OUTPUTS = {
+    "challenger": ("challenger", "checkpoints/challenger"),
+    "pool": ("raw_pool.jsonl",),
+    "pairs": ("dpo_data.jsonl",),
+    "solver": ("unfinished/eval", "eval", "solver", "checkpoints/solver"),
+}
 # These name files, which may move. Their contents are compared instead.
 _PATH_FLAGS = ("model_name", "adapter", "challenger_prompt_file")
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "tokenizers", "numpy", "sacrebleu")
 
 
+class Stage(NamedTuple):
+    round: int
+    name: str
+
+    def __str__(self) -> str:
+        return f"round {self.round} {self.name}" if self.round else f"base {self.name}"
+
+
 @dataclass(frozen=True)
 class RunFolder:
+    """Its reads are this host's own. Where others may be writing, callers put them inside `hosts.read`."""
+
     path: Path
     config: Config
+    hosts: Hosts
 
     @classmethod
-    def open(cls, config: Config) -> "RunFolder":
-        """Checks that this config may go on with whatever the folder holds. Writes nothing."""
-        folder = cls(Path(config.storage.storage_path).expanduser() / config.storage.tag, config)
+    def open(cls, config: Config, hosts: Hosts) -> "RunFolder":
+        """For a command that trains. Changes nothing."""
+        folder = cls(config.storage.folder, config, hosts)
         check_writable(folder.path / "run.json")
-        manifest = folder.manifest()
-        if not manifest and any(folder.path.glob("round_*")):
+        if hosts.read(lambda: not folder.manifest() and folder.rounds()):
             raise UserError(f"{folder.path} holds rounds that this program did not write. Choose another --tag.")
-        if manifest and manifest.get("format_version") != FORMAT_VERSION:
-            raise UserError(
-                f"{folder.path} has format version {manifest.get('format_version')}, and this program reads "
-                f"version {FORMAT_VERSION}. Upgrade gzero-jax."
-            )
-        for marker in folder._markers():
-            folder._check_flags(marker)
         return folder
 
+    @classmethod
+    def existing(cls, config: Config, hosts: Hosts) -> "RunFolder":
+        """For a command that reads a run. The model's flags are the run's own, unless they name a moved file."""
+        folder = cls(config.storage.folder, config, hosts)
+        if not folder.manifest():
+            raise UserError(f"There is no run in {folder.path}. Name one with --storage_path and --tag.")
+        recorded, _ = parse([f"--flagfile={folder.path / 'config.flags'}"])
+        moved = {name: getattr(config.model, name) for name in ("model_name", "adapter")}
+        moved = {name: value for name, value in moved.items() if value != getattr(Config().model, name)}
+        model = dataclasses.replace(recorded.model, **moved)
+        return cls(folder.path, dataclasses.replace(config, model=model, lora=recorded.lora), hosts)
+
     def manifest(self) -> dict[str, Any]:
-        return read_object(self.path / "run.json") if (self.path / "run.json").exists() else {}
+        if not exists(path := self.path / "run.json"):
+            return {}
+        manifest = _read_record(path, "Restore it from a copy, or choose another --tag.")
+        if manifest.get("format_version") != FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {manifest.get('format_version')}, and this program reads "
+                f"version {FORMAT_VERSION}. Upgrade gzero-jax."
+            )
+        return manifest
 
     def pinned_commit(self) -> str | None:
         """The hub revision that the run began on. It goes on with that one, even if the hub has moved."""
@@ -59,50 +92,81 @@ class RunFolder:
         return model.get("commit") if model.get("name") == self.config.model.model_name else None
 
     def check_inputs(self, inputs: Mapping[str, str]) -> None:
-        """Refuses to go on from stages that were made by another command, or from other files."""
-        recorded = self.manifest().get("inputs", {}) if self._markers() else {}
+        """Refuses to go on from work that was done by another command, or from other files."""
+        recorded = self.manifest().get("inputs", {}) if self.records() or children(self.round(0)) else {}
         for name, now in inputs.items():
             if recorded.get(name, now) != now:
                 raise UserError(f"The run in {self.path} was made with another {name}. Restore it, or change --tag.")
 
     def begin(self, model: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
-        self.check_inputs(inputs)
         libraries = {"gzero-jax": __version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES}
         manifest = {"format_version": FORMAT_VERSION, "model": model, "inputs": inputs, "libraries": libraries}
-        write_json(self.path / "run.json", manifest)
-        write_text(self.path / "config.flags", flag_files.render(self.config.groups().values()))
+        # Read back as a flag file, it must neither wait for other hosts nor throw work away.
+        lasting = dataclasses.replace(self.config.with_flags(redo=False), hosts=Config().hosts)
+        self.hosts.write(write_json, self.path / "run.json", manifest)
+        self.hosts.write(write_text, self.path / "config.flags", flag_files.render(lasting.groups().values()))
 
     def round(self, number: int) -> Path:
-        return self.path / f"round_{number}"
+        """Round 0 is the base model, which is only evaluated."""
+        return self.path / (f"round_{number}" if number else "base")
 
-    def finished(self, number: int, stage: str) -> dict[str, Any] | None:
-        marker = self._marker(number, stage)
-        return read_object(marker) if marker.exists() else None
+    def rounds(self) -> list[int]:
+        return sorted(int(m[1]) for path in children(self.path) if (m := re.fullmatch(r"round_(\d+)", path.name)))
 
-    def finish(self, number: int, stage: str, record: Mapping[str, Any]) -> None:
-        """The marker is written last, so a stage that has one is whole."""
-        write_json(self._marker(number, stage), {**record, "flags": self._flags(stage)})
+    def choose_round(self, number: int) -> int:
+        """`--round`, where 0 asks for the last finished one."""
+        finished = [each for each in self.rounds() if self.finished(Stage(each, "solver"))]
+        if not finished:
+            raise UserError(f"The run in {self.path} has no finished round yet. Go on with it first.")
+        if number and number not in finished:
+            raise UserError(f"--round={number}: the finished rounds are {', '.join(map(str, finished))}.")
+        return number or finished[-1]
 
-    def _marker(self, number: int, stage: str) -> Path:
-        return self.round(number) / "stages" / f"{stage}.json"
+    def checkpoint(self, stage: Stage) -> Path:
+        return self.round(stage.round) / "checkpoints" / stage.name
 
-    def _markers(self) -> list[Path]:
-        return sorted(path for stage in STAGE_GROUPS for path in self.path.glob(f"round_*/stages/{stage}.json"))
+    def unfinished(self, stage: Stage) -> Path:
+        return self.round(stage.round) / "unfinished" / stage.name
 
-    def _flags(self, stage: str) -> dict[str, str]:
+    def finished(self, stage: Stage) -> dict[str, Any] | None:
+        return _read_record(marker, "Delete it to redo that stage.") if exists(marker := self._marker(stage)) else None
+
+    def finish(self, stage: Stage, record: Mapping[str, Any]) -> None:
+        """The marker is written after the stage's files, so a stage that has one is whole."""
+        self.hosts.write(write_json, self._marker(stage), {**record, "flags": self.flags(stage)})
+
+    def records(self) -> dict[Stage, dict[str, Any]]:
+        """In order, each finished stage's marker, and `{flags, unfinished}` for each that has saved some work."""
+        records = {}
+        for stage in (Stage(number, name) for number in self.rounds() for name in STAGE_GROUPS):
+            if record := self.finished(stage):
+                records[stage] = record
+            elif exists(flags := self.unfinished(stage) / "flags.json"):
+                records[stage] = {"flags": _read_record(flags, "Delete its folder."), "unfinished": True}
+        return records
+
+    def discard(self, stage: Stage) -> None:
+        outputs = (self.round(stage.round) / name for name in _OUTPUTS[stage.name])
+        for path in (self._marker(stage), *outputs, self.unfinished(stage)):
+            self.hosts.write(remove, path)
+
+    def flags(self, stage: Stage) -> dict[str, str]:
         config = self.config
-        flags = {name: value for group in STAGE_GROUPS[stage] for name, value in vars(getattr(config, group)).items()}
-        if stage == "pool":
+        groups = STAGE_GROUPS[stage.name]
+        flags = {name: value for group in groups for name, value in vars(getattr(config, group)).items()}
+        if stage.name == "pool":
             flags["run_phase1"] = config.grpo.run_phase1
-        if stage == "pairs" and not config.pool.full_pool:
+            del flags["full_pool"]
+        if stage.name == "pairs" and not config.pool.full_pool:
             flags |= {"dpo_max_steps": config.dpo.dpo_max_steps, "dpo_batch_size": config.dpo.dpo_batch_size}
         return {name: spell(value) for name, value in flags.items() if name not in _PATH_FLAGS}
 
-    def _check_flags(self, marker: Path) -> None:
-        now = self._flags(marker.stem)
-        for name, then in read_object(marker).get("flags", {}).items():
-            if now.get(name, then) != then:
-                raise UserError(
-                    f"{marker.parents[1]} was made with --{name}={then}, not {now[name]}. "
-                    "Set it back to go on with that run, or choose another --tag."
-                )
+    def _marker(self, stage: Stage) -> Path:
+        return self.round(stage.round) / "stages" / f"{stage.name}.json"
+
+
+def _read_record(path: Path, way_out: str) -> dict[str, Any]:
+    try:
+        return read_object(path)
+    except UserError as error:
+        raise UserError(f"{error} {way_out}") from None

@@ -2,98 +2,135 @@
 
 import contextlib
 import statistics
-import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from gzero_jax.files import read_rows, write_rows
+from gzero_jax.errors import DamagedCheckpoint, Stopped, UserError
+from gzero_jax.files import remove, write_rows
 from gzero_jax.method.filter import Selection
 from gzero_jax.method.grpo import Metrics
 from gzero_jax.method.records import Pair, PoolRow, as_json
-from gzero_jax.policy import Role
+from gzero_jax.policy import Policy, Resume, Role
 from gzero_jax.progress import Progress, say
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.rows import read_rows
+from gzero_jax.runs.folder import RunFolder, Stage
+from gzero_jax.runs.memo import Memo
+from gzero_jax.runs.saving import SavingPolicy
+from gzero_jax.runs.steps import Checkpoints, Steps
 from gzero_jax.runs.summary import describe_step
 
 
-class Checkpoints(Protocol):
-    def save(self, folder: Path, position: dict[str, Any]) -> None: ...
-
-    def restore(self, folder: Path) -> None: ...
+class _TrainAgain(Exception):
+    pass
 
 
 class RunJournal:
     """`method.round.Journal` in a run folder."""
 
-    def __init__(self, folder: RunFolder, checkpoints: Checkpoints, progress: Progress) -> None:
-        self.round = 1
-        self._folder = folder
-        self._checkpoints = checkpoints
-        self._progress = progress
-        self._unrestored: Path | None = None
-        """The newest checkpoint that was passed over. It is restored when there is work to do."""
+    def __init__(self, folder: RunFolder, policy: SavingPolicy, checkpoints: Checkpoints, progress: Progress) -> None:
+        self.round, self.policy = 0, policy
+        self._folder, self._hosts, self._checkpoints, self._progress = folder, folder.hosts, checkpoints, progress
+        self._unrestored: Stage | None = None
+        """The newest training that was passed over. Its checkpoint is restored when there is work to do."""
 
-    def train(self, role: Role, steps: Iterator[Metrics], count: int) -> None:
-        checkpoint = self._path("checkpoints", role)
-        if self._recall(role):
-            self._unrestored = checkpoint
+    def play(self, rounds: int, play_round: Callable[[int], None]) -> None:
+        """If a finished stage's checkpoint proves damaged, that stage alone is trained again."""
+        while True:
+            with contextlib.suppress(_TrainAgain):
+                for self.round in range(1, rounds + 1):
+                    play_round(self.round)
+                self._restore()  # Nobody should learn of a damaged result only when they export it.
+                return
+
+    def train(self, role: Role, train: Callable[[Resume], Iterator[Metrics]], count: int) -> None:
+        if self._recall(stage := Stage(self.round, role.value)):
+            self._unrestored = stage
             return
-        with self._stage(role) as record:
-            history: list[Metrics] = []
-            write_rows(self._path(role, "metrics.jsonl"), history)
-            with self._progress.task("step", count) as task:
-                for metrics in steps:
-                    history.append(metrics)
-                    write_rows(self._path(role, "metrics.jsonl"), history)
-                    task.advance()
+        with self._stage(stage) as (record, memo), self._progress.task("step", count) as task:
+            steps = Steps(self._folder, stage, self._checkpoints, self.policy, memo)
+            try:
+                for metrics in train(steps.resume):
+                    steps.add(metrics, count)
+                    task.advance(len(steps.history) - task.done)
                     say(f"{task.line()}: {describe_step(metrics)}")
-            self._checkpoints.save(checkpoint, {"round": self.round, "stage": role.value, "step": len(history)})
-            record["steps"] = len(history)
-            if history:
-                record |= {"first": history[0], "last": history[-1]}
+            except Stopped:
+                steps.save()
+                raise
+            steps.finish()
+            record["steps"] = len(steps.history)
+            if steps.history:
+                record |= {"first": steps.history[0], "last": steps.history[-1]}
 
     def pool(self, build: Callable[[], list[PoolRow]]) -> list[PoolRow]:
-        if self._recall("pool"):
+        if self._recall(stage := Stage(self.round, "pool")):
             return self._read_pool()
-        with self._stage("pool") as record:
-            pool = build()
-            write_rows(self._path("raw_pool.jsonl"), map(as_json, pool))
+        with self._stage(stage) as (record, _):
+            self._write("raw_pool.jsonl", pool := build())
             record |= {"proposals": self._folder.config.pool.num_questions, "valid": len(pool)}
             if deltas := [row.delta for row in pool]:
                 record |= {"delta_mean": statistics.fmean(deltas), "delta_median": statistics.median(deltas)}
         return pool
 
     def pairs(self, answer: Callable[[], list[PoolRow]], select: Callable[[list[PoolRow]], Selection]) -> list[Pair]:
-        if self._recall("pairs"):
+        if self._recall(stage := Stage(self.round, "pairs")):
             return select(self._read_pool()).pairs
-        with self._stage("pairs") as record:
-            pool = answer()
-            selection = select(pool)
-            write_rows(self._path("raw_pool.jsonl"), map(as_json, pool))
-            write_rows(self._path("dpo_data.jsonl"), map(as_json, selection.pairs))
-            record |= selection.counts()
+        with self._stage(stage) as (record, _):
+            selection = select(pool := answer())
+            self._write("dpo_data.jsonl", selection.pairs)
+            self._write("raw_pool.jsonl", pool)
+            record |= selection.counts
         return selection.pairs
 
-    def _path(self, *parts: str) -> Path:
-        return self._folder.round(self.round).joinpath(*parts)
+    @contextlib.contextmanager
+    def solver(self) -> Iterator[Policy]:
+        """The Solver as this round left it, to evaluate."""
+        with self._working(Stage(self.round, "eval"), {}):
+            yield self.policy
+
+    def _write(self, name: str, records: list[PoolRow] | list[Pair]) -> None:
+        self._hosts.write(write_rows, self._folder.round(self.round) / name, map(as_json, records))
 
     def _read_pool(self) -> list[PoolRow]:
-        return list(map(PoolRow.from_row, read_rows(self._path("raw_pool.jsonl"))))
+        path = self._folder.round(self.round) / "raw_pool.jsonl"
+        pool = self._hosts.read(lambda: list(map(PoolRow.from_row, read_rows(path))))
+        written = self._hosts.read(self._folder.finished, Stage(self.round, "pool")) or {}
+        if len(pool) != written["valid"]:
+            raise UserError(
+                f"{path} has {len(pool)} rows, and was written with {written['valid']}. "
+                "Restore it, or delete the folder `stages` beside it to redo the round."
+            )
+        return pool
 
-    def _recall(self, stage: str) -> bool:
-        if finished := self._folder.finished(self.round, stage) is not None:
-            say(f"round {self.round} {stage}: already finished")
+    def _recall(self, stage: Stage) -> bool:
+        if finished := self._hosts.read(self._folder.finished, stage) is not None:
+            say(f"{stage}: already finished")
+            self._hosts.write(remove, self._folder.unfinished(stage))  # A kill can fall between marker and clean-up.
         return finished
 
+    def _restore(self) -> None:
+        stage, self._unrestored = self._unrestored, None
+        try:
+            if stage:
+                self._checkpoints.restore(self._folder.checkpoint(stage))
+        except DamagedCheckpoint as error:
+            assert stage
+            say(f"{error} Falling back to the one before, and training {stage} again.")
+            self._folder.discard(stage)
+            raise _TrainAgain from None
+
     @contextlib.contextmanager
-    def _stage(self, stage: str) -> Iterator[dict[str, Any]]:
-        if self._unrestored:
-            self._checkpoints.restore(self._unrestored)
-            self._unrestored = None
-        self._progress.stage = f"round {self.round} {stage}"
-        started, tokens = time.monotonic(), self._progress.tokens.copy()
-        record: dict[str, Any] = {}
-        yield record
-        record |= {"seconds": round(time.monotonic() - started, 2), "tokens": dict(self._progress.tokens - tokens)}
-        self._folder.finish(self.round, stage, record)
+    def _working(self, stage: Stage, flags: dict[str, str]) -> Iterator[Memo]:
+        self._restore()
+        self._progress.stage = str(stage)
+        with self.policy.saving_to(self._folder.unfinished(stage), flags) as memo:
+            yield memo
+
+    @contextlib.contextmanager
+    def _stage(self, stage: Stage) -> Iterator[tuple[dict[str, Any], Memo]]:
+        flags, record = self._folder.flags(stage), dict[str, Any]()
+        if stage.name not in set(Role):
+            # A sample's name covers all that its request depends on, so only other weights outdate it.
+            flags = {name: value for name, value in flags.items() if name == "run_phase1"}
+        with self._working(stage, flags) as memo:
+            yield record, memo
+            self._folder.finish(stage, record | {"seconds": round(memo.seconds, 2), "tokens": +self.policy.tokens})

@@ -1,11 +1,12 @@
 """What a round did, as data and in words."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gzero_jax.files import write_json
-from gzero_jax.runs.folder import STAGE_GROUPS, RunFolder
+from gzero_jax.files import exists, read_object, write_json
+from gzero_jax.progress import counted
+from gzero_jax.runs.folder import STAGE_GROUPS, RunFolder, Stage
 
 _STEP_FIGURES = {
     "challenger/reward_mean": "reward {:.3f}",
@@ -18,19 +19,20 @@ _STEP_FIGURES = {
 
 def summarise_rounds(folder: RunFolder) -> list[dict[str, Any]]:
     """One entry per finished round, which is also written to `rounds_summary.json`."""
-    rounds = []
-    for number in itertools.takewhile(lambda number: folder.finished(number, "solver"), itertools.count(1)):
-        summary: dict[str, Any] = {"round": number}
-        for stage in STAGE_GROUPS:
-            if record := folder.finished(number, stage):
-                summary[stage] = {key: value for key, value in record.items() if key != "flags"}
-        rounds.append(summary)
-    write_json(folder.path / "rounds_summary.json", rounds)
+    rounds = folder.hosts.read(lambda: list(_finished_rounds(folder)))
+    folder.hosts.write(write_json, folder.path / "rounds_summary.json", rounds)
     return rounds
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def _finished_rounds(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    for number in itertools.takewhile(lambda number: folder.finished(Stage(number, "solver")), itertools.count(1)):
+        summary: dict[str, Any] = {"round": number}
+        for name in STAGE_GROUPS:
+            if record := folder.finished(Stage(number, name)):
+                summary[name] = {key: value for key, value in record.items() if key != "flags"}
+        if exists(evaluation := folder.round(number) / "eval" / "summary.json"):
+            summary["eval"] = read_object(evaluation)
+        yield summary
 
 
 def describe_step(metrics: Mapping[str, float]) -> str:

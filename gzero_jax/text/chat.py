@@ -17,14 +17,17 @@ class Chat:
         self._format = choose_format(renderer_name, self.tokenizer)
         stop = self._format.stop
         if stop in self.tokenizer.special:
-            self._stop_text = ""
+            self.stop_text = ""
             self.stop_rule = StopRule(model.end_tokens | {self.tokenizer.special[stop]})
         else:
-            self._stop_text = stop
+            self.stop_text = stop
             self.stop_rule = StopRule(model.end_tokens, self._just_wrote_stop_text)
 
     def render(self, turns: Sequence[Turn]) -> Tokens:
         return self._within_vocabulary(self._format.render(self.tokenizer, turns))
+
+    def template(self) -> str:
+        return self._format.template(self.tokenizer)
 
     def prompt(self, message: str) -> Tokens:
         """One user message and no system prompt."""
@@ -35,7 +38,7 @@ class Chat:
         if token_ids and token_ids[-1] in self.stop_rule.token_ids:
             token_ids = token_ids[:-1]
         text = self.tokenizer.decode(token_ids)
-        return text.partition(self._stop_text)[0] if self._stop_text else text
+        return text.partition(self.stop_text)[0] if self.stop_text else text
 
     def answer_ids(self, text: str, sampled: Tokens | None = None) -> Tokens:
         """An answer as it stands. A stop token's name counts as that token at the very end, and nowhere else.
@@ -52,8 +55,8 @@ class Chat:
     def _just_wrote_stop_text(self, answer: Sequence[int]) -> bool:
         # Each token is at least one character, so the stop text lies within that many tokens. Every shorter tail
         # is tried too: in one that starts inside a character, SentencePiece garbles the line breaks that follow.
-        tails = (self.tokenizer.decode(answer[-length:]) for length in range(1, len(self._stop_text) + 1))
-        return self._stop_text[-1] in self.tokenizer.decode(answer[-1:]) and any(self._stop_text in t for t in tails)
+        tails = (self.tokenizer.decode(answer[-length:]) for length in range(1, len(self.stop_text) + 1))
+        return self.stop_text[-1] in self.tokenizer.decode(answer[-1:]) and any(self.stop_text in t for t in tails)
 
     def _within_vocabulary(self, token_ids: Tokens) -> Tokens:
         if max(token_ids, default=0) >= self._vocab:

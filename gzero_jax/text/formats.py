@@ -1,6 +1,7 @@
 """Chat formats: how turns become a prompt, and what ends the reply."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,18 @@ from gzero_jax.text.tokenizer import Tokenizer
 class Turn(NamedTuple):
     role: str
     content: str
+
+
+def as_turns(messages: object) -> tuple[Turn, ...] | None:
+    """From a JSON list of {role, content}. None if it is anything else."""
+    turns = []
+    for message in messages if isinstance(messages, list) else ():
+        match message:
+            case {"role": "system" | "user" | "assistant" as role, "content": str(content)}:
+                turns.append(Turn(role, content))
+            case _:
+                return None
+    return tuple(turns) or None
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,12 @@ class FixedFormat:
             ids += tokenizer.continuation(self.closer + self.header.format(next_role), as_markup=True)
         return ids + tokenizer.continuation(self.reply_opening, as_markup=True)
 
+    def template(self, tokenizer: Tokenizer) -> str:
+        """This format as a chat template, for other programs."""
+        before_role, after_role = map(json.dumps, self.header.split("{}"))
+        turn = f"{before_role} + turn.role + {after_role} + turn.content + {json.dumps(self.closer)}"
+        return _template(self.start, turn, self.header.format("assistant") + self.reply_opening)
+
 
 @dataclass(frozen=True)
 class RoleColonFormat:
@@ -48,6 +67,10 @@ class RoleColonFormat:
         pieces = [piece for role, content in turns for piece in (f"{role.capitalize()}:", f" {content}\n\n")]
         first, *rest = [*pieces, "Assistant:"]
         return sum(map(tokenizer.continuation, rest), self.start + tokenizer.markup(first))
+
+    def template(self, tokenizer: Tokenizer) -> str:
+        start = tokenizer.backend.bos_token if self.start else ""
+        return _template(start, r'turn.role.capitalize() + ": " + turn.content + "\n\n"', "Assistant:")
 
 
 @dataclass(frozen=True)
@@ -66,6 +89,9 @@ class TemplateFormat:
         for index, markup in zip(rest[::2], rest[1::2], strict=True):
             ids += tokenizer.continuation(turns[int(index)].content) + tokenizer.continuation(markup, as_markup=True)
         return ids
+
+    def template(self, tokenizer: Tokenizer) -> str:
+        return tokenizer.backend.get_chat_template()
 
 
 ChatFormat = FixedFormat | RoleColonFormat | TemplateFormat
@@ -115,6 +141,11 @@ def _match_template(tokenizer: Tokenizer) -> ChatFormat:
     if not (stop := stop or tokenizer.backend.eos_token):
         raise UserError("The chat template ends a reply with no special token. Set --renderer_name=role_colon.")
     return TemplateFormat(stop)
+
+
+def _template(start: str, turn: str, reply: str) -> str:
+    turns = "{% for turn in messages %}{{ " + turn + " }}{% endfor %}"
+    return "{{ " + json.dumps(start) + " }}" + turns + "{% if add_generation_prompt %}{{ " + json.dumps(reply) + " }}{% endif %}"
 
 
 def _apply_template(tokenizer: Tokenizer, turns: Sequence[Turn], ask_for_reply: bool = True) -> str:
