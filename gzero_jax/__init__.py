@@ -1,3 +1,19 @@
-"""G-Zero in JAX. The command line is the public interface; the modules are internal."""
+"""G-Zero self-play in JAX. The names in `__all__` are its Python interface; all modules are internal."""
 
-__version__ = "0.1.0"
+from typing import TYPE_CHECKING, Any
+
+from gzero_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from gzero_jax.api import Model, load, run
+
+__version__ = "0.2.0"
+__all__ = ["Model", "UserError", "load", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gzero_jax import api  # Late, so that `--help` waits for no library.
+
+    return getattr(api, name)

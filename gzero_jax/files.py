@@ -93,7 +93,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def writing_bytes(path: Path) -> Iterator[IO[bytes]]:
+def _writing(path: Path) -> Iterator[IO[bytes]]:
     with _explaining("write", path):
         if in_bucket(path):
             # An object appears when it is closed, even after an error. So it is opened only once all is there.
@@ -116,9 +116,13 @@ def writing_bytes(path: Path) -> Iterator[IO[bytes]]:
                 draft.unlink(missing_ok=True)
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    with _writing(path) as file:
+        file.write(content)
+
+
 def write_text(path: Path, text: str) -> None:
-    with writing_bytes(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -127,7 +131,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     # Escaping all but ASCII keeps Unicode line separators and lone surrogates intact for any reader.
-    with writing_bytes(path) as file:
+    with _writing(path) as file:
         file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
 
 

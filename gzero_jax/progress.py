@@ -72,6 +72,9 @@ class Progress:
         for task in self._open:
             task.tokens += tokens
             task.advance(0)
+        self.refresh()
+
+    def refresh(self) -> None:
         if self._open and not sys.stderr.isatty() and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             say(self._open[-1].line())

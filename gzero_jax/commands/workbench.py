@@ -50,9 +50,6 @@ class Workbench:
         """What tells these weights from others."""
         return {"model or revision": self.model.revision, "--adapter": self.adapter.fingerprint if self.adapter else ""}
 
-    def use_adapter(self, adapter: PeftAdapter) -> None:
-        self.adapter, self._loaded = adapter, None
-
     def prompt(self, row: Row, message: str | Sequence[Turn]) -> Tokens:
         """A user's prompt, which is refused if it is too long, and never cut."""
         turns = [Turn("user", message)] if isinstance(message, str) else message
@@ -87,7 +84,7 @@ class Workbench:
         """Loads the weights, unless they are loaded for limits that cover these."""
         if not (self._loaded and self._loaded[0].covers(limits)):
             self._loaded = None  # Two copies might not fit.
-            self._loaded = limits, self._load(limits)
+            self._loaded = limits, self.load(limits)
         return self._loaded[1]
 
     @contextlib.contextmanager
@@ -108,15 +105,16 @@ class Workbench:
             saving = SavingPolicy(policy, hosts, self.progress, config.resume)
             yield RunJournal(folder, saving, Checkpoints(policy), self.progress)
 
-    def _load(self, limits: Limits) -> Policy:
-        model, stop_rule = self.model, self.chat.stop_rule
+    def load(self, limits: Limits, adapter: PeftAdapter | None = None) -> Policy:
+        """A policy that only the caller holds. `adapter` takes the place of `--adapter`."""
+        model, stop_rule, adapter = self.model, self.chat.stop_rule, adapter or self.adapter
         if self.config.engine.backend == "numpy":
             from gzero_jax.fallback.policy import NumpyPolicy
 
-            return NumpyPolicy(model, self.adapter, stop_rule, self.progress)
+            return NumpyPolicy(model, adapter, stop_rule, self.progress)
         from gzero_jax.engine.start import start_policy
 
         layout = self.layout(limits)
         if self.hosts.count > 1:
             self.hosts.check_same(self.identity())
-        return start_policy(self.config, model, layout, stop_rule, self.progress, self.adapter, (), self.hosts)
+        return start_policy(self.config, model, layout, stop_rule, self.progress, adapter, (), self.hosts)

@@ -1,0 +1,63 @@
+"""The Python interface. Keyword arguments are the command line's flags, and results are its rows."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gzero_jax.commands import sample, score
+from gzero_jax.commands.dispatch import dispatch
+from gzero_jax.commands.workbench import Workbench
+from gzero_jax.config import Config
+from gzero_jax.errors import UserError, explaining_memory_errors
+from gzero_jax.flags.declare import spell
+from gzero_jax.flags.parse import parse
+from gzero_jax.hosts import Hosts
+from gzero_jax.rows import Row
+
+
+class Model:
+    """Made by `load`. Its weights are read at the first call, and then stay."""
+
+    def __init__(self, config: Config) -> None:
+        self._bench = Workbench(config, Hosts())
+
+    def sample(
+        self,
+        prompts: Iterable[str],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """One row per prompt: `prompt`, `text`, `token_ids`, `logprobs` and `finish_reason`."""
+        if isinstance(prompts, str):
+            raise UserError("sample takes a list of prompts, not one text.")
+        flags = {"solver_max_tokens": max_tokens, "solver_sample_temperature": temperature, "seed": seed}
+        config = self._bench.config.with_flags(**{name: value for name, value in flags.items() if value is not None})
+        rows = [Row({"prompt": prompt}, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
+        with explaining_memory_errors():
+            return sample.answer(self._bench, rows, config) if rows else []
+
+    def score(self, triples: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Each `{question, hint, a_hard}` with `logp_q`, `logp_qh` and `delta` added."""
+        rows = [Row(triple, f"triples[{index}]") for index, triple in enumerate(triples)]
+        if wrong := next((row for row in rows if not isinstance(row.fields, Mapping)), None):
+            raise wrong.error("each must be a dictionary with question, hint and a_hard.")
+        with explaining_memory_errors():
+            return score.score(self._bench, rows) if rows else []
+
+
+def load(model_name: str | os.PathLike[str], **flags: Any) -> Model:
+    return Model(_config({"model_name": model_name, **flags}))
+
+
+def run(**flags: Any) -> dict[str, Any]:
+    """Runs or resumes rounds, and returns what `gzero run --json` prints."""
+    return dict(dispatch("run", _config({"json": True, **flags})).data)
+
+
+def _config(flags: Mapping[str, Any]) -> Config:
+    """Through the command line's parser, which checks types and ranges. A `flagfile` is read first."""
+    ordered = sorted(flags.items(), key=lambda flag: flag[0] != "flagfile")
+    values = ((name, tuple(map(str, value)) if isinstance(value, list | tuple) else value) for name, value in ordered)
+    return parse([f"--{name}={spell(value)}" for name, value in values if value is not None])[0]

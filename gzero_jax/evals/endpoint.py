@@ -1,0 +1,138 @@
+"""A judge behind an OpenAI-compatible endpoint."""
+
+import concurrent.futures
+import contextlib
+import math
+import os
+import random
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import requests
+import urllib3
+
+from gzero_jax.config import JudgeConfig
+from gzero_jax.errors import Stopped, UserError
+from gzero_jax.evals.alpaca import Verdict, question
+from gzero_jax.hosts import Hosts
+from gzero_jax.progress import Progress, say
+
+FIRST_WAIT_SECONDS = 0.5
+_TRIES, _TRIES_TO_CHECK = 8, 4
+_LONGEST_WAIT_SECONDS = 600
+_MOST_FAILURES_IN_A_ROW = 16
+_REPLY_TOKENS = 16
+_VERDICT = re.compile(r"\W*(?:(?i:the )?(?i:better |final )?(?i:reply|answer|verdict)(?: is)?[\W_]*)*([AB12])(?![\w'’])(?! [a-z])")
+
+
+class EndpointJudge:
+    def __init__(self, config: JudgeConfig, hosts: Hosts, progress: Progress) -> None:
+        self.name = config.alpaca_judge_model
+        self._config, self._hosts, self._progress = config, hosts, progress
+        self._url = config.judge_url.rstrip("/").removesuffix("/chat/completions")
+        self._url += "/v1/chat/completions" if self._url.count("/") == 2 else "/chat/completions"
+        self._key = (os.environ.get("G_ZERO_JUDGE_KEY") or os.environ.get("OPENAI_API_KEY") or "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError("The judge's key has characters that a key cannot have. Set $G_ZERO_JUDGE_KEY again.")
+        self._options: dict[str, Any] = {"logprobs": True, "top_logprobs": 5}
+        self._given_up = threading.Event()
+        self._problem = ""
+
+    def check(self) -> None:
+        """One short question. An endpoint that refuses log-probabilities is asked for letters only."""
+        if not self._hosts.leads:
+            return
+        trial = question("What is two and two?", "Four.", "Five.")
+        if (verdict := self._ask(trial, _TRIES_TO_CHECK)) is None and self._problem.startswith("status 4"):
+            self._options = {}
+            verdict = self._ask(trial, _TRIES_TO_CHECK)
+        if verdict is None:
+            raise self._unusable()
+        if verdict.first_wins is None:
+            say(f"Note: the judge answered a trial question with {verdict.reply!r}, which is neither A nor B.")
+
+    def decide(self, questions: Sequence[str]) -> Iterator[dict[int, Verdict]]:
+        """The first host asks, and tells the others. Asked to stop, it still takes in the replies under way."""
+        hosts, stopping, failures = self._hosts, False, 0
+        self._given_up.clear()
+        with contextlib.ExitStack() as stack:
+            task = stack.enter_context(self._progress.task("judging", len(questions)))
+            threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(self._config.eval_concurrency))
+            stack.callback(self._given_up.set)
+            waiting = {threads.submit(self._ask, text): i for i, text in enumerate(questions if hosts.leads else ())}
+            left = len(questions)
+            while left:
+                done, _ = concurrent.futures.wait(waiting, timeout=1)
+                ticket = hosts.post([(waiting.pop(future), future.result()) for future in done])
+                (replies, *_), stop = hosts.collect(ticket)
+                yield {index: Verdict(*verdict) for index, verdict in replies if verdict}
+                left -= len(replies)
+                task.advance(len(replies))
+                self._progress.refresh()
+                failures = 0 if any(verdict for _, verdict in replies) else failures + len(replies)
+                if (stopping := stopping or stop) or failures >= _MOST_FAILURES_IN_A_ROW:
+                    self._given_up.set()
+        if stopping:
+            raise Stopped
+        if failures >= min(_MOST_FAILURES_IN_A_ROW, max(len(questions), 3)):
+            raise self._unusable()
+
+    def _ask(self, text: str, tries: int = _TRIES) -> Verdict | None:
+        body = {"model": self.name, "messages": [{"role": "user", "content": text}], **self._options}
+        body |= {"temperature": 0, "max_tokens": _REPLY_TOKENS}
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        wait, empty_replies = 0.0, 0
+        for attempt in range(tries):
+            if self._given_up.wait(wait):
+                break
+            wait = FIRST_WAIT_SECONDS * 2**attempt * random.uniform(0.5, 1)
+            try:
+                reply = requests.post(self._url, json=body, headers=headers, timeout=self._config.judge_timeout)
+            except requests.RequestException as error:
+                self._problem = "no reply in time" if isinstance(error, requests.Timeout) else "no connection"
+                continue
+            if reply.ok:
+                verdict = _read(reply)
+                verdict = verdict._replace(reply=self._without_key(verdict.reply)[:200])
+                if verdict.reply or (empty_replies := empty_replies + 1) == 2:
+                    return verdict
+                self._problem = "an empty reply"
+                continue
+            self._problem = f"status {reply.status_code}, {self._without_key(reply.text)[:100]!r}"
+            if reply.status_code < 500 and reply.status_code not in (408, 409, 429):
+                break
+            with contextlib.suppress(KeyError, urllib3.exceptions.InvalidHeader):
+                wait = min(_LONGEST_WAIT_SECONDS, max(wait, _seconds(reply.headers["Retry-After"])))
+        return None
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+    def _unusable(self) -> UserError:
+        return UserError(
+            f"The judge at {self._url} does not answer ({self._problem}). Check --judge_url, --alpaca_judge_model "
+            "and $G_ZERO_JUDGE_KEY, then run the same command again."
+        )
+
+
+def _seconds(retry_after: str) -> float:
+    return float(retry_after) if re.fullmatch(r"\d+\.\d+", retry_after) else urllib3.Retry().parse_retry_after(retry_after)
+
+
+def _read(reply: requests.Response) -> Verdict:
+    """Weighted by the first token's probabilities where the endpoint gives them, as AlpacaEval 2 does."""
+    try:
+        choice = reply.json()["choices"][0]
+        text = choice["message"]["content"].rpartition("</think>")[2].strip()
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return Verdict(None)
+    if not (letter := _VERDICT.match(re.sub(r" is (the )?better.*", "", text[:200], flags=re.DOTALL))):
+        return Verdict(None, text)
+    with contextlib.suppress(LookupError, TypeError, AttributeError, ArithmeticError):
+        first = choice["logprobs"]["content"][0]
+        a, b = (sum(math.exp(t["logprob"]) for t in first["top_logprobs"] if t["token"].strip() == x) for x in "AB")
+        if first["token"].strip() == letter[1] and 0 <= a / (a + b) <= 1:
+            return Verdict(a / (a + b), text)
+    return Verdict(float(letter[1] in "A1"), text)

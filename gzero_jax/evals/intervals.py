@@ -1,0 +1,70 @@
+"""95% intervals, resampled by problem.
+
+Each resample gives the problems random weights (the Bayesian bootstrap). That alone is too sure of itself when few
+problems are ever solved, and has no width when none is. So each resample also weighs one unseen problem: it is
+failed for the interval's lower end, and solved for its upper end. On right-or-wrong scores this is exactly the
+Clopper-Pearson interval.
+"""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A figure in [-1, 1], with the resamples for each end of its interval."""
+
+    value: float
+    lows: np.ndarray
+    highs: np.ndarray
+
+    @classmethod
+    def mean(cls, spreads: Sequence["Spread"]) -> "Spread":
+        value, lows, highs = (np.mean([vars(each)[part] for each in spreads], axis=0) for part in vars(spreads[0]))
+        return cls(float(value), lows, highs)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        low, high = np.quantile(self.lows, 0.025), np.quantile(self.highs, 0.975)
+        return min(float(low), self.value), max(float(high), self.value)
+
+
+@dataclass(frozen=True)
+class Score:
+    """A share in [0, 1], and its value in each resample."""
+
+    value: float
+    resampled: np.ndarray
+    unseen: np.ndarray
+    """The unseen problem's share of each resample."""
+
+    def level(self) -> Spread:
+        seen = (1 - self.unseen) * self.resampled
+        return Spread(self.value, seen, seen + self.unseen)
+
+    def change_from(self, base: "Score") -> Spread:
+        """Paired: both were resampled with the same weights."""
+        seen = (1 - self.unseen) * (self.resampled - base.resampled)
+        return Spread(self.value - base.value, seen - self.unseen, seen + self.unseen)
+
+
+class Resamples:
+    """A task's weights. They depend only on its name and size, so every model gets the same."""
+
+    def __init__(self, task: str, problems: int) -> None:
+        weights = np.random.default_rng(zlib.crc32(ascii(task).encode())).exponential(size=(RESAMPLES, problems + 1))
+        self.weights, self._unseen = weights[:, 1:], weights[:, 0]
+
+    def share(self, won: npt.ArrayLike, out_of: npt.ArrayLike) -> Score:
+        """Σ won / Σ out_of over the problems. One with nothing to win does not count."""
+        won, out_of = np.asarray(won, float), np.asarray(out_of, float)
+        return self.score(won.sum() / out_of.sum(), self.weights @ won / (self.weights @ out_of), out_of > 0)
+
+    def score(self, value: float, resampled: np.ndarray, counted: np.ndarray) -> Score:
+        return Score(float(value), resampled, self._unseen / (self._unseen + self.weights @ counted))

@@ -1,0 +1,90 @@
+"""Scores with their intervals and their change from the base, as data and in words."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from gzero_jax.evals.intervals import Score, Spread
+
+PAPER_FIGURES = (
+    ("alpaca", "lc_win_rate"),
+    *(("ifeval", f"{level}_{mode}") for level in ("prompt", "instruction") for mode in ("strict", "loose")),
+    ("aime24", "accuracy"),
+    ("aime25", "accuracy"),
+)
+_SEEDS = "Intervals are 95% over problems. They leave out the spread between training seeds, which one run cannot show."
+
+
+class Graded(NamedTuple):
+    scores: Mapping[str, Score]
+    counts: Mapping[str, Any]
+
+
+class Evaluation(NamedTuple):
+    tasks: Mapping[str, Graded]
+    summary: dict[str, Any]
+
+
+def summarise(tasks: Mapping[str, Graded], base: Evaluation | None = None) -> Evaluation:
+    """In percent and points. The average takes those of the paper's seven figures that were graded in whole."""
+    levels = {(task, name): score.level() for task, graded in tasks.items() for name, score in graded.scores.items()}
+    changes = {
+        (task, name): tasks[task].scores[name].change_from(base.tasks[task].scores[name])
+        for task, name in levels
+        if base and name in base.tasks[task].scores
+    }
+    summary = {}
+    averaged = [figure for figure in PAPER_FIGURES if figure in levels and not tasks[figure[0]].counts["missing"]]
+    if len(averaged) > 1:
+        level = {"value": Spread.mean([levels[figure] for figure in averaged])}
+        change = {"value": Spread.mean([changes[f] for f in averaged])} if changes.keys() >= set(averaged) else {}
+        summary["average"] = _entry(level, change) | {"figures": [" ".join(figure) for figure in averaged]}
+    for task, graded in tasks.items():
+        own = ({name: spread for (of, name), spread in each.items() if of == task} for each in (levels, changes))
+        summary[task] = _entry(*own) | {"complete": not graded.counts["missing"], **graded.counts}
+    return Evaluation(tasks, summary)
+
+
+def describe_evaluation(summary: Mapping[str, Any]) -> str:
+    lines = []
+    for task, entry in summary.items():
+        for name, (low, high) in entry["intervals"].items():
+            count = len(entry.get("figures", ()))
+            label = f"{task} {name}" if task != "average" else f"average of {count} of the paper's 7"
+            line = f"  {label:<30}{entry[name]:6.2f}  [{low:.2f}, {high:.2f}]"
+            if change := entry.get("change", {}).get(name):
+                points, (low, high) = change["points"], change["interval"]
+                meaning = "within noise" if change["within_noise"] else "a gain" if points > 0 else "a loss"
+                line = f"{line:<57}{points:+6.2f} from the base [{low:+.2f}, {high:+.2f}]: {meaning}"
+            lines.append(line)
+        if task != "average":
+            lines.append(f"    {task}: {'; '.join(_remarks(entry))}")
+    if any("change" in entry for entry in summary.values()):
+        lines.append(f"  {_SEEDS}")
+        if "average" in summary:
+            lines.append("  The average is the primary figure: among many others, one may leave its interval by chance.")
+    return "\n".join(lines)
+
+
+def _entry(levels: Mapping[str, Spread], changes: Mapping[str, Spread]) -> dict[str, Any]:
+    entry: dict[str, Any] = {name: 100 * spread.value for name, spread in levels.items()}
+    entry["intervals"] = {name: [100 * end for end in spread.interval] for name, spread in levels.items()}
+    for name, spread in changes.items():
+        low, high = (100 * end for end in spread.interval)
+        change = {"points": 100 * spread.value, "interval": [low, high], "within_noise": low <= 0 <= high}
+        entry.setdefault("change", {})[name] = change
+    return entry
+
+
+def _remarks(entry: Mapping[str, Any]) -> Iterator[str]:
+    if entry["missing"]:
+        yield f"INCOMPLETE, {entry['missing']} of {entry['problems']} prompts are missing, and only the rest are graded"
+    else:
+        yield f"{entry['problems']} of {entry['problems'] + entry['left_out']} problems"
+    if entry["unknown"]:
+        yield f"{entry['unknown']} unknown prompts are ignored"
+    if entry["cut_off"] is not None:
+        yield f"{entry['cut_off']} of {entry['responses']} answers cut off"
+    if "unreadable" in entry:
+        yield f"{entry['unreadable']} verdicts unreadable, and not scored"
+    if "lc_win_rate" in entry and not entry["gamed_rows"]:
+        yield "LC is fitted without the gamed rows" + ("" if entry["difficulty"] else " or the instructions' difficulty")

@@ -1,0 +1,62 @@
+"""A model with an adapter added to its weights, written a shard at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from gzero_jax.files import read_object, write_bytes, write_json
+from gzero_jax.pretrained.architecture import EMBEDDING, HEAD
+from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.peft import PeftAdapter
+
+SHARD_BYTES = 2_000_000_000
+
+
+def write_merged(model: Pretrained, adapter: PeftAdapter, dtype: str, folder: Path) -> float:
+    """Returns the norm of the rounding error over the norm of the update. `config.json` comes last."""
+    updates = {f"{path}.weight": (a, b) for path, a, b in adapter.modules()}
+    shapes, sources = model.architecture.tensor_shapes(), {}
+    # An adapter on the head leaves the embedding alone, so the two are no longer one tensor.
+    unties = model.architecture.tied_head and f"{HEAD}.weight" in updates
+    if unties:
+        shapes[f"{HEAD}.weight"], sources[f"{HEAD}.weight"] = shapes[f"{EMBEDDING}.weight"], f"{EMBEDDING}.weight"
+    squares = {"update": 0.0, "error": 0.0}
+
+    def merged(name: str) -> np.ndarray:
+        weight = model.tensors.read(sources.get(name, name)).astype(np.float32)
+        if name not in updates:
+            return weight.astype(dtype)
+        a, b = updates[name]
+        update = np.float32(adapter.scale) * b @ a
+        rounded = (weight + update).astype(dtype)
+        squares["update"] += float(np.square(update).sum(dtype=np.float64))
+        squares["error"] += float(np.square(rounded.astype(np.float32) - weight - update).sum(dtype=np.float64))
+        return rounded
+
+    sizes = {name: math.prod(shape) * np.dtype(dtype).itemsize for name, shape in shapes.items()}
+    shards, homes = list(_shards(sizes)), {}
+    for number, names in enumerate(shards, start=1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+        write_bytes(folder / file, safetensors.numpy.save({name: merged(name) for name in names}, {"format": "pt"}))
+        homes |= dict.fromkeys(names, file)
+    if shards[1:]:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
+        write_json(folder / "model.safetensors.index.json", index)
+    config = read_object(model.folder / "config.json") | {"dtype": dtype, "torch_dtype": dtype}
+    config.pop("auto_map", None)  # It names code, and none is exported.
+    write_json(folder / "config.json", config | {"tie_word_embeddings": model.architecture.tied_head and not unties})
+    return math.sqrt(squares["error"] / squares["update"]) if squares["update"] else 0.0
+
+
+def _shards(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    names, total = list[str](), 0
+    for name, size in sizes.items():
+        if names and total + size > SHARD_BYTES:
+            yield names
+            names, total = [], 0
+        names.append(name)
+        total += size
+    yield names
