@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gzero_jax import __version__
 from gzero_jax.commands import COMMANDS
@@ -20,9 +20,14 @@ _MISTAKE, _INTERRUPTED, _READER_GONE = 2, 75, 141
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns the exit status."""
+    return exit_status(lambda: _execute(sys.argv[1:] if arguments is None else arguments))
+
+
+def exit_status(program: Callable[[], int]) -> int:
+    """Turns what can end a program into a message and a status."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        status = _execute(sys.argv[1:] if arguments is None else arguments)
+        status = program()
         sys.stdout.flush()
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)

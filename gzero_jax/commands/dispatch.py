@@ -31,12 +31,12 @@ _OWN_TO_A_HOST = {
 def dispatch(command: str, config: Config) -> Result:
     if config.resume.deterministic:  # A GPU would add up some sums in an order that varies.
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
-    with _connect(command, config) as hosts, explaining_memory_errors():
+    with connect(command, config) as hosts, explaining_memory_errors():
         return importlib.import_module(f"gzero_jax.commands.{command}").execute(config, hosts)
 
 
 @contextlib.contextmanager
-def _connect(command: str, config: Config) -> Iterator[Hosts]:
+def connect(command: str, config: Config) -> Iterator[Hosts]:
     processes = config.hosts.num_processes
     on_devices = "hosts" in COMMANDS[command].groups and config.engine.backend == "jax"
     if not on_devices or processes == 1 or not (processes or _on_a_tpu_host()):

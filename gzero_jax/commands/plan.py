@@ -33,7 +33,7 @@ def execute(config: Config, _: Hosts) -> Result:
     elif max(layout.resident().values()) > limit:
         reason = "since what stays resident is already too large to compile for"
     elif not importlib.util.find_spec("libtpu"):
-        reason = "since libtpu is not installed; `pip install 'gzero-jax[plan]'` brings the compiler"
+        reason = "since libtpu is not installed; the extra `tpu` brings it"
     else:
         reason, peaks = "", _compile(config, model, wanted)
 
