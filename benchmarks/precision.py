@@ -13,13 +13,13 @@ from scipy import stats
 
 from benchmarks.tables import set_table
 from gzero_jax.flags.parse import parse
-from gzero_jax.method.delta import Shift
-from gzero_jax.method.filter import delta_window
+from gzero_jax.method.delta import measure_shifts
+from gzero_jax.method.filter import inside_window
 from gzero_jax.method.play import Table
 from gzero_jax.method.pool import build_pool
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.method.records import PoolRow
-from gzero_jax.policy import Exchange, Role
+from gzero_jax.policy import Exchange
 
 TRIPLES = 200
 FLAGS = (
@@ -32,13 +32,12 @@ FLAGS = (
 
 
 def rescored(table: Table, pool: list[PoolRow]) -> list[PoolRow]:
-    exchanges = [
-        Exchange(table.chat.prompt(message), (row.a_hard_ids or (),))
-        for row in pool
-        for message in (row.question, Proposal(row.question, row.hint).hinted_question)
-    ]
-    scores = [logprobs for (logprobs,) in table.policy.score(Role.SOLVER, exchanges)]
-    shifts = map(Shift.between, scores[::2], scores[1::2])
+    halves = []
+    for row in pool:
+        messages = row.question, Proposal(row.question, row.hint).hinted_question
+        plain, hinted = (Exchange(table.chat.prompt(message), (row.a_hard_ids or (),)) for message in messages)
+        halves.append((plain, hinted))
+    shifts = measure_shifts(table.policy, halves)
     return [dataclasses.replace(row, delta=shift.delta) for row, shift in zip(pool, shifts, strict=True)]
 
 
@@ -50,10 +49,10 @@ def main() -> None:
     _, table = set_table(config.with_flags(dtype="float32"))
     exact = rescored(table, as_in_a_run)
 
-    kept = set(delta_window(exact, config.filter)[1])
+    kept = set(inside_window(exact, config.filter))
     for name, pool in (("as in a run", as_in_a_run), ("both halves scored", both_scored)):
         correlation = stats.spearmanr([row.delta for row in pool], [row.delta for row in exact]).statistic
-        same = len(kept.intersection(delta_window(pool, config.filter)[1]))
+        same = len(kept.intersection(inside_window(pool, config.filter)))
         error = max(abs(row.delta - other.delta) for row, other in zip(pool, exact, strict=True))
         print(
             f"{name}, {len(pool)} triples: rank correlation {correlation:.4f}, "

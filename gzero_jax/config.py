@@ -18,7 +18,9 @@ EVAL_TASKS = ("aime24", "aime25", "ifeval", "alpaca")
 class ModelConfig:
     """Model"""
 
-    model_name: str = flag("Qwen/Qwen3-8B-Base", "A Hugging Face hub id, or a folder (local or gs://) with safetensors weights.")
+    model_name: str = flag(
+        "Qwen/Qwen3-8B-Base", "A Hugging Face hub id, or a folder (local or gs://) with safetensors weights."
+    )
     adapter: str = flag("", "A PEFT LoRA folder that the Solver starts from.")
     renderer_name: str = flag("auto", "The chat format; auto reads it off the tokenizer.", choices=RENDERERS)
     max_prompt_tokens: int = flag(2048, "The longest prompt, with its hint and chat format.", at_least=1)
@@ -42,7 +44,8 @@ class EngineConfig:
         0, "Length of the shortest packed row in scoring and training. Chosen for you when 0.", at_least=0
     )
     compilation_cache: str = flag(
-        "~/.cache/gzero-jax", "Folder (local or gs://) that keeps compiled programs; empty for none. Default: $G_ZERO_CACHE if set."
+        "~/.cache/gzero-jax",
+        "Folder (local or gs://) that keeps compiled programs; empty for none. Default: $G_ZERO_CACHE if set.",
     )
     profile: bool = flag(False, "Write JAX traces of each stage's first steps to <storage_path>/<tag>/profile.")
 
@@ -71,7 +74,9 @@ class ResumeConfig:
     """Resuming"""
 
     redo: bool = flag(False, "Let changed flags discard finished training, or a finished pool.")
-    deterministic: bool = flag(False, "Sample in fixed units, so that a resumed run equals an unbroken one bit for bit.")
+    deterministic: bool = flag(
+        False, "Sample in fixed units, so that a resumed run equals an unbroken one bit for bit."
+    )
     save_seconds: float = flag(20.0, "How often an unfinished stage saves its work.", at_least=0)
 
 
@@ -79,7 +84,9 @@ class ResumeConfig:
 class HostsConfig:
     """Many hosts (found by themselves on a TPU slice)"""
 
-    num_processes: int = flag(0, "Processes that run this command. Alone, it asks Slurm or MPI for the rest.", at_least=0)
+    num_processes: int = flag(
+        0, "Processes that run this command. Alone, it asks Slurm or MPI for the rest.", at_least=0
+    )
     process_id: int = flag(-1, "This process's rank, from 0.", at_least=-1)
     coordinator_address: str = flag("", "host:port of process 0.")
 
@@ -197,7 +204,9 @@ class DpoConfig:
 class EvalConfig:
     """Evaluation"""
 
-    eval_tasks: tuple[str, ...] = flag(EVAL_TASKS, "Benchmarks, and your own files of {prompt, answer}; empty for none.")
+    eval_tasks: tuple[str, ...] = flag(
+        EVAL_TASKS, "Benchmarks, and your own files of {prompt, answer}; empty for none."
+    )
     eval_data: str = flag("", "A file or folder with the benchmarks' data, in place of the hub.")
     eval_limit: int = flag(0, "Take a fixed subset of this many problems from each task; 0 takes all.", at_least=0)
     eval_max_tokens: int = flag(16384, "The longest answer; AlpacaEval stops at 8,192.", at_least=1)

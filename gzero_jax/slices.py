@@ -36,7 +36,9 @@ class Slice:
                 sizes = {each.name.partition("-")[2]: each for each in cls.all_of(chip)}
                 if found := sizes.get(name.partition("-")[2]):
                     return found
-                raise UserError(f"--accelerator: there is no {name}. The sizes of {chip.prefix} are {', '.join(sizes)}.")
+                raise UserError(
+                    f"--accelerator: there is no {name}. The sizes of {chip.prefix} are {', '.join(sizes)}."
+                )
         raise UserError(f"--accelerator must name a slice such as v4-32, v5litepod-16, v5p-8 or v6e-8, not {name!r}.")
 
     @classmethod

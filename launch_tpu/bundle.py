@@ -57,7 +57,9 @@ def portable(config: Config) -> tuple[Config, dict[str, Path]]:
 
     for name in (config.model.model_name, config.judge.judge_model):
         if name and not in_bucket(as_path(name)) and as_path(name).is_dir():
-            raise UserError(f"The hosts cannot read {name}. Copy it with `gcloud storage cp --recursive`, and name the copy.")
+            raise UserError(
+                f"The hosts cannot read {name}. Copy it with `gcloud storage cp --recursive`, and name the copy."
+            )
     cache = config.engine.compilation_cache
     if cache and not cache.startswith("gs://"):
         cache = f"{config.storage.storage_path.rstrip('/')}/compilation_cache"

@@ -42,7 +42,9 @@ class Gcloud:
         words = [f"--{name}={value}" for name, value in flags.items() if value] + ["--spot"] * options.spot
         # Only the alpha command takes a reservation by name.
         track, reserved = (["alpha"], ["--reserved"]) if options.reservation else ([], [])
-        self._run(*track, "compute", "tpus", "queued-resources", "create", options.node, *self._place, *words, *reserved)
+        self._run(
+            *track, "compute", "tpus", "queued-resources", "create", options.node, *self._place, *words, *reserved
+        )
 
     def request(self) -> dict[str, Any] | None:
         """The queued resource, or None if there is none."""
@@ -53,11 +55,15 @@ class Gcloud:
 
     def delete(self) -> None:
         assert not self._options.attach
-        self._unless_absent("compute", "tpus", "queued-resources", "delete", self._options.node, *self._place, "--force")
+        self._unless_absent(
+            "compute", "tpus", "queued-resources", "delete", self._options.node, *self._place, "--force"
+        )
 
     def ssh(self, command: str, worker: int | str = "all") -> str:
         node = self._options.node
-        return self._run("compute", "tpus", "tpu-vm", "ssh", node, *self._place, f"--worker={worker}", f"--command={command}")
+        return self._run(
+            "compute", "tpus", "tpu-vm", "ssh", node, *self._place, f"--worker={worker}", f"--command={command}"
+        )
 
     def copy_to_hosts(self, file: Path) -> None:
         self._run("compute", "tpus", "tpu-vm", "scp", str(file), f"{self._options.node}:", *self._place, "--worker=all")
@@ -72,7 +78,9 @@ class Gcloud:
         self._unless_absent("storage", "rm", url, *self._project)
 
     def _describe(self, kind: str) -> dict[str, Any] | None:
-        text = self._unless_absent("compute", "tpus", kind, "describe", self._options.node, *self._place, "--format=json")
+        text = self._unless_absent(
+            "compute", "tpus", kind, "describe", self._options.node, *self._place, "--format=json"
+        )
         return json.loads(text) if text else None
 
     def _unless_absent(self, *words: str) -> str | None:

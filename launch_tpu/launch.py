@@ -58,7 +58,9 @@ class Launch:
         found = self._gcloud.node() if options.attach else self._gcloud.request()
         outcome = self._gcloud.read(self._outcome)
         if not options.dry_run:
-            print(f"slice {options.node}: {_state(found)}\nrun {options.run_folder}: {(outcome or 'not ended').strip()}")
+            print(
+                f"slice {options.node}: {_state(found)}\nrun {options.run_folder}: {(outcome or 'not ended').strip()}"
+            )
         return 0
 
     def logs(self) -> int:

@@ -75,7 +75,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
         raise UserError(f"--zone must name a zone, such as us-central2-b, not {options.zone!r}.")
     if not re.fullmatch(r"[a-zA-Z][\w-]{0,62}", options.node, re.ASCII):
         raise UserError(f"A slice's name has only letters, digits and dashes; {options.node!r} does not.")
-    if not (0 < options.deadline_hours < math.inf and 0 < options.poll_seconds < math.inf and options.max_restarts >= 0):
+    if not (
+        0 < options.deadline_hours < math.inf and 0 < options.poll_seconds < math.inf and options.max_restarts >= 0
+    ):
         raise UserError("--deadline_hours and --poll_seconds must be above 0, and --max_restarts at least 0.")
     if options.spot and options.reservation:
         raise UserError("Set --spot or --reservation, not both.")
@@ -83,7 +85,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
         if not options.attach:
             raise UserError("check needs --attach: the name of a slice that you have.")
     elif not config.storage.storage_path.startswith("gs://"):
-        raise UserError("Hosts share no disk, and theirs is deleted with the slice. Set --storage_path=gs://bucket/runs.")
+        raise UserError(
+            "Hosts share no disk, and theirs is deleted with the slice. Set --storage_path=gs://bucket/runs."
+        )
     return options
 
 

@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from gzero_jax.config import EngineConfig
+from gzero_jax.config import Config
 from gzero_jax.engine.layout import Layout
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.fallback.policy import NumpyPolicy
@@ -25,7 +25,9 @@ def load(folder, backend="jax", adapter=None, stop=NEVER, longest=256, mesh="1,1
     solver = adapter and PeftAdapter.open(adapter, model.architecture)
     if backend == "numpy":
         return NumpyPolicy(model, solver, stop, Progress())
-    config = EngineConfig(**{"dtype": "float32", "mesh": mesh, "decode_slots": 2, "micro_batch_tokens": 256} | flags)
+    config = Config().with_flags(
+        **{"dtype": "float32", "mesh": mesh, "decode_slots": 2, "micro_batch_tokens": 256} | flags
+    )
     devices = jax.devices()[: math.prod(map(int, mesh.split(",")))]
     policy = JaxPolicy(
         model, Layout.choose(config, model.architecture, Limits(longest, longest), devices), stop, Progress()

@@ -4,7 +4,8 @@ import os
 import pytest
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import check_writable, read_rows, write_rows, write_text
+from gzero_jax.files import check_writable, write_rows, write_text
+from gzero_jax.rows import read_rows
 
 
 @pytest.fixture
@@ -13,7 +14,7 @@ def path(tmp_path):
 
 
 def test_rows_round_trip_whatever_their_text(tmp_path):
-    rows = [{"text": "a\nb\r\u2028\x85 語 \ud83d", "ids": [1, 2]}, {"delta": 0.1 + 0.2, "none": None}]
+    rows = [{"text": "a\nb\r\u2028\0\x85 語 \ud83d", "ids": [1, 2]}, {"delta": 0.1 + 0.2, "none": None}]
     path = tmp_path / "new" / "folder" / "rows.jsonl"
     write_rows(path, rows)
     assert [row.fields for row in read_rows(path)] == rows
@@ -33,8 +34,8 @@ def test_a_byte_order_mark_windows_line_ends_and_blank_lines_are_read(path):
     ("line", "kind", "message"),
     [
         ('{"x": ', "text", "not valid JSON"),
-        ("[" * 100_000, "text", "not valid JSON"),
-        ("[1]", "text", "each line must hold one JSON object"),
+        ("[" * 100_000, "text", "a row may nest at most 100 levels"),
+        ("[1]", "text", "each row must be one JSON object"),
         ('{"y": 1, "z": 2}', "text", "the field 'x' is missing; the row has y, z"),
         ('{"x": null}', "text", "the field 'x' must be text, not null"),
         ('{"x": "1"}', "number", "the field 'x' must be a finite number"),
@@ -55,7 +56,7 @@ def test_a_bad_row_is_named_by_file_line_and_field(path, line, kind, message):
 def test_a_file_that_cannot_be_read_is_named(path):
     with pytest.raises(UserError, match=r"Cannot read .*rows\.jsonl: No such file"):
         list(read_rows(path))
-    path.write_text("{}", encoding="utf-16")
+    path.write_text('{"é": 1}', encoding="cp1252")
     with pytest.raises(UserError, match=r"rows\.jsonl is not UTF-8"):
         list(read_rows(path))
 

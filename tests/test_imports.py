@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "gzero_jax"
-BASICS = {"__version__", "errors", "files", "progress", "config", "flags"}
+BASICS = {"__version__", "errors", "files", "progress", "config", "flags", "digest", "hosts", "rows", "slices"}
 # What each part may import, besides itself and the basics.
 MAY_IMPORT = {
-    "__init__": set(),
+    "__init__": {"api"},
     **{name: set() for name in BASICS},
     "policy": set(),
     "pretrained": set(),
@@ -19,7 +19,9 @@ MAY_IMPORT = {
     "model": {"pretrained"},
     "engine": {"model", "policy", "pretrained"},
     "fallback": {"policy", "pretrained"},
-    "commands": {"method", "runs", "policy", "engine", "fallback", "text", "pretrained"},
+    "commands": {"method", "runs", "policy", "engine", "fallback", "text", "pretrained", "evals"},
+    "evals": {"policy", "text"},
+    "api": {"commands"},
     "main": {"commands"},
 }
 SOURCES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}

@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.workloads import Workload
-from gzero_jax.files import read_rows, write_rows
+from gzero_jax.files import write_rows
 from gzero_jax.progress import say
+from gzero_jax.rows import read_rows
 
 Settings = Mapping[str, Any]
 Figures = Mapping[str, float]

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 
 from benchmarks.speed.workloads import LONGEST, TEMPERATURE, Workload
 from gzero_jax.commands import run
-from gzero_jax.commands.workbench import limits_for
+from gzero_jax.commands.limits import limits_for
 from gzero_jax.config import Config
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.engine.start import choose_layout, start_policy
+from gzero_jax.hosts import Hosts
 from gzero_jax.method.dpo import train_solver
 from gzero_jax.model.matmul import contract
 from gzero_jax.policy import Key, Limits, Request, Role, StopRule, sample_all
@@ -54,13 +55,13 @@ def dpo(work: Workload, **flags: Any) -> Figures:
 def whole_round(work: Workload, **flags: Any) -> Figures:
     with tempfile.TemporaryDirectory() as storage, _compile_clock() as compiling:
         started = time.perf_counter()
-        run.execute(work.round_config().with_flags(storage_path=storage, compilation_cache="", **flags))
+        run.execute(work.round_config().with_flags(storage_path=storage, compilation_cache="", **flags), Hosts())
         return {"seconds": time.perf_counter() - started, "compile_seconds": sum(compiling)}
 
 
 def _policy(work: Workload, limits: Limits, flags: dict[str, Any], *trained: Role) -> JaxPolicy:
     config = Config().with_flags(compilation_cache="", **flags)
-    layout = choose_layout(config.engine, work.model.architecture, limits)
+    layout = choose_layout(config, work.model.architecture, limits)
     return start_policy(config, work.model, layout, StopRule(frozenset()), Progress(), trained=trained)
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from gzero_jax.config import Config
-from gzero_jax.files import read_rows
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.policy import Exchange, Tokens
 from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.rows import read_rows
 from gzero_jax.text.chat import Chat
 
 PROMPTS, TRIPLES, PAIRS = 256, 256, 32

@@ -52,7 +52,9 @@ def _given(config: Config, hosts: Hosts) -> tuple[str, Evaluation, Path | None]:
     judge = prepare_judge(config, hosts) if needs_judge else None
     folder = _folder(config, "responses") if judge or config.sink.output else None
     with lease(folder, hosts) if folder else contextlib.nullcontext():
-        evaluation = summarise({task.name: Grader(judge, config.model.seed, hosts).grade(task, responses, folder, unknown)})
+        evaluation = summarise(
+            {task.name: Grader(judge, config.model.seed, hosts).grade(task, responses, folder, unknown)}
+        )
         if folder:
             hosts.write(write_json, folder / "summary.json", evaluation.summary)
     return config.grading.responses, evaluation, folder
@@ -95,7 +97,9 @@ def _evaluator(bench: Workbench) -> Evaluator:
 
 
 def _folder(config: Config, name: str) -> Path:
-    folder = as_path(config.sink.output) if config.sink.output else as_path(config.storage.storage_path) / "evals" / name
+    folder = (
+        as_path(config.sink.output) if config.sink.output else as_path(config.storage.storage_path) / "evals" / name
+    )
     check_writable(folder / "summary.json")
     return folder
 
@@ -105,7 +109,9 @@ def _solver(bench: Workbench, unfinished: Path, adapter: Callable[[], PeftAdapte
     def solver() -> Iterator[Policy]:
         config = bench.config
         limits = answer_limits(config, bench.chat.context, config.eval.eval_max_tokens)
-        saving = SavingPolicy(bench.load(limits, adapter() if adapter else None), bench.hosts, bench.progress, config.resume)
+        saving = SavingPolicy(
+            bench.load(limits, adapter() if adapter else None), bench.hosts, bench.progress, config.resume
+        )
         bench.progress.stage = "eval"
         with saving.saving_to(unfinished, {}):
             yield saving

@@ -62,7 +62,9 @@ def _write_text_files(bench: Workbench, output: Path, card: str) -> None:
         chat.tokenizer.backend.save_pretrained(scratch)
         for path in children(Path(scratch)):
             write_bytes(output / path.name, path.read_bytes())
-    settings = {key: value for key, value in (read_object(generation) if exists(generation) else {}).items() if key[0] != "_"}
+    settings = {
+        key: value for key, value in (read_object(generation) if exists(generation) else {}).items() if key[0] != "_"
+    }
     write_json(output / "generation_config.json", settings | {"eos_token_id": sorted(chat.stop_rule.token_ids)})
     write_bytes(output / "README.md", card.encode(errors="replace"))
 

@@ -85,7 +85,10 @@ def _advise(config: Config, architecture: Architecture, wanted: Slice) -> Iterat
             yield f"--accelerator={roomy.name}"
     for tokens in (4096, 2048, 1024):
         limits = dict.fromkeys(("solver_max_tokens", "challenger_max_tokens", "eval_max_tokens"), tokens)
-        if tokens < config.answers.solver_max_tokens and _size(config.with_flags(**limits), architecture, wanted).has_room:
+        if (
+            tokens < config.answers.solver_max_tokens
+            and _size(config.with_flags(**limits), architecture, wanted).has_room
+        ):
             yield " ".join(f"--{name}={tokens}" for name in limits)
             return
 

@@ -44,7 +44,9 @@ def absent_devices(wanted: Slice) -> list[jax.Device]:
         return topologies.get_topology_desc(f"{wanted.chip.name}:{wanted.topology}", "tpu", **options).devices
     except RuntimeError as error:
         reason = str(error).partition("\n")[0][:200]
-        raise UserError(f"libtpu did not start, perhaps as another process has it ({reason}). Try --estimate.") from None
+        raise UserError(
+            f"libtpu did not start, perhaps as another process has it ({reason}). Try --estimate."
+        ) from None
 
 
 def lower(layout: Layout, name: str, stop_tokens: frozenset[int] = frozenset({0})) -> Lowered:
@@ -92,7 +94,9 @@ def peak_bytes(layout: Layout, stop_tokens: frozenset[int]) -> Iterator[tuple[st
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
         resident = layout.resident()
         slowest_first = sorted(resident, key=lambda name: name != "train")
-        peaks = {name: threads.submit(measure, lower(layout, name, stop_tokens), resident[name]) for name in slowest_first}
+        peaks = {
+            name: threads.submit(measure, lower(layout, name, stop_tokens), resident[name]) for name in slowest_first
+        }
         yield from ((name, peaks[name].result()) for name in resident)
 
 

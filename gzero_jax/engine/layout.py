@@ -156,7 +156,13 @@ class Layout:
         folded = footprint.weights if self.room_to_fold and footprint.dtype == "float32" else 0
         sampling = footprint.resident + self.pages * footprint.page + folded
         training = footprint.resident + footprint.adapter
-        return {"prefill": sampling, "decode": sampling, "score": footprint.resident, "train": training, "adam": training}
+        return {
+            "prefill": sampling,
+            "decode": sampling,
+            "score": footprint.resident,
+            "train": training,
+            "adam": training,
+        }
 
     def estimate(self) -> dict[str, int]:
         """Each program's peak bytes on a device, at its largest shape."""

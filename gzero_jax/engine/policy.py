@@ -29,7 +29,13 @@ _T = TypeVar("_T")
 
 class JaxPolicy:
     def __init__(
-        self, model: Pretrained, layout: Layout, stop_rule: StopRule, progress: Progress, profile: Path | None = None, hosts: Hosts | None = None
+        self,
+        model: Pretrained,
+        layout: Layout,
+        stop_rule: StopRule,
+        progress: Progress,
+        profile: Path | None = None,
+        hosts: Hosts | None = None,
     ) -> None:
         self.hosts = hosts or Hosts()
         self.layout, self._target = layout, layout.target
@@ -95,7 +101,9 @@ class JaxPolicy:
         logprobs = self._map("trained", exchanges, accumulate)
         update = Update(sum(map(float, losses)), float(training.norm(gradient)), logprobs)
         if not (math.isfinite(update.loss) and math.isfinite(update.gradient_norm)):
-            raise UserError("The loss or its gradient is not finite, so the update was not applied. Lower --challenger_lr or --dpo_lr.")
+            raise UserError(
+                "The loss or its gradient is not finite, so the update was not applied. Lower --challenger_lr or --dpo_lr."
+            )
         state = self.optimizer or training.fresh_adam(target, adapter)
         self.adapters[role], self.optimizer = training.adam_step(target, adapter, state, gradient, np.float32(rate))
         return update

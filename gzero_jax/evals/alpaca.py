@@ -79,7 +79,9 @@ class Bench:
 
     def _ask(self, questions: dict[str, str]) -> dict[str, dict[str, Any]]:
         path, hosts, name = self._path, self._hosts, self._judge.name
-        kept = hosts.read(lambda: {row.text("key"): dict(row.fields) for row in read_rows(path)} if exists(path) else {})
+        kept = hosts.read(
+            lambda: {row.text("key"): dict(row.fields) for row in read_rows(path)} if exists(path) else {}
+        )
         if not (keys := [key for key in questions if key not in kept]):
             return kept
         saved_at = time.monotonic()
@@ -143,6 +145,8 @@ def _verdict(problem: Problem, row: Row, preference: float | None) -> dict[str, 
         "prompt": problem.prompt,
         "preference": preference,
         "model_chars": row.number("model_chars") if row.has("model_chars") else len(row.text("response")),
-        "baseline_chars": row.number("baseline_chars") if row.has("baseline_chars") else len(problem.row.text("output")),
+        "baseline_chars": row.number("baseline_chars")
+        if row.has("baseline_chars")
+        else len(problem.row.text("output")),
         "instruction_difficulty": with_difficulty[0].number("instruction_difficulty") if with_difficulty else None,
     }

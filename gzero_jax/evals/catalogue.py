@@ -65,7 +65,9 @@ def _benchmark(name: str, config: EvalConfig) -> Task:
 def _own(name: str, config: EvalConfig) -> Task:
     file = as_path(name)
     if file.stem in _TAKEN_NAMES:
-        raise UserError(f"--eval_tasks: your own test cannot be named {file.stem}. For a benchmark's data, use --eval_data.")
+        raise UserError(
+            f"--eval_tasks: your own test cannot be named {file.stem}. For a benchmark's data, use --eval_data."
+        )
     return Task(file.stem, "answer", _problems(list(read_rows(file, sources.KEYS)), file), config.eval_max_tokens)
 
 

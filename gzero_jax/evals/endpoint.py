@@ -24,7 +24,9 @@ _TRIES, _TRIES_TO_CHECK = 8, 4
 _LONGEST_WAIT_SECONDS = 600
 _MOST_FAILURES_IN_A_ROW = 16
 _REPLY_TOKENS = 16
-_VERDICT = re.compile(r"\W*(?:(?i:the )?(?i:better |final )?(?i:reply|answer|verdict)(?: is)?[\W_]*)*([AB12])(?![\w'’])(?! [a-z])")
+_VERDICT = re.compile(
+    r"\W*(?:(?i:the )?(?i:better |final )?(?i:reply|answer|verdict)(?: is)?[\W_]*)*([AB12])(?![\w'’])(?! [a-z])"
+)
 
 
 class EndpointJudge:
@@ -118,7 +120,9 @@ class EndpointJudge:
 
 
 def _seconds(retry_after: str) -> float:
-    return float(retry_after) if re.fullmatch(r"\d+\.\d+", retry_after) else urllib3.Retry().parse_retry_after(retry_after)
+    return (
+        float(retry_after) if re.fullmatch(r"\d+\.\d+", retry_after) else urllib3.Retry().parse_retry_after(retry_after)
+    )
 
 
 def _read(reply: requests.Response) -> Verdict:

@@ -22,7 +22,9 @@ class LengthControl:
     problems: int
 
     @classmethod
-    def of(cls, wins: np.ndarray, shorter_by: np.ndarray, difficulty: np.ndarray, gamed: Sequence[Row]) -> "LengthControl":
+    def of(
+        cls, wins: np.ndarray, shorter_by: np.ndarray, difficulty: np.ndarray, gamed: Sequence[Row]
+    ) -> "LengthControl":
         deviation = shorter_by.std(ddof=1) if len(wins) > 1 else 0
         own = np.stack([np.tanh(shorter_by / (deviation or np.inf)), difficulty, np.ones(len(wins))], axis=1)
         others = [(np.tanh(row.number("std_delta_len")), row.number("instruction_difficulty"), 0) for row in gamed]

@@ -61,7 +61,9 @@ def describe_evaluation(summary: Mapping[str, Any]) -> str:
     if any("change" in entry for entry in summary.values()):
         lines.append(f"  {_SEEDS}")
         if "average" in summary:
-            lines.append("  The average is the primary figure: among many others, one may leave its interval by chance.")
+            lines.append(
+                "  The average is the primary figure: among many others, one may leave its interval by chance."
+            )
     return "\n".join(lines)
 
 
@@ -87,4 +89,6 @@ def _remarks(entry: Mapping[str, Any]) -> Iterator[str]:
     if "unreadable" in entry:
         yield f"{entry['unreadable']} verdicts unreadable, and not scored"
     if "lc_win_rate" in entry and not entry["gamed_rows"]:
-        yield "LC is fitted without the gamed rows" + ("" if entry["difficulty"] else " or the instructions' difficulty")
+        yield "LC is fitted without the gamed rows" + (
+            "" if entry["difficulty"] else " or the instructions' difficulty"
+        )

@@ -24,7 +24,9 @@ def implicit_reward(logprobs: LogProbs, reference: LogProbs) -> float:
     return float(np.mean(logprobs - reference, dtype=np.float64))
 
 
-def train_solver(policy: TrainablePolicy, pairs: Sequence[Exchange], config: DpoConfig, resume: Resume = lambda: 0) -> Iterator[dict[str, float]]:
+def train_solver(
+    policy: TrainablePolicy, pairs: Sequence[Exchange], config: DpoConfig, resume: Resume = lambda: 0
+) -> Iterator[dict[str, float]]:
     """Trains on (chosen, rejected) answers in their given order, and yields each step's metrics."""
     size, steps = config.dpo_batch_size, count_steps(len(pairs), config)
     batches = [pairs[start : start + size] for start in range(0, len(pairs), size)][:steps]

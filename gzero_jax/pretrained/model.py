@@ -124,4 +124,6 @@ def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
         ) from None
     except (OSError, hub_errors.HTTPError) as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UserError(f"--model_name: {name!r} is not a folder, and the hub did not deliver it ({reason[:160]}). Try again later, or name a local copy.") from None
+        raise UserError(
+            f"--model_name: {name!r} is not a folder, and the hub did not deliver it ({reason[:160]}). Try again later, or name a local copy."
+        ) from None

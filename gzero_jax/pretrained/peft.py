@@ -121,7 +121,9 @@ def _read_settings(path: Path) -> tuple[int, float, Callable[[str], tuple[int, f
 
     def settings_of(module: str) -> tuple[int, float]:
         try:
-            rank, alpha = (next(v for key, v in each if re.match(rf"(.*\.)?({key})$", module)) for each in (ranks, alphas))
+            rank, alpha = (
+                next(v for key, v in each if re.match(rf"(.*\.)?({key})$", module)) for each in (ranks, alphas)
+            )
         except re.error as error:
             raise UserError(f"{path}: a key of rank_pattern or alpha_pattern is no valid pattern ({error}).") from None
         return rank, scale(rank, alpha)

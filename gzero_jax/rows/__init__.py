@@ -1,6 +1,7 @@
 """The one reader of rows: JSON Lines, a JSON array, CSV or TSV, told apart by what the file holds."""
 
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from gzero_jax.rows import json_rows, sheets
 from gzero_jax.rows.row import LONGEST_ROW, Row
 
 __all__ = ["Row", "read_rows"]
+
+_ARRAY = re.compile(r"\[\s*([\[\]{\"\d]|$)")  # A sheet's title may begin with a bracket too.
 
 
 def read_rows(path: Path, keys: Collection[str] = (), name: object = None) -> Iterator[Row]:
@@ -24,7 +27,7 @@ def read_rows(path: Path, keys: Collection[str] = (), name: object = None) -> It
         start, lines = "".join(head).lstrip(), itertools.chain(head, lines)
         if not start:
             return
-        if start.startswith("["):
+        if _ARRAY.match(start):
             rows = json_rows.from_array(lines, name)
         elif start.startswith("{") or not keys:
             rows = json_rows.from_lines(lines, name)

@@ -130,5 +130,3 @@ class SavingPolicy:
     def _counted(self, kind: TokenKind, scores: list[tuple[LogProbs, ...]]) -> list[tuple[LogProbs, ...]]:
         self.tokens[kind] += sum(len(logprobs) for answers in scores for logprobs in answers)
         return scores
-
-

@@ -29,7 +29,13 @@ class Steps:
     def __init__(
         self, folder: RunFolder, stage: Stage, checkpoints: Checkpoints, policy: SavingPolicy, memo: Memo
     ) -> None:
-        self._folder, self._stage, self._checkpoints, self._policy, self._memo = folder, stage, checkpoints, policy, memo
+        self._folder, self._stage, self._checkpoints, self._policy, self._memo = (
+            folder,
+            stage,
+            checkpoints,
+            policy,
+            memo,
+        )
         self._hosts, self._final = folder.hosts, folder.checkpoint(stage)
         self.history: list[Metrics] = []
         self._tokens = dict(policy.tokens)

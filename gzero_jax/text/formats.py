@@ -145,7 +145,15 @@ def _match_template(tokenizer: Tokenizer) -> ChatFormat:
 
 def _template(start: str, turn: str, reply: str) -> str:
     turns = "{% for turn in messages %}{{ " + turn + " }}{% endfor %}"
-    return "{{ " + json.dumps(start) + " }}" + turns + "{% if add_generation_prompt %}{{ " + json.dumps(reply) + " }}{% endif %}"
+    return (
+        "{{ "
+        + json.dumps(start)
+        + " }}"
+        + turns
+        + "{% if add_generation_prompt %}{{ "
+        + json.dumps(reply)
+        + " }}{% endif %}"
+    )
 
 
 def _apply_template(tokenizer: Tokenizer, turns: Sequence[Turn], ask_for_reply: bool = True) -> str:

@@ -19,7 +19,11 @@ def with_plain_answers(row: Row) -> Row:
         if prompt is None:
             shared = os.path.commonprefix([chosen, rejected])
             end = max(shared.rfind(" "), shared.rfind("\n"), 0)
-            prompt, chosen, rejected = shared[:end] or row.text("prompt"), chosen[end:].lstrip(), rejected[end:].lstrip()
+            prompt, chosen, rejected = (
+                shared[:end] or row.text("prompt"),
+                chosen[end:].lstrip(),
+                rejected[end:].lstrip(),
+            )
     elif isinstance(chosen, str) or isinstance(rejected, str):
         raise row.error("'chosen' and 'rejected' must both be text, or both be lists of turns.")
     elif chosen[:-1] != rejected[:-1] or {turns[-1].role for turns in (chosen, rejected)} != {"assistant"}:

@@ -84,9 +84,17 @@ def stored_in(folder):
     return [f"--storage_path={folder.parent}", f"--tag={folder.name}"]
 
 
-def run(talker, folder, *flags):
+def run_flags(talker, folder, *flags):
     model = [f"--model_name={talker}", f"--challenger_prompt_file={talker / 'request.txt'}"]
-    return gzero(*model, *SIZES, *_RECIPE, *stored_in(folder), *flags)
+    return [*model, *SIZES, *_RECIPE, *stored_in(folder), *map(str, flags)]
+
+
+def run(talker, folder, *flags):
+    return gzero(*run_flags(talker, folder, *flags))
+
+
+def contents(folder, pattern="*"):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob(pattern) if path.is_file()}
 
 
 def read_rows(path):

@@ -30,6 +30,9 @@ def test_help_lists_the_commands_without_heavy_imports():
         ("score", "--adapter", "--solver_max_tokens"),
         ("filter", "--pct_low", "--model_name"),
         ("dpo", "--dpo_beta", "--pct_low"),
+        ("eval", "--judge_url", "--dpo_beta"),
+        ("export", "--merge", "--judge_url"),
+        ("plan", "--accelerator", "--judge_url"),
     ],
 )
 def test_a_commands_help_lists_only_its_flags_without_heavy_imports(name, own, foreign):
@@ -73,7 +76,14 @@ def attempt(random_model, tmp_path, monkeypatch):
 
     def call(*arguments, rows=(ROW,)):
         cli.write_rows(tmp_path / "in.jsonl", rows)
-        sound = f"--model_name={random_model}", *cli.SIZES, "--input=in.jsonl", "--output=out.jsonl", "--storage_path=r"
+        sound = (
+            f"--model_name={random_model}",
+            *cli.SIZES,
+            "--input=in.jsonl",
+            "--output=out.jsonl",
+            "--storage_path=r",
+            "--eval_tasks=",
+        )
         before = set(tmp_path.iterdir())
         outcome = cli.gzero(*sound, *arguments)
         assert set(tmp_path.iterdir()) == before
@@ -100,7 +110,15 @@ def attempt(random_model, tmp_path, monkeypatch):
         ("--challenger_prompt_file=absent.txt", "absent.txt"),
         ("--mesh=big", "must look like"),
         ("--mesh=data=3", "JAX sees 8"),
-        ("sample --mesh=tensor=8", "4 key-value heads"),
+        ("sample --cache_tokens=10000000000000", "more memory"),
+        ("--eval_tasks=aime24 --eval_data=absent.jsonl", "absent.jsonl"),
+        ("--eval_tasks=in.jsonl", "'answer' is missing"),
+        ("plan", "--accelerator is missing"),
+        ("plan --accelerator=v5litepod-12", "1, 4, 8, 16"),
+        ("plan --accelerator=h100", "such as v4-32"),
+        ("plan --accelerator=v4-32 --mesh=1,1,8", "needs 8 devices"),
+        ("export", "no run in"),
+        ("eval --round=1", "no run in"),
         ("sample --cache_tokens=10", "Raise it"),
         ("--backend=numpy", "cannot train"),
         ("dpo --backend=numpy", "cannot train"),
@@ -124,6 +142,7 @@ def test_a_wrong_argument_is_named_before_weights_load(attempt, arguments, cause
         ("sample", ["p"], "JSON object"),
         ("sample", ROW | {"prompt": 5}, "must be text"),
         ("sample", ROW | {"prompt": "tea " * 60}, "--max_prompt_tokens=48"),
+        ("sample", ROW | {"prompt": "tea " * 10**6}, "4,000,000 characters"),
         ("score", ROW | {"hint": "tea " * 60}, "--max_prompt_tokens=48"),
         ("score", ROW | {"a_hard": ""}, "'a_hard' is empty"),
         ("score", ROW | {"a_hard": "tea " * 3000}, "context is 2048"),
@@ -132,6 +151,7 @@ def test_a_wrong_argument_is_named_before_weights_load(attempt, arguments, cause
         ("dpo", ROW | {"chosen_ids": [-1]}, "token ids"),
         ("dpo", ROW | {"prompt": "tea " * 60}, "--max_prompt_tokens=48"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_wrong_row_is_named_by_file_and_line_before_weights_load(attempt, name, row, cause):
     assert attempt(name, rows=[ROW, row]).is_refusal("in.jsonl, line 2", cause)
@@ -154,4 +174,4 @@ def test_a_model_that_cannot_serve_is_refused_before_weights_load(attempt, rando
 
 def test_flags_without_effect_get_a_note(attempt):
     notes = attempt("--base_url=anything", "--mesh=big").err
-    assert "--base_url belongs to the hosted reference" in notes and "--eval_tasks has no effect" in notes
+    assert "--base_url belongs to the hosted reference" in notes

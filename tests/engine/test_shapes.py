@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from gzero_jax.config import EngineConfig
+from gzero_jax.config import Config
 from gzero_jax.engine.layout import Layout
 from gzero_jax.engine.packing import pack
 from gzero_jax.policy import Exchange, Limits, Role, Rollout, sample_all
@@ -40,7 +40,7 @@ def test_new_lengths_and_later_steps_compile_nothing(mesh, random_model, random_
 @pytest.mark.parametrize("longest", [5, 512, 513, 1025, 18432])
 def test_there_are_at_most_three_training_shapes(longest, random_model):
     architecture = Pretrained.open(str(random_model)).architecture
-    lengths = Layout.choose(EngineConfig(), architecture, Limits(longest, longest), jax.devices()).row_lengths
+    lengths = Layout.choose(Config(), architecture, Limits(longest, longest), jax.devices()).row_lengths
     assert len(lengths) <= 3
     assert lengths[-1] >= longest
 

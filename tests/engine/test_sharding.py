@@ -6,13 +6,14 @@ import jax
 import numpy as np
 import pytest
 
+from gzero_jax.config import Config
 from gzero_jax.engine.checkpoints import Checkpoints
-from gzero_jax.engine.sharding import build_mesh
+from gzero_jax.engine.layout import Layout
 from gzero_jax.errors import UserError
 from gzero_jax.method.delta import Shift
-from gzero_jax.policy import Exchange, Role
+from gzero_jax.policy import Exchange, Limits, Role, sample_all
 from gzero_jax.pretrained.model import Pretrained
-from tests import engines
+from tests import engines, tiny
 
 
 def measure(policy, rollouts, preferences):
@@ -64,22 +65,47 @@ def test_a_checkpoint_restores_on_another_device_count(saved_on, restored_on, ra
     assert [leaf.sharding for leaf in jax.tree.leaves(restorer.adapters)] == shardings
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "mesh"), [(28, 4, "1,1,8"), (9, 3, "1,2,2")])
+def test_heads_that_the_mesh_does_not_divide_give_the_same_results(heads, kv_heads, mesh, tmp_path):
+    model = tiny.save_model(
+        tmp_path, "qwen2", hidden_size=8 * heads, num_attention_heads=heads, num_key_value_heads=kv_heads
+    )
+    tiny.with_random_lora(tiny.load_torch(model)).save_pretrained(
+        adapter := tmp_path / "lora", save_embedding_layers=False
+    )
+    one, many = (engines.load(model, adapter=adapter, mesh=each) for each in ("1,1,1", mesh))
+    examples = engines.rollouts(one), engines.preferences(one, engines.mixed_pairs())
+    (expected, expected_gradients), (figures, gradients) = measure(one, *examples), measure(many, *examples)
+    assert figures == pytest.approx(expected, rel=1e-4, abs=1e-4)
+    assert max(map(engines.relative_error, gradients, expected_gradients)) < 1e-3
+
+    (sample,) = sample_all(many, [engines.request(prompt := engines.tokens(70), 20)])
+    np.testing.assert_allclose(
+        sample.logprobs, one.score(Role.SOLVER, [Exchange(prompt, (sample.token_ids,))])[0][0], atol=1e-3
+    )
+
+
+def choose(spec, model):
+    return Layout.choose(
+        Config().with_flags(mesh=spec), Pretrained.open(str(model)).architecture, Limits(99, 99), jax.devices()
+    )
+
+
 @pytest.mark.parametrize(
     ("spec", "shape"), [("", (1, 2, 4)), ("tensor=2,data=4", (4, 1, 2)), ("2x2x2", (2, 2, 2)), ("1,8,1", (1, 8, 1))]
 )
 def test_a_mesh_is_read_or_chosen(spec, shape, random_model):
-    assert build_mesh(spec, Pretrained.open(str(random_model)).architecture, jax.devices()).devices.shape == shape
+    assert choose(spec, random_model).target.mesh.devices.shape == shape
 
 
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [
         ("data=3", "needs 3 devices"),
-        ("tensor=8", "4 key-value heads"),
         ("model=8", "look like"),
         ("data=0", "look like"),
     ],
 )
 def test_a_bad_mesh_is_refused(spec, cause, random_model):
     with pytest.raises(UserError, match=cause):
-        build_mesh(spec, Pretrained.open(str(random_model)).architecture, jax.devices())
+        choose(spec, random_model)

@@ -1,62 +1,36 @@
-"""Qwen3-8B's programs, compiled for real TPU slices. Nothing runs: the tests read the compiled programs."""
+"""Programs compiled for real TPU slices. Nothing runs. One process at a time can load libtpu, so all are here."""
 
 import functools
+import json
 import math
 import re
-from collections import deque
+from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
-from jax.experimental import topologies
 
-from gzero_jax.config import EngineConfig
-from gzero_jax.engine import attention, decoding, objectives, training
+from gzero_jax.commands.limits import run_limits
+from gzero_jax.config import Config
+from gzero_jax.engine import ahead_of_time, decoding
+from gzero_jax.engine.hardware import Hardware
 from gzero_jax.engine.layout import Layout
-from gzero_jax.engine.packing import pack
-from gzero_jax.model.lora import Lora, factor_axes, fresh_factors
-from gzero_jax.model.weights import abstract_decoder
-from gzero_jax.policy import Exchange, Limits
 from gzero_jax.pretrained.architecture import MATRIX_AXES, Architecture
-from tests import engines
+from gzero_jax.slices import Slice
+from tests import shapes
+from tests.commands import cli
 
 pytest.importorskip("libtpu", reason="libtpu, which compiles for TPUs, is not installed")
 
-QWEN3_8B = Architecture.from_config(
-    {
-        "model_type": "qwen3",
-        "num_hidden_layers": 36,
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 151936,
-        "max_position_embeddings": 32768,
-    }
-)
-SLICES = {
-    "v5litepod-8": {"topology_name": "v5e:2x4", "chips_per_host_bounds": (2, 4, 1)},
-    "v4-8": {"topology_name": "v4:2x2x1", "chip_config_name": "megacore"},
-    "v5p-8": {"topology_name": "v5p:2x2x1"},
-}
+QWEN3_8B = Architecture.from_config(shapes.MODELS["qwen3_8b_base"])
 SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
+CONFIGS = sorted((Path(__file__).parents[2] / "configs" / "tpu").iterdir())
 
 
-def abstract(name, mesh):
-    """At the default limits: 2,048 prompt tokens, and two answers of 8,192."""
-    devices = topologies.get_topology_desc(platform="tpu", **SLICES[name]).devices
-    layout = Layout.choose(EngineConfig(mesh=mesh), QWEN3_8B, Limits(10240, 18432), devices)
+def layout_on(name, mesh="", **flags):
+    config, devices = Config().with_flags(mesh=mesh, **flags), ahead_of_time.absent_devices(Slice.named(name))
+    layout = Layout.choose(config, QWEN3_8B, run_limits(config, QWEN3_8B.context), devices)
     assert layout.target.kernels
-    place = layout.target.rules("weights").place
-
-    def like(array, axes):
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=place(axes, array.shape))
-
-    fresh = fresh_factors(QWEN3_8B, 32, np.random.default_rng(0))
-    adapter = {name: Lora(*map(like, factors, factor_axes(name)), 1.0) for name, factors in fresh.items()}
-    cache = decoding.empty_cache.eval_shape(layout.target, QWEN3_8B, layout.pages)
-    cache = jax.tree.map(lambda store: like(store, attention.CACHE_AXES), cache)
-    return layout, abstract_decoder(QWEN3_8B, "bfloat16", place), adapter, cache
+    return layout
 
 
 def results_of(operations, compiled):
@@ -69,14 +43,18 @@ def results_of(operations, compiled):
     ("name", "mesh"), [("v5litepod-8", "1,2,4"), SLOW("v5litepod-8", ""), SLOW("v4-8", ""), SLOW("v5p-8", "")]
 )
 def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
-    layout, decoder, adapter, cache = abstract(name, mesh)
-    requests = deque(engines.request(engines.tokens(20, item), 5, item) for item in range(128))
-    scheduler = layout.scheduler(requests, ())
-    admission, *_ = iter(scheduler.admit, None)
-    _, slots = scheduler.seat()
-    target, shard = layout.target, math.prod(cache.keys.sharding.shard_shape(cache.keys.shape))
-    decode = decoding.decode.lower(target, frozenset({1}), decoder, (adapter,), cache, slots, np.int32(1)).compile()
-    prefill = decoding.prefill.lower(target, decoder, (adapter,), cache, admission.prefill).compile()
+    layout = layout_on(
+        name,
+        mesh,
+        solver_max_tokens=64,
+        challenger_max_tokens=64,
+        max_prompt_tokens=448,
+        eval_tasks=(),
+        cache_tokens=400_000,
+    )
+    target, cache = layout.replica, ahead_of_time.abstract_cache(layout)
+    shard = math.prod(cache.keys.sharding.shard_shape(cache.keys.shape))
+    decode, prefill = (ahead_of_time.lower(layout, program).compile() for program in ("decode", "prefill"))
     pages = np.zeros(target.lanes, np.int32)
     copy = decoding.copy_page.lower(target, cache, pages, pages, QWEN3_8B.layers).compile()
 
@@ -90,19 +68,44 @@ def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SLICES)
-def test_training_on_the_longest_pair_fits_and_computes_no_gradient_for_a_frozen_weight(name):
-    layout, decoder, adapter, _ = abstract(name, "")
-    (batch,) = pack([Exchange((1,) * 2048, ((1,) * 8192,) * 2)], layout.target.lanes, layout.row_lengths)
-    arguments = layout.target, False, decoder, adapter, adapter, batch.rows, objectives.no_objective(batch)
-    compiled = training.add_gradient.lower(*arguments).compile()  # The compiler refuses what does not fit.
-    memory = compiled.memory_analysis()
-    print(f"{name}: {(memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30:.1f} GiB per chip")
-
+@pytest.mark.parametrize("name", ["v5litepod-8", "v4-8", "v5p-8"])
+def test_training_computes_no_gradient_for_a_frozen_weight(name):
+    layout = layout_on(name)
+    compiled = ahead_of_time.lower(layout, "train").compile()
     rules = layout.target.rules("weights")
-    shapes = [(axes, QWEN3_8B.matrix_shape(matrix)) for matrix, axes in MATRIX_AXES.items()]
-    frozen = {tuple(sorted(rules.place(axes, shape).shard_shape(shape))) for axes, shape in shapes}
+    matrices = [(axes, QWEN3_8B.matrix_shape(matrix)) for matrix, axes in MATRIX_AXES.items()]
+    frozen = {tuple(sorted(rules.place(axes, shape).shard_shape(shape))) for axes, shape in matrices}
     products = {tuple(sorted(n for n in shape if n > 1)) for shape in results_of("convolution|dot", compiled)}
     assert (32, 4096) in products
     # The head's input gradient is [512 tokens, width], like one shard of a query matrix on eight chips.
     assert not products & frozen - {(512, 4096)}
+
+
+@pytest.mark.parametrize("name", ["v4-32", "v5litepod-1", "v5litepod-8", "v5litepod-16", "v5p-32", "v6e-16"])
+def test_a_slice_has_the_chips_and_hosts_of_the_table_and_replicas_are_whole_hosts(name):
+    wanted, layout = Slice.named(name), layout_on(name)
+    assert layout.target.hardware == Hardware.of_chip(wanted.chip) and layout.target.mesh.size == wanted.chips
+    by_replica = layout.target.mesh.devices.reshape(layout.replicas, -1)
+    assert sum(len({device.process_index for device in replica}) for replica in by_replica) == wanted.hosts
+
+
+def test_plan_compiles_a_small_model_for_four_hosts(tmp_path):
+    small = {"num_hidden_layers": 2, "hidden_size": 512, "intermediate_size": 1024, "vocab_size": 2048}
+    model = shapes.save_config(tmp_path, "qwen2_5_7b", **small, head_dim=128, max_position_embeddings=512)
+    plan = cli.gzero("plan", f"--model_name={model}", "--accelerator=v5litepod-16", "--mesh=2,1,8", "--json").data
+    assert (plan["fits"], plan["basis"], plan["hosts"], plan["replicas"]) == (True, "compiled", 4, 2)
+    assert all(plan["resident_gib"][name] <= peak < 1 for name, peak in plan["peak_gib"].items())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_a_shipped_config_fits_its_slice_and_the_estimate_is_near(config, tmp_path):
+    flags = (
+        "plan",
+        f"--flagfile={config}",
+        f"--model_name={shapes.save_config(tmp_path, config.stem.rpartition('_')[0])}",
+    )
+    compiled, estimated = (json.loads(cli.gzero(*flags, "--json", *more).out) for more in ((), ["--estimate"]))
+    print(f"\n{config.stem}: {json.dumps(compiled)}\nestimated: {estimated['peak_gib']}")
+    assert compiled["fits"] and compiled["basis"] == "compiled"
+    assert max(estimated["peak_gib"].values()) == pytest.approx(max(compiled["peak_gib"].values()), rel=0.2)

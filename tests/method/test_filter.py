@@ -4,9 +4,9 @@ import zlib
 import pytest
 
 from gzero_jax.config import FilterConfig
-from gzero_jax.files import Row, read_rows
-from gzero_jax.method.filter import broken_rule, delta_window, select_pairs
+from gzero_jax.method.filter import broken_rule, inside_window, select_pairs
 from gzero_jax.method.records import PoolRow, as_json
+from gzero_jax.rows import Row, read_rows
 
 QUESTION = "Explain why the tide comes in twice a day."
 
@@ -24,7 +24,7 @@ def test_kept_rows_and_dropped_counts_equal_those_of_the_reference(reference_dat
     expected = json.loads((reference_data / "method" / "filter_expected.jsonl").read_text().splitlines()[setting])
     rows = list(read_rows(reference_data / "method" / "raw_pool.jsonl"))
     selection = select_pairs(list(map(PoolRow.from_row, rows)), FilterConfig(**expected["flags"]))
-    assert selection.dropped == expected["dropped"]
+    assert selection.counts["dropped"] == expected["dropped"]
     assert list(map(as_json, selection.pairs)) == [
         {"prompt": row["question"], "chosen": row["a_assisted"], "rejected": row["a_hard"], "delta": row["delta"]}
         for row in (rows[index].fields for index in expected["kept_rows"])
@@ -91,11 +91,12 @@ def test_a_short_question_or_a_zero_overlap_makes_no_echo(question, overlap):
     ],
 )
 def test_the_window_interpolates_and_includes_both_ends(deltas, low, high, window, inside):
-    assert delta_window(pool_of(deltas), FilterConfig(pct_low=low, pct_high=high)) == (window, inside)
+    pool, config = pool_of(deltas), FilterConfig(pct_low=low, pct_high=high)
+    assert (select_pairs(pool, config).counts["window"], inside_window(pool, config)) == (window, inside)
 
 
 def test_empty_and_unanswered_rows_count_towards_the_window():
-    counts = select_pairs(pool_of([0], "") + pool_of([1], None) + pool_of([2, 3, 4]), FilterConfig()).counts()
+    counts = select_pairs(pool_of([0], "") + pool_of([1], None) + pool_of([2, 3, 4]), FilterConfig()).counts
     assert {rule: count for rule, count in counts.pop("dropped").items() if count} == {"too_short": 1}
     assert counts == {"rows": 5, "window": (0, 2), "in_window": 3, "unanswered": 1, "pairs": 1}
 

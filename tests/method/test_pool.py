@@ -54,9 +54,9 @@ def test_the_lean_pool_gives_the_first_pairs_of_the_full_pool_from_fewer_samples
     lean = add_hinted_answers(table, pool)
     selection, expected = (select_pairs(rows, table.config.filter) for rows in (lean, full))
     assert len(expected.pairs) > 8
-    assert sum(selection.dropped.values()) > 1, "too few pairs break a rule for the reserve to be needed"
+    assert sum(selection.counts["dropped"].values()) > 1, "too few pairs break a rule for the reserve to be needed"
     assert selection.pairs == expected.pairs[:8]
-    assert table.policy.asked < expected.counts()["in_window"]
+    assert table.policy.asked < expected.counts["in_window"]
     assert lean == add_hinted_answers(make_table(**FLAGS), pool)
 
 
@@ -66,6 +66,16 @@ def test_the_whole_window_is_answered_when_dpo_can_take_more_than_it_holds(make_
     lean = add_hinted_answers(table, pool)
     assert select_pairs(lean, table.config.filter) == select_pairs(full, table.config.filter)
     assert any(row.a_assisted is None for row in lean)
+
+
+def test_another_window_samples_only_the_answers_that_the_pool_lacks(make_table, pool):
+    first = add_hinted_answers(make_table(**FLAGS), pool)
+    moved, anew = (make_table(lambda policy: Reordering(policy, ORDERS["any"]), **FLAGS, pct_high=70) for _ in range(2))
+    pairs = [
+        select_pairs(add_hinted_answers(t, rows), t.config.filter).pairs for t, rows in ((moved, first), (anew, pool))
+    ]
+    assert pairs[0][:8] == pairs[1]
+    assert 0 < moved.policy.asked < anew.policy.asked
 
 
 def test_an_empty_pool_stays_empty(make_table):

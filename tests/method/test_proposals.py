@@ -92,7 +92,7 @@ def test_a_json_file_is_a_list_of_turns(tmp_path):
         ("ask.json", '{"role": "user", "content": "U"}', "JSON list"),
         ("ask.json", '[{"role": "robot", "content": "U"}]', "a role and a content"),
         ("ask.json", '[{"role": "user", "content": 3}]', "a role and a content"),
-        ("ask.json", "[]", "last turn"),
+        ("ask.json", "[]", "JSON list"),
         ("ask.json", '[{"role": "assistant", "content": "A"}]', "last turn"),
     ],
 )

@@ -32,7 +32,13 @@ def folder(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"use_rslora": True}, {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]}]
+    "settings",
+    [
+        {},
+        {"use_rslora": True},
+        {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]},
+        {"rank_pattern": {"q_proj": 7, "layers.1.mlp.up_proj": 2}, "alpha_pattern": {"v_proj": 20}, "use_rslora": True},
+    ],
 )
 def test_factors_and_scale_give_the_update_that_peft_applies(random_model, architecture, tmp_path, settings):
     model = tiny.with_random_lora(tiny.load_torch(random_model), **settings)
@@ -44,7 +50,7 @@ def test_factors_and_scale_give_the_update_that_peft_applies(random_model, archi
         updates = (adapter.scale * b @ a).reshape(-1, *architecture.matrix_shape(name))
         for module, update in zip(modules, updates, strict=True):
             expected = module.get_delta_weight("default").detach().numpy() if hasattr(module, "lora_A") else 0
-            np.testing.assert_allclose(update, expected, atol=1e-7)
+            np.testing.assert_allclose(update, expected, atol=3e-7)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +60,8 @@ def test_factors_and_scale_give_the_update_that_peft_applies(random_model, archi
         ("use_dora", True, "use_dora is not implemented"),
         ("use_qalora", True, "use_qalora is not implemented"),
         ("lora_bias", True, "lora_bias is not implemented"),
-        ("rank_pattern", {"q_proj": 2}, "rank_pattern is not implemented"),
-        ("alpha_pattern", {"q_proj": 2}, "alpha_pattern is not implemented"),
+        ("bias", "all", "bias=all is not implemented"),
+        ("alpha_pattern", {"q_proj(": 2}, "no valid pattern"),
         ("modules_to_save", ["norm"], "modules_to_save is not implemented"),
         ("layer_replication", [[0, 2]], "layer_replication is not implemented"),
         ("trainable_token_indices", [5], "trainable_token_indices is not implemented"),

@@ -7,6 +7,7 @@ import pytest
 from gzero_jax.runs.folder import RunFolder
 from tests import tiny
 from tests.commands import cli
+from tests.commands.cli import contents
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 
@@ -25,10 +26,6 @@ def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "copy")
 
 
-def contents(folder, pattern="*"):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob(pattern) if path.is_file()}
-
-
 def assert_same_run(folder, unbroken):
     assert contents(folder, "*.jsonl") == contents(unbroken, "*.jsonl")
     np.testing.assert_equal(cli.adapters(folder, 2), cli.adapters(unbroken, 2))
@@ -39,9 +36,9 @@ def test_a_run_stopped_after_every_stage_equals_the_unbroken_one_and_redoes_noth
 ):
     finish, finished = RunFolder.finish, []
 
-    def finish_then_stop(self, number, stage, record):
-        finish(self, number, stage, record)
-        finished.append((number, stage))
+    def finish_then_stop(self, stage, record):
+        finish(self, stage, record)
+        finished.append(stage)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(RunFolder, "finish", finish_then_stop)
@@ -94,7 +91,7 @@ def test_a_flag_may_change_until_a_stage_that_reads_it_has_finished(talker, copy
     ["--seed=1", "--lora_rank=8", "--run_phase1=false", "--num_questions=9", "--pct_high=60", "--dpo_beta=1"],
 )
 def test_a_changed_flag_is_refused_and_nothing_is_lost(talker, unbroken, copy, flag):
-    assert cli.run(talker, copy, flag).is_refusal(flag.partition("=")[0], "--tag")
+    assert cli.run(talker, copy, flag).is_refusal(flag.partition("=")[0], "--redo", "--tag")
     assert contents(copy) == contents(unbroken)
 
 
@@ -122,7 +119,26 @@ def test_a_newer_or_foreign_folder_is_refused_and_nothing_is_lost(talker, copy, 
     assert contents(copy) == before
 
 
-def test_a_lost_checkpoint_is_named(talker, copy):
-    shutil.rmtree(copy / "round_2/checkpoints")
-    outcome = cli.run(talker, copy, "--num_rounds=3", "--json")
-    assert outcome.is_refusal("round_2/checkpoints/solver", "missing or damaged")
+def test_a_changed_window_with_redo_keeps_the_pool_and_gives_what_a_new_run_gives(talker, unbroken, copy, tmp_path):
+    outcome = cli.run(talker, copy, "--pct_high=80", "--redo", "--json")
+    assert "Redoing round 1 pairs, round 1 solver, round 2 challenger" in outcome.err and "--pct_high=50" in outcome.err
+    assert contents(copy, "stages/pool.json") == {
+        k: v for k, v in contents(unbroken, "stages/pool.json").items() if "round_1" in k.parts
+    }
+    assert not contents(copy / "round_2") and "--redo=false" in (copy / "config.flags").read_text()
+
+    (anew,) = cli.run(talker, tmp_path / "anew", "--pct_high=80", "--json").data["rounds"]
+    assert outcome.data["rounds"][0]["pairs"]["tokens"].get("sampled", 0) < anew["pairs"]["tokens"]["sampled"]
+    np.testing.assert_equal(cli.adapters(copy, 1), cli.adapters(tmp_path / "anew", 1))
+
+
+def test_a_filter_that_left_no_pair_is_loosened_without_redo(talker, tmp_path):
+    assert "NOT TRAINED" in cli.run(talker, tmp_path, "--chosen_min_chars=9000").out
+    outcome = cli.run(talker, tmp_path, "--json")
+    assert outcome.data["rounds"][0]["solver"]["steps"] == 2 and "round 1 pool: already finished" in outcome.err
+
+
+def test_another_batch_layout_redoes_nothing(talker, unbroken, copy):
+    flags = "--num_rounds=2", "--decode_slots=3", "--micro_batch_tokens=256", "--save_seconds=1", "--deterministic"
+    assert cli.run(talker, copy, *flags).err.count("already finished") == 8
+    assert contents(copy / "round_2") == contents(unbroken / "round_2")

@@ -1,0 +1,88 @@
+"""A run whose folder, model and compiled programs all lie in a Cloud Storage emulator."""
+
+import json
+import subprocess
+import sys
+import time
+import urllib.parse
+
+import pytest
+import requests
+
+from tests.commands import cli
+from tests.pods.cluster import free_port, on_hosts, statuses
+
+
+class Bucket:
+    def __init__(self, port):
+        self.address = f"http://127.0.0.1:{port}"
+        # Every client is told to use the emulator, and to ask no metadata server for credentials.
+        self.env = {
+            "STORAGE_EMULATOR_HOST": self.address,
+            "TENSORSTORE_GCS_HTTP_URL": self.address,
+            "TENSORSTORE_GCS_BACKEND": "gcs",
+            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+            "FSSPEC_GCS": '{"token": "anon"}',
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+            "NO_GCE_CHECK": "true",
+            "GCE_METADATA_HOST": f"127.0.0.1:{port}",
+            "GCE_METADATA_ROOT": f"127.0.0.1:{port}",
+        }
+
+    def put(self, name, content):
+        query = {"uploadType": "media", "name": name}
+        requests.post(f"{self.address}/upload/storage/v1/b/bucket/o", content, params=query).raise_for_status()
+
+    def get(self, name):
+        return requests.get(
+            f"{self.address}/download/storage/v1/b/bucket/o/{urllib.parse.quote(name, '')}?alt=media"
+        ).content
+
+    def names(self, prefix):
+        listing = requests.get(f"{self.address}/storage/v1/b/bucket/o", params={"prefix": prefix}).json()
+        return {item["name"] for item in listing.get("items", ())}
+
+
+@pytest.fixture(scope="module")
+def bucket(talker):
+    bucket = Bucket(port := free_port())
+    command = [sys.executable, "-m", "tests.pods.emulator", str(port)]
+    with subprocess.Popen(command) as server:
+        try:
+            for _ in range(300):
+                try:
+                    bucket.names("")
+                    break
+                except requests.ConnectionError:
+                    time.sleep(0.1)
+            for path in talker.iterdir():
+                bucket.put(f"model/{path.name}", path.read_bytes())
+            yield bucket
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_run_is_killed_and_resumes_with_nothing_on_a_disk(count, bucket, talker, tmp_path):
+    remote = "--model_name=gs://bucket/model", "--storage_path=gs://bucket/runs", f"--tag=on_{count}"
+    flags = cli.run_flags(
+        talker, tmp_path, *remote, f"--compilation_cache=gs://bucket/compiled_{count}", "--save_seconds=0"
+    )
+    outcomes, _ = on_hosts(count, *flags, env=bucket.env, faults={0: "engine.policy:JaxPolicy.dpo_update:2:SIGKILL"})
+    assert statuses(outcomes)[0] == -9
+    assert f"runs/on_{count}/lease.json" in bucket.names("runs/")
+    compiled = bucket.names(f"compiled_{count}/jit_decode")
+    assert compiled
+
+    outcomes, _ = on_hosts(count, *flags, "--json", env=bucket.env)
+    assert statuses(outcomes) == [0] * count and "round 1 solver: going on after step 1" in outcomes[0].err
+    assert not [name for name in bucket.names(f"runs/on_{count}/") if "unfinished" in name or "lease" in name]
+
+    (expected,) = cli.run(talker, tmp_path, "--json").data["rounds"]
+    (summary,) = json.loads(bucket.get(f"runs/on_{count}/rounds_summary.json"))
+    assert summary["solver"]["last"] == pytest.approx(expected["solver"]["last"], rel=1e-3, abs=1e-4)
+
+
+def test_a_bucket_that_cannot_be_written_is_named_before_weights_load(bucket, talker, tmp_path):
+    (outcome,), _ = on_hosts(1, *cli.run_flags(talker, tmp_path, "--storage_path=gs://absent/runs"), env=bucket.env)
+    assert outcome.is_refusal("Cannot write to gs://absent/runs") and "Loading" not in outcome.err

@@ -1,0 +1,103 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.commands import cli
+from tests.pods.cluster import on_hosts, statuses
+
+FLAGS = "--num_rounds=2", "--decode_slots=4", "--save_seconds=1000"
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def alone(talker, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    assert cli.run(talker, folder, "--num_rounds=2").status == 0
+    return folder
+
+
+def assert_matches(folder, alone):
+    """No draw of this small run lies near a tie, so even the sampled tokens are the same."""
+    for number in (1, 2):
+        for name in ("raw_pool.jsonl", "dpo_data.jsonl", "challenger/metrics.jsonl", "solver/metrics.jsonl"):
+            rows, expected = (cli.read_rows(run / f"round_{number}" / name) for run in (folder, alone))
+            assert rows == [pytest.approx(row, rel=1e-3, abs=1e-3) for row in expected]
+    start, end, expected = cli.adapters(alone, 1, "challenger"), cli.adapters(folder, 2), cli.adapters(alone, 2)
+    for role, adapter in expected.items():
+        assert np.linalg.norm(end[role] - adapter) < 0.02 * np.linalg.norm(adapter - start[role])
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=SLOW)])
+def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does(count, talker, alone, tmp_path):
+    flags, last = cli.run_flags(talker, tmp_path, *FLAGS), count - 1
+    outcomes, _ = on_hosts(count, *flags, faults={last: "engine.policy:JaxPolicy.dpo_update:2:SIGTERM"})
+    assert statuses(outcomes) == [75] * count
+    assert f"in {count} sampling replicas" in outcomes[0].err
+    assert len(cli.read_rows(tmp_path / "round_1/solver/metrics.jsonl")) == 1
+    shards = tmp_path / "round_1/unfinished/solver/step_000001/adapters"
+    assert len(list(shards.glob("ocdbt.process_*"))) > 1
+
+    outcomes, seconds = on_hosts(count, *flags, faults={last: "engine.replica:Replica.advance:9:SIGKILL"})
+    assert 0 not in statuses(outcomes) and seconds < 60
+    assert "round 1 solver: going on after step 1" in outcomes[0].err
+
+    outcomes, _ = on_hosts(count, *flags)
+    assert statuses(outcomes) == [0] * count and "round 1 solver: already finished" in outcomes[0].err
+    assert_matches(tmp_path, alone)
+
+    (tmp_path / "round_2/stages/solver.json").unlink()
+    assert cli.run(talker, tmp_path, "--num_rounds=2").status == 0
+    assert_matches(tmp_path, alone)
+
+
+@SLOW
+@pytest.mark.parametrize(("count", "mesh"), [(4, ""), (4, "2,2,2"), (2, "1,2,2")])
+def test_a_checkpoint_of_one_process_resumes_on_many_whose_replicas_may_span_hosts(
+    count, mesh, talker, alone, tmp_path
+):
+    folder = shutil.copytree(alone, tmp_path / "run")
+    shutil.rmtree(folder / "round_2")
+    outcomes, _ = on_hosts(count, *cli.run_flags(talker, folder, *FLAGS, f"--mesh={mesh}"))
+    assert statuses(outcomes) == [0] * count
+    assert_matches(folder, alone)
+
+
+@SLOW
+def test_all_are_gone_within_a_minute_of_the_first_hosts_death(talker, tmp_path):
+    outcomes, seconds = on_hosts(
+        2, *cli.run_flags(talker, tmp_path), faults={0: "engine.replica:Replica.advance:2:SIGKILL"}
+    )
+    assert 0 not in statuses(outcomes) and seconds < 60
+
+
+def test_sigterm_to_an_idle_host_stops_the_one_that_samples_and_keeps_what_has_ended(random_model, tmp_path):
+    # The context leaves the second prompt a few tokens, and the first two thousand.
+    rows = [{"prompt": "tea", "answer": 1}, {"prompt": "~" * 2020, "answer": 1}]
+    flags = f"--eval_tasks={cli.write_rows(tmp_path / 'own.jsonl', rows)}", f"--output={tmp_path / 'eval'}"
+    flags = "eval", f"--model_name={random_model}", "--dtype=float32", "--decode_slots=2", *flags
+    outcomes, _ = on_hosts(2, *flags, faults={1: "engine.replica:Replica.advance:5:SIGTERM"})
+    assert statuses(outcomes) == [75, 75]
+    (work,) = (tmp_path / "eval/unfinished").rglob("work_*.json")
+    assert len(json.loads(work.read_text())["results"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        pytest.param(["--seed=1"], "differ in --seed", marks=SLOW),
+        (["--storage_path=own_disk"], "does not see what host 0 writes"),
+        pytest.param(["--challenger_prompt_file=absent.txt"], "absent.txt", marks=SLOW),
+    ],
+)
+def test_one_hosts_mistake_is_named_on_all_before_weights_load(flags, cause, talker, tmp_path):
+    outcomes, _ = on_hosts(2, *cli.run_flags(talker, tmp_path), own_flags={1: flags})
+    assert statuses(outcomes) == [2, 2]
+    assert all(cause in outcome.err and "Loading" not in outcome.err for outcome in outcomes)
+
+
+@SLOW
+def test_the_check_for_a_pods_owner_passes(random_model):
+    outcomes, _ = on_hosts(2, f"--model_name={random_model}", "--decode_slots=8", module="launch_tpu.check")
+    assert statuses(outcomes) == [0, 0] and outcomes[0].out.count("\nok ") == 4

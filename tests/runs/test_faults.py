@@ -1,0 +1,202 @@
+"""Each fault is caused for real, and the run then goes on."""
+
+import contextlib
+import http.server
+import itertools
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from gzero_jax.engine.policy import JaxPolicy
+from gzero_jax.errors import UserError
+from gzero_jax.hosts import Hosts
+from gzero_jax.runs import lease
+from gzero_jax.runs.memo import Memo
+from tests.commands import cli
+
+STEPS = "--dpo_max_steps=4", "--dpo_batch_size=1", "--deterministic"
+
+
+@pytest.fixture(scope="module")
+def unbroken(talker, tmp_path_factory):
+    assert cli.run(talker, folder := tmp_path_factory.mktemp("unbroken"), *STEPS).status == 0
+    return folder
+
+
+@pytest.fixture
+def stopped(talker, tmp_path, monkeypatch):
+    """Runs until a real signal arrives at some call of a method."""
+
+    def run(owner, method, call, number=signal.SIGTERM, *flags):
+        original, calls = getattr(owner, method), itertools.count(1)
+
+        def signalling(*arguments):
+            if next(calls) == call:
+                signal.raise_signal(number)
+            return original(*arguments)
+
+        with monkeypatch.context() as patches:
+            patches.setattr(owner, method, signalling)
+            assert cli.run(talker, tmp_path, *STEPS, *flags).status == 75
+
+    return run
+
+
+def finish(talker, folder, unbroken):
+    outcome = cli.run(talker, folder, *STEPS)
+    assert outcome.status == 0, outcome.err
+    assert cli.contents(folder, "*.jsonl") == cli.contents(unbroken, "*.jsonl")
+    np.testing.assert_equal(cli.adapters(folder, 1), cli.adapters(unbroken, 1))
+    assert not cli.contents(folder / "round_1/unfinished")
+    return outcome.err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_steps_so_far(number, stopped, talker, tmp_path, unbroken):
+    stopped(JaxPolicy, "dpo_update", 3, number, "--save_seconds=1000")
+    assert "going on after step 2" in finish(talker, tmp_path, unbroken)
+
+
+def test_a_signal_saves_the_pool_so_far_and_a_half_written_file_costs_only_itself(stopped, talker, tmp_path, unbroken):
+    stopped(Memo, "keep", 7, signal.SIGTERM, "--save_seconds=0")
+    first, *others = sorted((tmp_path / "round_1/unfinished/pool").glob("work_*"))
+    first.write_bytes(first.read_bytes()[:50])
+    (tmp_path / "round_1/.raw_pool.jsonl.partial").write_text('{"question": "cut sh')
+    said = finish(talker, tmp_path, unbroken)
+    assert others and f"{first.name} is damaged" in said and "round 1 pool: going on from" in said
+
+
+def flip_bits(checkpoint):
+    largest = max(
+        (path for path in (checkpoint / "adapters").rglob("*") if path.is_file()), key=lambda p: p.stat().st_size
+    )
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+
+
+def cut_short(checkpoint):
+    for path in (checkpoint / "adapters").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:10])
+
+
+@pytest.mark.parametrize("damage", [flip_bits, cut_short, shutil.rmtree])
+def test_a_damaged_result_is_trained_again_from_the_checkpoint_before(damage, talker, tmp_path, unbroken):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    damage(tmp_path / "round_1/checkpoints/solver")
+    said = finish(talker, tmp_path, unbroken)
+    assert "checkpoints/solver is missing or damaged" in said and "training round 1 solver again" in said
+
+
+def test_a_damaged_step_falls_back_to_the_one_before(stopped, talker, tmp_path, unbroken):
+    stopped(JaxPolicy, "dpo_update", 4, signal.SIGTERM, "--save_seconds=0")
+    kept = sorted((tmp_path / "round_1/unfinished/solver").glob("step_*"))
+    assert [path.name for path in kept] == ["step_000002", "step_000003"]
+    cut_short(kept[-1])
+    said = finish(talker, tmp_path, unbroken)
+    assert "Falling back to the one before" in said and "going on after step 2" in said
+
+
+def test_steps_made_at_another_rate_are_not_passed_off_as_this_ones(stopped, talker, tmp_path, unbroken):
+    stopped(JaxPolicy, "dpo_update", 3, signal.SIGTERM, "--dpo_lr=0.5e-3")
+    assert "Redoing round 1 solver" in finish(talker, tmp_path, unbroken)
+
+
+def test_a_rate_that_overflows_applies_no_update_and_a_lower_one_goes_on(talker, tmp_path, unbroken):
+    assert cli.run(talker, tmp_path, *STEPS, "--dpo_lr=1e30").is_refusal("not finite", "not applied", "--dpo_lr")
+    assert not (tmp_path / "round_1/checkpoints/solver").exists()
+    assert "round 1 pairs: already finished" in finish(talker, tmp_path, unbroken)
+
+
+def test_a_pool_that_was_cut_short_is_not_taken_for_whole(talker, tmp_path, unbroken):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    pool = tmp_path / "round_1/raw_pool.jsonl"
+    cli.write_rows(pool, cli.read_rows(pool)[:3])
+    assert cli.run(talker, tmp_path, *STEPS).is_refusal("has 3 rows", "Restore it")
+
+
+@pytest.mark.parametrize(("room", "flags"), [(3_000, []), (12_000, ["--compilation_cache="])])
+def test_a_disk_with_no_room_is_named_and_nothing_is_lost(room, flags, talker, tmp_path, unbroken):
+    """The kernel refuses to let any file grow past `room`, which needs no file system of our own."""
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        outcome = cli.run(talker, tmp_path, *STEPS, *flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert outcome.status == 2 and "Free some space" in outcome.err and "Traceback" not in outcome.err
+    finish(talker, tmp_path, unbroken)
+
+
+def test_a_full_device_is_named(tmp_path):
+    row = {"question": "q", "a_hard": "a", "a_assisted": "b", "delta": 0}
+    source = cli.write_rows(tmp_path / "pool.jsonl", [row])
+    outcome = cli.gzero("filter", f"--input={source}", "--output=/dev/full", "--chosen_min_chars=1")
+    assert outcome.is_refusal("No space left", "Free some space")
+
+
+def test_memory_that_runs_out_is_named(talker, tmp_path):
+    source = cli.write_rows(tmp_path / "in.jsonl", [{"prompt": "tea"}])
+    flags = "sample", f"--model_name={talker}", f"--input={source}", f"--output={tmp_path / 'out.jsonl'}"
+    cache_of_4_gb = "--cache_tokens=8000000"
+    command = ["prlimit", "--data=3000000000", *cli.command_without([], *flags, cache_of_4_gb)]
+    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, capture_output=True, text=True)
+    assert cli.Outcome(done.returncode, done.stdout, done.stderr).is_refusal("memory", "--cache_tokens")
+
+
+def test_a_second_process_is_refused_until_the_first_is_dead(talker, tmp_path, unbroken):
+    hold = "import sys, pathlib; from gzero_jax.runs.lease import *\nwith lease(pathlib.Path(sys.argv[1]), Hosts()): input('held\\n')"
+    with subprocess.Popen(
+        [sys.executable, "-c", hold, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        holder.stdout.readline()
+        assert cli.run(talker, tmp_path, *STEPS).is_refusal("in use", "--tag")
+        holder.kill()
+    finish(talker, tmp_path, unbroken)
+
+
+def test_without_locks_a_heartbeat_tells_a_live_holder_from_a_dead_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_lock", lambda *_: False)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.3)
+    with lease.lease(tmp_path, Hosts()), pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
+        lease.lease(tmp_path, Hosts()).__enter__()
+    (tmp_path / "lease.json").write_text(json.dumps({"id": "old", "host": "elsewhere", "pid": 1}))
+    with lease.lease(tmp_path, Hosts()):
+        assert json.loads((tmp_path / "lease.json").read_text())["pid"] == os.getpid()
+    assert not list(tmp_path.iterdir())
+
+
+@contextlib.contextmanager
+def hub(status, code):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "way_out"), [(403, "GatedRepo", "hf auth login"), (503, "", "Try again later")]
+)
+def test_a_gated_model_and_a_hub_that_is_down_are_named(status, code, way_out, tmp_path, monkeypatch):
+    with hub(status, code) as address:
+        monkeypatch.setenv("HF_ENDPOINT", address)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+        assert cli.gzero_without([], "--model_name=some/model", *cli.stored_in(tmp_path / "run")).is_refusal(way_out)

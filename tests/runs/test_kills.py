@@ -1,0 +1,53 @@
+import itertools
+import json
+import multiprocessing
+import random
+import signal
+
+import numpy as np
+import pytest
+
+from tests.commands import cli
+from tests.runs.killing import try_once
+
+FLAGS = "--num_rounds=2", "--challenger_steps=2", "--deterministic", "--save_seconds=0", "--mesh="
+
+
+def without_timings(folder):
+    rounds = json.loads((folder / "rounds_summary.json").read_text())
+    return [{k: v | {"seconds": 0} if isinstance(v, dict) else v for k, v in each.items()} for each in rounds]
+
+
+@pytest.mark.parametrize(("kills", "most_events"), [(5, 250), pytest.param(50, 90, marks=pytest.mark.slow)])
+def test_a_run_killed_at_seeded_moments_equals_the_unbroken_one_bit_for_bit(kills, most_events, talker, tmp_path):
+    test = cli.write_rows(tmp_path / "own.jsonl", [{"prompt": f"Describe {n}?", "answer": n} for n in range(6)])
+    flags = *FLAGS, f"--eval_tasks={test}", "--eval_max_tokens=32"
+    assert cli.run(talker, unbroken := tmp_path / "unbroken", *flags).status == 0
+    forks, rng, log = multiprocessing.get_context("forkserver"), random.Random(kills), tmp_path / "made"
+    forks.set_forkserver_preload(
+        ["gzero_jax.commands.run", "gzero_jax.engine.checkpoints", "transformers.models.auto.tokenization_auto"]
+    )
+
+    for number in itertools.takewhile(lambda _: kills, itertools.count()):
+        folder, saved, lines = tmp_path / f"killed_{number}", set(), {}
+        while True:
+            log.write_text("")
+            moment = rng.randint(1, most_events) if kills else 0, rng.uniform(0, 0.02)
+            process = forks.Process(target=try_once, args=(cli.run_flags(talker, folder, *flags), folder, *moment, log))
+            process.start()
+            process.join(600)
+            assert process.exitcode in (0, -signal.SIGKILL)
+            assert not saved.intersection(log.read_text().split()), "saved work was done again"
+            now = cli.contents(folder, "metrics.jsonl")
+            assert all(now[name].startswith(before) for name, before in lines.items()), "a metric line was lost"
+            if process.exitcode == 0:
+                break
+            kills, lines = kills - 1, now
+            # Evaluation asks the same of each round's Solver, so only its names recur.
+            files = [path for path in folder.glob("round_*/unfinished/*/work_*.json") if path.parent.name != "eval"]
+            saved.update(name for path in files for name in json.loads(path.read_text())["results"])
+
+        assert cli.contents(folder, "*.jsonl") == cli.contents(unbroken, "*.jsonl")
+        assert without_timings(folder) == without_timings(unbroken)
+        for stage in itertools.product((1, 2), ("challenger", "solver")):
+            np.testing.assert_equal(cli.adapters(folder, *stage), cli.adapters(unbroken, *stage))
