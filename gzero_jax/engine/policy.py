@@ -102,7 +102,8 @@ class JaxPolicy:
         update = Update(sum(map(float, losses)), float(training.norm(gradient)), logprobs)
         if not (math.isfinite(update.loss) and math.isfinite(update.gradient_norm)):
             raise UserError(
-                "The loss or its gradient is not finite, so the update was not applied. Lower --challenger_lr or --dpo_lr."
+                "The loss or its gradient is not finite, so the update was not applied. "
+                "Lower --challenger_lr or --dpo_lr."
             )
         state = self.optimizer or training.fresh_adam(target, adapter)
         self.adapters[role], self.optimizer = training.adam_step(target, adapter, state, gradient, np.float32(rate))

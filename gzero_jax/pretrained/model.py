@@ -1,4 +1,4 @@
-"""A pretrained model, from a folder, a bucket or the hub. Its small files come first, so mistakes show before a download."""
+"""A pretrained model, from a folder, a bucket or the hub. Small files come first, so mistakes show early."""
 
 import atexit
 import functools
@@ -125,5 +125,6 @@ def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
     except (OSError, hub_errors.HTTPError) as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(
-            f"--model_name: {name!r} is not a folder, and the hub did not deliver it ({reason[:160]}). Try again later, or name a local copy."
+            f"--model_name: {name!r} is not a folder, and the hub did not deliver it ({reason[:160]}). "
+            "Try again later, or name a local copy."
         ) from None

@@ -58,9 +58,7 @@ def _heartbeat(path: Path, hosts: Hosts) -> Iterator[None]:
         return _taken(path.parent, f"process {holder.get('pid')} on {holder.get('host')}")
 
     if (seen := read()) and (seen.get("host") != own["host"] or psutil.pid_exists(seen["pid"])):
-        say(
-            f"Waiting up to {_MISSED_BEATS * HEARTBEAT_SECONDS:.0f} s to see whether {seen.get('host')} still runs this."
-        )
+        say(f"Waiting up to {_MISSED_BEATS * HEARTBEAT_SECONDS:.0f} s to see if {seen.get('host')} still runs this.")
         for _ in range(10 * _MISSED_BEATS):
             time.sleep(HEARTBEAT_SECONDS / 10)
             if not (now := read()):

@@ -17,7 +17,7 @@ def with_plain_answers(row: Row) -> Row:
     prompt = (_turns(row, "prompt") or row.text("prompt")) if "prompt" in row.fields else None
     if isinstance(chosen, str) and isinstance(rejected, str):
         if prompt is None:
-            shared = os.path.commonprefix([chosen, rejected])
+            shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are no paths)
             end = max(shared.rfind(" "), shared.rfind("\n"), 0)
             prompt, chosen, rejected = (
                 shared[:end] or row.text("prompt"),

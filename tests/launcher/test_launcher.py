@@ -33,7 +33,8 @@ exit "$(cat "$FAKE_CLOUD/status" 2>/dev/null || echo 0)"
 class Cloud:
     def __init__(self, folder):
         self.folder, self.node = folder, f"gzero-test-{os.getpid()}-{time.monotonic_ns()}"
-        gcloud = f'#!/bin/bash\nexec {shlex.quote(sys.executable)} -S {shlex.quote(str(Path(__file__).with_name("fake_gcloud.py")))} "$@"\n'
+        fake = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("fake_gcloud.py"))])
+        gcloud = f'#!/bin/bash\nexec {fake} "$@"\n'
         for name, text in {
             "gcloud": gcloud,
             "uv": UV,

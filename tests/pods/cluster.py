@@ -17,7 +17,7 @@ def free_port():
 
 
 def on_hosts(count, *arguments, faults=None, own_flags=None, env=None, module="tests.faulty"):
-    """Each host's outcome, and the seconds from the first exit to the last. `faults` are for `tests.faulty`, by host."""
+    """Each host's outcome, and the seconds from the first exit to the last. `faults` are by host."""
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(Path(__file__).parents[2])} | (env or {})
     meeting = [f"--coordinator_address=127.0.0.1:{free_port()}", f"--num_processes={count}"]
     with tempfile.TemporaryDirectory() as scratch:

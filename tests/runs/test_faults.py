@@ -154,7 +154,7 @@ def test_memory_that_runs_out_is_named(talker, tmp_path):
 
 
 def test_a_second_process_is_refused_until_the_first_is_dead(talker, tmp_path, unbroken):
-    hold = "import sys, pathlib; from gzero_jax.runs.lease import *\nwith lease(pathlib.Path(sys.argv[1]), Hosts()): input('held\\n')"
+    hold = "import sys; from gzero_jax.runs.lease import *\nwith lease(Path(sys.argv[1]), Hosts()): input('held\\n')"
     with subprocess.Popen(
         [sys.executable, "-c", hold, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:

@@ -28,8 +28,8 @@ def test_a_run_killed_at_seeded_moments_equals_the_unbroken_one_bit_for_bit(kill
         ["gzero_jax.commands.run", "gzero_jax.engine.checkpoints", "transformers.models.auto.tokenization_auto"]
     )
 
-    for number in itertools.takewhile(lambda _: kills, itertools.count()):
-        folder, saved, lines = tmp_path / f"killed_{number}", set(), {}
+    while kills:
+        folder, saved, lines = tmp_path / f"killed_{kills}", set(), {}
         while True:
             log.write_text("")
             moment = rng.randint(1, most_events) if kills else 0, rng.uniform(0, 0.02)
