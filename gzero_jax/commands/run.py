@@ -35,7 +35,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
 
     inputs = {"command": "run", "request for the Proposer": digest([tuple(turn) for turn in turns])}
     with bench.running(folder, layout, inputs) as journal:
-        base = evaluator and evaluator.evaluate(folder.round(0) / "eval", journal.solver)
+        base = evaluator.evaluate(folder.round(0) / "eval", journal.solver) if evaluator else None
         if base:
             report(f"Base model\n{describe_evaluation(base.summary)}")
 

@@ -56,5 +56,5 @@ def _plain(answer: str) -> str:
     """One spelling for answers that differ only in LaTeX dressing, case, separators or leading zeros."""
     answer = re.sub(r"\\[dt]frac", r"\\frac", answer).replace("}{", "}/{")
     answer = " ".join(_DRESSING.sub("", answer).casefold().split()).rstrip(".")
-    number = _WHOLE_NUMBER.fullmatch(re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", answer[:1000]))
+    number = _WHOLE_NUMBER.fullmatch(re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", answer)) if len(answer) < 100 else None
     return number[1] + number[2] if number else answer

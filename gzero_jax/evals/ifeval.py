@@ -14,7 +14,7 @@ from gzero_jax.evals.task import Grades, Problem, Responses, Task
 
 
 def grade(task: Task, responses: Responses) -> Grades:
-    checked = [
+    checked: list[dict[str, list[bool]]] = [
         follows(problem, rows[0].text("response")) if rows else {"strict": [], "loose": []}
         for problem, rows in zip(task.problems, responses, strict=True)
     ]

@@ -12,7 +12,7 @@ from gzero_jax.text.chat import Chat
 _AT_ONCE = 32
 
 
-@dataclass(frozen=True)
+@dataclass
 class LocalJudge:
     name: str
     chat: Chat

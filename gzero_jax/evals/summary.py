@@ -32,7 +32,7 @@ def summarise(tasks: Mapping[str, Graded], base: Evaluation | None = None) -> Ev
         for task, name in levels
         if base and name in base.tasks[task].scores
     }
-    summary = {}
+    summary: dict[str, dict[str, Any]] = {}
     averaged = [figure for figure in PAPER_FIGURES if figure in levels and not tasks[figure[0]].counts["missing"]]
     if len(averaged) > 1:
         level = {"value": Spread.mean([levels[figure] for figure in averaged])}

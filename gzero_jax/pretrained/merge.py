@@ -37,7 +37,7 @@ def write_merged(model: Pretrained, adapter: PeftAdapter, dtype: str, folder: Pa
         return rounded
 
     sizes = {name: math.prod(shape) * np.dtype(dtype).itemsize for name, shape in shapes.items()}
-    shards, homes = list(_shards(sizes)), {}
+    shards, homes = list(_shards(sizes)), dict[str, str]()
     for number, names in enumerate(shards, start=1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
         write_bytes(folder / file, safetensors.numpy.save({name: merged(name) for name in names}, {"format": "pt"}))

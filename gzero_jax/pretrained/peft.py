@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -77,7 +78,7 @@ class PeftAdapter:
                 yield from ((module_path(name, layer), a[layer], b[layer]) for layer in range(len(a)))
 
     def save(self, folder: Path, base_model: str, commit: str | None) -> None:
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for path, a, b in self.modules():
             tensors |= zip(_tensor_names(path), map(np.ascontiguousarray, (a, b)), strict=True)
         write_bytes(folder / "adapter_model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
@@ -111,8 +112,8 @@ def _read_settings(path: Path) -> tuple[int, float, Callable[[str], tuple[int, f
     if config.get("bias", "none") != "none":
         raise UserError(f"{path}: bias={config['bias']} is not implemented.")
     # PEFT takes the first pattern that matches the end of a module's path. The last one here matches all.
-    ranks = [*(config.get("rank_pattern") or {}).items(), (".*", config.get("r"))]
-    alphas = [*(config.get("alpha_pattern") or {}).items(), (".*", config.get("lora_alpha"))]
+    ranks: list[tuple[str, Any]] = [*(config.get("rank_pattern") or {}).items(), (".*", config.get("r"))]
+    alphas: list[tuple[str, Any]] = [*(config.get("alpha_pattern") or {}).items(), (".*", config.get("lora_alpha"))]
     if not all(type(r) is int and r > 0 for _, r in ranks) or not all(type(a) in (int, float) and a for _, a in alphas):
         raise UserError(f"{path} must give r and lora_alpha as numbers.")
 

@@ -114,7 +114,7 @@ class SavingPolicy:
     def _in_units(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         """A unit is saved whole or run again whole, so each sample has the same neighbours in every try."""
         while unit := [queue.popleft() for _ in range(min(len(queue), self.units.samples))]:
-            saved = {request: self._memo.recalled.get(request.digest()) for request in unit}
+            saved = {request: self._memo.recalled.get(request.digest(), ()) for request in unit}
             fresh = dict(self._policy.sample(deque(request for request in unit if not saved[request]), roles))
             self._memo.keep({request.digest(): sample.as_json() for request, sample in fresh.items()})
             yield from ((request, fresh.get(request) or Sample.from_json(saved[request])) for request in unit)
