@@ -1,5 +1,6 @@
 """Both adapters and the optimiser in an orbax checkpoint. Every host writes its shards; any mesh restores them."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,7 @@ class Checkpoints:
             with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
                 checkpointer.save(_absolute(folder), args=items)
         except (OSError, ValueError) as error:
+            logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # Each other array would report it again.
             reason = str(error).partition("\n")[0][:150]
             raise UserError(
                 f"Cannot write the checkpoint {folder}: {reason}. Free some space, and run the same command again."

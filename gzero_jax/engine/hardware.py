@@ -12,7 +12,7 @@ from jax import Array
 
 from gzero_jax.model.cpu import weights_first_matmul
 from gzero_jax.model.matmul import matmul
-from gzero_jax.slices import CHIPS, GIB, Chip
+from gzero_jax.slices import CHIPS, GIB, Chip, Slice
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Hardware:
     """Bytes per device."""
     attention_block: int = 512
     decode_slots: int = 128
-    """Per replica."""
+    """For each host, or each copy of the weights if that spans several."""
     cached_tokens_per_slot: int | None = None
     """The cache to plan for. None takes a share of the device's free memory, which nothing else would use."""
     pages_at_once: int = 512
     shortest_row: int = 2048
     head_chunk: int = 512
-    megacore: bool = False
+    chip: Chip | None = None
     weights_as_bits: bool = False
     decode_matmul: Callable[[Array, Array], Array] = matmul
 
@@ -59,7 +59,15 @@ class Hardware:
     @classmethod
     def of_chip(cls, chip: Chip) -> "Hardware":
         """From the table and not from the device, so that `plan` and `run` choose the same sizes."""
-        return cls("tpu", f"TPU {chip.name}", True, chip.memory, megacore=chip.cores == 2)
+        return cls("tpu", f"TPU {chip.name}", True, chip.memory, chip=chip)
+
+    @property
+    def megacore(self) -> bool:
+        return self.chip is not None and self.chip.cores == 2
+
+    def smallest_part(self, devices: int, per_host: int) -> int:
+        """The fewest of these devices that can run a program without the others."""
+        return Slice(self.chip, devices).smallest_part if self.chip and devices > per_host else per_host
 
     def attention_dtype(self, weights: str) -> str:
         """XLA's CPU code gathers and slices bfloat16 slowly, so a CPU keeps keys and values in float32."""

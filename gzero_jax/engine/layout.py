@@ -115,14 +115,15 @@ class Layout:
         engine = config.engine
         dtype = engine.dtype if engine.dtype != "auto" else "bfloat16" if hardware.native_bfloat16 else "float32"
         kernels = hardware.platform == "tpu" and dtype == "bfloat16" and model.head_dim % LANE_WIDTH == 0
-        copy = mesh.fsdp * mesh.tensor
+        copy, part = mesh.fsdp * mesh.tensor, hardware.smallest_part(math.prod(mesh), per_host)
         target, replica = (
             Target(AbstractMesh(tuple(shape), MESH_AXES), hardware, dtype, kernels)
-            for shape in (mesh, mesh._replace(data=math.lcm(copy, per_host) // copy))
+            for shape in (mesh, mesh._replace(data=math.lcm(copy, part) // copy))
         )
         footprint = Footprint(model, hardware, mesh, dtype, config.lora.lora_rank)
         free, block = max(0, hardware.memory - footprint.weights), hardware.attention_block
-        slots = math.ceil(engine.decode_slots / target.lanes or hardware.decode_slots / replica.lanes)
+        usual_slots = hardware.decode_slots * mesh.tensor / math.lcm(copy, per_host)
+        slots = math.ceil(engine.decode_slots / target.lanes or usual_slots)
         pages_per_sequence = math.ceil(limits.sequence / PAGE)
         return cls(
             target=target,

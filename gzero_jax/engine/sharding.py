@@ -100,9 +100,9 @@ def kv_copies(kv_heads: int, tensor: int) -> int:
 
 
 def arrange(devices: Sequence[jax.Device], replica: tuple[int, ...]) -> np.ndarray:
-    """The devices as [replicas, *replica]. Each replica is made of whole hosts that are neighbours."""
+    """The devices as [replicas, *replica]. Each replica is made of whole hosts, with consecutive ids."""
     hosts: dict[int, list[jax.Device]] = {}
-    for device in sorted(devices, key=lambda device: (getattr(device, "coords", ()), device.process_index, device.id)):
+    for device in sorted(devices, key=lambda device: device.id):
         hosts.setdefault(device.process_index, []).append(device)
 
     def as_mesh(group: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import math
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -81,12 +82,15 @@ def test_training_computes_no_gradient_for_a_frozen_weight(name):
     assert not products & frozen - {(512, 4096)}
 
 
-@pytest.mark.parametrize("name", ["v4-32", "v5litepod-1", "v5litepod-8", "v5litepod-16", "v5p-32", "v6e-16"])
-def test_a_slice_has_the_chips_and_hosts_of_the_table_and_replicas_are_whole_hosts(name):
+@pytest.mark.parametrize("name", ["v4-32", "v5litepod-1", "v5litepod-16", "v5litepod-32", "v5p-32", "v6e-16", "v6e-64"])
+def test_a_slice_has_the_chips_and_hosts_of_the_table_and_each_replica_compiles(name):
     wanted, layout = Slice.named(name), layout_on(name)
     assert layout.target.hardware == Hardware.of_chip(wanted.chip) and layout.target.mesh.size == wanted.chips
     by_replica = layout.target.mesh.devices.reshape(layout.replicas, -1)
     assert sum(len({device.process_index for device in replica}) for replica in by_replica) == wanted.hosts
+    for replica in by_replica[:2]:
+        halves = jax.sharding.NamedSharding(jax.sharding.Mesh(replica, ("x",)), jax.P("x"))
+        jax.jit(jax.numpy.sum).lower(jax.ShapeDtypeStruct((1024, 128), "float32", sharding=halves)).compile()
 
 
 def test_plan_compiles_a_small_model_for_four_hosts(tmp_path):

@@ -47,7 +47,7 @@ class Bucket:
 def bucket(talker):
     bucket = Bucket(port := free_port())
     command = [sys.executable, "-m", "tests.pods.emulator", str(port)]
-    with subprocess.Popen(command) as server:
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
         try:
             for _ in range(300):
                 try:

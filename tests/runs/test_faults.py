@@ -75,12 +75,16 @@ def test_a_signal_saves_the_pool_so_far_and_a_half_written_file_costs_only_itsel
 
 
 def flip_bits(checkpoint):
-    largest = max(
-        (path for path in (checkpoint / "adapters").rglob("*") if path.is_file()), key=lambda p: p.stat().st_size
-    )
-    content = bytearray(largest.read_bytes())
-    content[len(content) // 2] ^= 1
-    largest.write_bytes(content)
+    for path in (checkpoint / "adapters").rglob("d/*"):
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+
+
+def mix_up(checkpoint):
+    """Every file is sound, so only the checksum can tell."""
+    shutil.rmtree(checkpoint / "adapters")
+    shutil.copytree(checkpoint.with_name("challenger") / "adapters", checkpoint / "adapters")
 
 
 def cut_short(checkpoint):
@@ -88,7 +92,7 @@ def cut_short(checkpoint):
         path.write_bytes(path.read_bytes()[:10])
 
 
-@pytest.mark.parametrize("damage", [flip_bits, cut_short, shutil.rmtree])
+@pytest.mark.parametrize("damage", [flip_bits, mix_up, cut_short, shutil.rmtree])
 def test_a_damaged_result_is_trained_again_from_the_checkpoint_before(damage, talker, tmp_path, unbroken):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     damage(tmp_path / "round_1/checkpoints/solver")
