@@ -1,6 +1,5 @@
 """Both adapters and the optimiser in an orbax checkpoint. Every host writes its shards; any mesh restores them."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from gzero_jax.engine.policy import JaxPolicy
+from gzero_jax.engine.quiet import quieten_orbax
 from gzero_jax.engine.sharding import put
 from gzero_jax.engine.training import AdamState
 from gzero_jax.errors import DamagedCheckpoint, UserError
@@ -38,14 +38,14 @@ class Checkpoints:
             scales=ocp.args.JsonSave(scales),
             position=ocp.args.JsonSave({**position, "checksums": checksums}),
         )
+        quieten_orbax()
         policy.hosts.write(remove, folder)
         policy.hosts.gather()
         try:
             with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
                 checkpointer.save(_absolute(folder), args=items)
         except (OSError, ValueError) as error:
-            logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # Each other array would report it again.
-            reason = str(error).partition("\n")[0][:150]
+            reason = getattr(error, "strerror", None) or str(error).partition(' "')[0][:150]
             raise UserError(
                 f"Cannot write the checkpoint {folder}: {reason}. Free some space, and run the same command again."
             ) from None
@@ -80,6 +80,7 @@ def read_solver(folder: Path) -> PeftAdapter:
 
 def _read(folder: Path, with_optimizer: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """Adapters are small, so each host reads them whole and waits for no other."""
+    quieten_orbax()
     try:
         position = read_object(folder / "position" / "metadata")
         checksums = position.get("checksums", {})

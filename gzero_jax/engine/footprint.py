@@ -13,7 +13,7 @@ from gzero_jax.pretrained.architecture import MATRIX_AXES, Architecture
 
 _FLOAT32 = 4
 # How many float32 arrays of a row's length are live at once, by their width: the whole model's, and a device's
-# share of the MLP's. Fitted to what the TPU compiler reports for 8B and 70B models.
+# share of the MLP's. Fitted to what the TPU compiler reports for Qwen3-8B.
 _LIVE_FORWARD, _LIVE_BACKWARD = (3, 4), (6, 14)
 _MASK_BYTES_FORWARD, _MASK_BYTES_BACKWARD = 5, 8
 

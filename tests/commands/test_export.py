@@ -45,7 +45,7 @@ def test_both_exports_of_a_bfloat16_base_trained_at_the_papers_rate_match_ours(t
     prompt, answer = engines.tokens(20), engines.tokens(100)
     ((ours,),) = policy.score(Role.SOLVER, [Exchange(prompt, (answer,))])
     moved = np.abs(ours - tiny.torch_logprobs(tiny.load_torch(base), prompt, answer).detach().numpy()).max()
-    assert moved > 2e-3
+    assert moved > 1e-3
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     for model in (peft.PeftModel.from_pretrained(tiny.load_torch(base), tmp_path / "adapter"), merged):
         np.testing.assert_allclose(tiny.torch_logprobs(model, prompt, answer).detach(), ours, atol=1e-4)

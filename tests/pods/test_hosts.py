@@ -18,12 +18,16 @@ def alone(talker, tmp_path_factory):
     return folder
 
 
+def near(value):
+    return pytest.approx(value, rel=1e-4, abs=1e-4) if isinstance(value, float) else value
+
+
 def assert_matches(folder, alone):
     """No draw of this small run lies near a tie, so even the sampled tokens are the same."""
     for number in (1, 2):
         for name in ("raw_pool.jsonl", "dpo_data.jsonl", "challenger/metrics.jsonl", "solver/metrics.jsonl"):
             rows, expected = (cli.read_rows(run / f"round_{number}" / name) for run in (folder, alone))
-            assert rows == [pytest.approx(row, rel=1e-3, abs=1e-3) for row in expected]
+            assert rows == [{key: near(value) for key, value in row.items()} for row in expected]
     start, end, expected = cli.adapters(alone, 1, "challenger"), cli.adapters(folder, 2), cli.adapters(alone, 2)
     for role, adapter in expected.items():
         assert np.linalg.norm(end[role] - adapter) < 0.02 * np.linalg.norm(adapter - start[role])
