@@ -9,7 +9,6 @@ from gzero_jax.digest import digest
 from gzero_jax.errors import UserError
 from gzero_jax.evals.alpaca import Judge
 from gzero_jax.evals.catalogue import load_tasks, task_names
-from gzero_jax.evals.endpoint import EndpointJudge
 from gzero_jax.evals.evaluator import Evaluator, Grader
 from gzero_jax.evals.local_judge import LocalJudge
 from gzero_jax.evals.responses import Responder
@@ -35,6 +34,8 @@ def prepare_evaluator(bench: Workbench) -> Evaluator | None:
 
 def prepare_judge(config: Config, hosts: Hosts) -> Judge | None:
     if config.judge.judge_url:
+        from gzero_jax.evals.endpoint import EndpointJudge  # Its HTTP client is slow to import.
+
         (judge := EndpointJudge(config.judge, hosts, Progress())).check()
         return judge
     if not config.judge.judge_model:

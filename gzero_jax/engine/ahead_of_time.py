@@ -35,7 +35,7 @@ _OFF_THE_CLOUD = {
 
 
 def absent_devices(wanted: Slice) -> list[jax.Device]:
-    os.environ.update(_OFF_THE_CLOUD)
+    os.environ.update(_OFF_THE_CLOUD, ALLOW_MULTIPLE_LIBTPU_LOAD="1")  # Its lock guards chips, and none is used.
     jax.config.update("jax_platforms", "cpu")
     options: dict[str, Any] = {"chips_per_host_bounds": wanted.host_bounds}
     if wanted.chip.name == "v4":
@@ -44,9 +44,7 @@ def absent_devices(wanted: Slice) -> list[jax.Device]:
         return topologies.get_topology_desc(f"{wanted.chip.name}:{wanted.topology}", "tpu", **options).devices
     except RuntimeError as error:
         reason = str(error).partition("\n")[0][:200]
-        raise UserError(
-            f"libtpu did not start, perhaps as another process has it ({reason}). Try --estimate."
-        ) from None
+        raise UserError(f"libtpu did not start ({reason}). Try --estimate.") from None
 
 
 def lower(layout: Layout, name: str, stop_tokens: frozenset[int] = frozenset({0})) -> Lowered:

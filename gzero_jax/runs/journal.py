@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gzero_jax.errors import DamagedCheckpoint, Stopped, UserError
-from gzero_jax.files import remove, write_rows
+from gzero_jax.files import write_rows
 from gzero_jax.method.filter import Selection
 from gzero_jax.method.grpo import Metrics
 from gzero_jax.method.records import Pair, PoolRow, as_json
@@ -14,7 +14,7 @@ from gzero_jax.policy import Policy, Resume, Role
 from gzero_jax.progress import Progress, say
 from gzero_jax.rows import read_rows
 from gzero_jax.runs.folder import RunFolder, Stage
-from gzero_jax.runs.memo import Memo
+from gzero_jax.runs.memo import Memo, clear_away
 from gzero_jax.runs.saving import SavingPolicy
 from gzero_jax.runs.steps import Checkpoints, Steps
 from gzero_jax.runs.summary import describe_step
@@ -104,7 +104,9 @@ class RunJournal:
     def _recall(self, stage: Stage) -> bool:
         if finished := self._hosts.read(self._folder.finished, stage) is not None:
             say(f"{stage}: already finished")
-            self._hosts.write(remove, self._folder.unfinished(stage))  # A kill can fall between marker and clean-up.
+            self._hosts.write(
+                clear_away, self._folder.unfinished(stage)
+            )  # A kill can fall between marker and clean-up.
         return finished
 
     def _restore(self) -> None:

@@ -6,9 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import children, read_object, write_json, write_rows
+from gzero_jax.files import children, read_object, remove, write_json, write_rows
 from gzero_jax.hosts import Hosts
 from gzero_jax.progress import say
+
+
+def clear_away(folder: Path) -> None:
+    remove(folder)
+    if not children(folder.parent):
+        remove(folder.parent)
 
 
 class Memo:

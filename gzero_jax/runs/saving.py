@@ -9,7 +9,6 @@ from typing import Any
 from gzero_jax.config import ResumeConfig
 from gzero_jax.digest import digest
 from gzero_jax.errors import UserError
-from gzero_jax.files import remove
 from gzero_jax.hosts import Hosts
 from gzero_jax.policy import (
     Exchange,
@@ -25,7 +24,7 @@ from gzero_jax.policy import (
     logprobs_from_text,
 )
 from gzero_jax.progress import Progress, TokenKind, say
-from gzero_jax.runs.memo import Memo
+from gzero_jax.runs.memo import Memo, clear_away
 
 
 class SavingPolicy:
@@ -56,7 +55,7 @@ class SavingPolicy:
             raise
         finally:
             self._progress.on_count = None
-        self._hosts.write(remove, folder)
+        self._hosts.write(clear_away, folder)
 
     def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         prompts = set()

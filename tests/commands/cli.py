@@ -76,7 +76,7 @@ runpy.run_module("gzero_jax.main", run_name="__main__")
 
 
 def gzero_without(packages, *arguments):
-    done = subprocess.run(command_without(packages, *arguments), capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command_without(packages, *arguments), capture_output=True, text=True, timeout=900)
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 

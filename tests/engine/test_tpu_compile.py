@@ -1,4 +1,4 @@
-"""Programs compiled for real TPU slices. Nothing runs. One process at a time can load libtpu, so all are here."""
+"""Programs compiled for real TPU slices. Nothing runs."""
 
 import functools
 import json
@@ -109,7 +109,9 @@ def test_a_shipped_config_fits_its_slice_and_the_estimate_is_near(config, tmp_pa
         f"--flagfile={config}",
         f"--model_name={shapes.save_config(tmp_path, config.stem.rpartition('_')[0])}",
     )
-    compiled, estimated = (json.loads(cli.gzero(*flags, "--json", *more).out) for more in ((), ["--estimate"]))
+    compiled, estimated = (
+        json.loads(cli.gzero_without([], *flags, "--json", *more).out) for more in ((), ["--estimate"])
+    )
     print(f"\n{config.stem}: {json.dumps(compiled)}\nestimated: {estimated['peak_gib']}")
     assert compiled["fits"] and compiled["basis"] == "compiled"
     assert max(estimated["peak_gib"].values()) == pytest.approx(max(compiled["peak_gib"].values()), rel=0.2)

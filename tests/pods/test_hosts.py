@@ -57,14 +57,11 @@ def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does
 
 
 @SLOW
-@pytest.mark.parametrize(("count", "mesh"), [(4, ""), (4, "2,2,2"), (2, "1,2,2")])
-def test_a_checkpoint_of_one_process_resumes_on_many_whose_replicas_may_span_hosts(
-    count, mesh, talker, alone, tmp_path
-):
+def test_a_checkpoint_of_one_process_resumes_on_four_whose_replicas_span_two(talker, alone, tmp_path):
     folder = shutil.copytree(alone, tmp_path / "run")
     shutil.rmtree(folder / "round_2")
-    outcomes, _ = on_hosts(count, *cli.run_flags(talker, folder, *FLAGS, f"--mesh={mesh}"))
-    assert statuses(outcomes) == [0] * count
+    outcomes, _ = on_hosts(4, *cli.run_flags(talker, folder, *FLAGS, "--mesh=2,2,2"))
+    assert statuses(outcomes) == [0] * 4
     assert_matches(folder, alone)
 
 

@@ -10,7 +10,8 @@ import pytest
 from tests.commands import cli
 from tests.runs.killing import try_once
 
-FLAGS = "--num_rounds=2", "--challenger_steps=2", "--deterministic", "--save_seconds=0", "--mesh="
+FLAGS = "--num_rounds=2", "--challenger_steps=2", "--deterministic", "--save_seconds=0", "--eval_max_tokens=32"
+SLOW_IMPORTS = ["gzero_jax.commands.run", "gzero_jax.engine.checkpoints", "transformers.models.auto.tokenization_auto"]
 
 
 def without_timings(folder):
@@ -19,28 +20,30 @@ def without_timings(folder):
 
 
 @pytest.mark.parametrize(("kills", "most_events"), [(5, 250), pytest.param(50, 90, marks=pytest.mark.slow)])
-def test_a_run_killed_at_seeded_moments_equals_the_unbroken_one_bit_for_bit(kills, most_events, talker, tmp_path):
+def test_a_run_killed_at_seeded_moments_equals_the_unbroken_one_bit_for_bit(
+    kills, most_events, talker, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     test = cli.write_rows(tmp_path / "own.jsonl", [{"prompt": f"Describe {n}?", "answer": n} for n in range(6)])
-    flags = *FLAGS, f"--eval_tasks={test}", "--eval_max_tokens=32"
-    assert cli.run(talker, unbroken := tmp_path / "unbroken", *flags).status == 0
     forks, rng, log = multiprocessing.get_context("forkserver"), random.Random(kills), tmp_path / "made"
-    forks.set_forkserver_preload(
-        ["gzero_jax.commands.run", "gzero_jax.engine.checkpoints", "transformers.models.auto.tokenization_auto"]
-    )
+    forks.set_forkserver_preload(SLOW_IMPORTS)
 
+    def attempt(folder, events):
+        log.write_text("")
+        flags = cli.run_flags(talker, folder, *FLAGS, f"--eval_tasks={test}")
+        (process := forks.Process(target=try_once, args=(flags, folder, events, rng.uniform(0, 0.02), log))).start()
+        process.join(600)
+        return process.exitcode
+
+    assert attempt(unbroken := tmp_path / "unbroken", 0) == 0
     while kills:
         folder, saved, lines = tmp_path / f"killed_{kills}", set(), {}
         while True:
-            log.write_text("")
-            moment = rng.randint(1, most_events) if kills else 0, rng.uniform(0, 0.02)
-            process = forks.Process(target=try_once, args=(cli.run_flags(talker, folder, *flags), folder, *moment, log))
-            process.start()
-            process.join(600)
-            assert process.exitcode in (0, -signal.SIGKILL)
+            assert (status := attempt(folder, rng.randint(1, most_events) if kills else 0)) in (0, -signal.SIGKILL)
             assert not saved.intersection(log.read_text().split()), "saved work was done again"
             now = cli.contents(folder, "metrics.jsonl")
             assert all(now[name].startswith(before) for name, before in lines.items()), "a metric line was lost"
-            if process.exitcode == 0:
+            if status == 0:
                 break
             kills, lines = kills - 1, now
             # Evaluation asks the same of each round's Solver, so only its names recur.
