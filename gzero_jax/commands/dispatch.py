@@ -12,6 +12,8 @@ from gzero_jax.errors import explaining_memory_errors
 from gzero_jax.flags.declare import declared, spell
 from gzero_jax.hosts import Hosts
 
+# A GPU would otherwise add up some sums in an order that varies.
+_FIXED_SUMS = "--xla_gpu_deterministic_ops=true"
 # Hosts may keep files in different places. What those hold is compared where it is read.
 _OWN_TO_A_HOST = {
     "process_id",
@@ -29,8 +31,8 @@ _OWN_TO_A_HOST = {
 
 
 def dispatch(command: str, config: Config) -> Result:
-    if config.resume.deterministic:  # A GPU would add up some sums in an order that varies.
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
+    if config.resume.deterministic and _FIXED_SUMS not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} {_FIXED_SUMS}".strip()
     with connect(command, config) as hosts, explaining_memory_errors():
         return importlib.import_module(f"gzero_jax.commands.{command}").execute(config, hosts)
 

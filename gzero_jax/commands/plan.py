@@ -70,7 +70,7 @@ def _compile(config: Config, model: Pretrained, on: Slice) -> dict[str, int | No
     limits = run_limits(config, model.architecture.context)
     layout = Layout.choose(config, model.architecture, limits, ahead_of_time.absent_devices(on))
     say(f"Compiling for {on.name}, which takes a few minutes. --estimate answers at once.")
-    return dict(ahead_of_time.peak_bytes(layout, model.end_tokens))
+    return {name: ahead_of_time.peak_bytes(layout, name, model.end_tokens) for name in layout.resident()}
 
 
 def _advise(config: Config, architecture: Architecture, wanted: Slice) -> Iterator[str]:

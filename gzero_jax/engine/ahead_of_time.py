@@ -1,10 +1,7 @@
 """A run's programs, compiled for a TPU slice that is not here."""
 
-import concurrent.futures
-import contextlib
 import os
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -72,30 +69,18 @@ def lower(layout: Layout, name: str, stop_tokens: frozenset[int] = frozenset({0}
     return training.add_gradient.lower(target, save, decoder, adapter, adapter, longest.rows, objective)
 
 
-def peak_bytes(layout: Layout, stop_tokens: frozenset[int]) -> Iterator[tuple[str, int | None]]:
-    """Each program's peak on one chip, with all that stays resident beside it. None if the compiler refuses it."""
-
-    def measure(program: Lowered, resident: int) -> int | None:
-        try:
-            memory: Any = program.compile().memory_analysis()
-        except jax.errors.JaxRuntimeError as error:
-            if is_out_of_memory(error):
-                return None
-            raise
-        arguments = memory.argument_size_in_bytes
-        own = arguments + memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        beside = max(0, resident - arguments)
-        return max(own, memory.peak_memory_in_bytes) + memory.generated_code_size_in_bytes + beside
-
-    with contextlib.ExitStack() as stack:
-        threads = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
-        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        resident = layout.resident()
-        slowest_first = sorted(resident, key=lambda name: name != "train")
-        peaks = {
-            name: threads.submit(measure, lower(layout, name, stop_tokens), resident[name]) for name in slowest_first
-        }
-        yield from ((name, peaks[name].result()) for name in resident)
+def peak_bytes(layout: Layout, name: str, stop_tokens: frozenset[int]) -> int | None:
+    """A program's peak on one chip, with all that stays resident beside it. None if the compiler refuses it."""
+    try:
+        memory: Any = lower(layout, name, stop_tokens).compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        if is_out_of_memory(error):
+            return None
+        raise
+    arguments = memory.argument_size_in_bytes
+    own = arguments + memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    beside = max(0, layout.resident()[name] - arguments)
+    return max(own, memory.peak_memory_in_bytes) + memory.generated_code_size_in_bytes + beside
 
 
 def abstract_model(layout: Layout, target: Target) -> tuple[Decoder, Adapter]:

@@ -31,10 +31,10 @@ _VERDICT = re.compile(
 
 class EndpointJudge:
     def __init__(self, config: JudgeConfig, hosts: Hosts, progress: Progress) -> None:
-        self.name = config.alpaca_judge_model
         self._config, self._hosts, self._progress = config, hosts, progress
         self._url = config.judge_url.rstrip("/").removesuffix("/chat/completions")
         self._url += "/v1/chat/completions" if self._url.count("/") == 2 else "/chat/completions"
+        self.name = f"{config.alpaca_judge_model} at {self._url}"  # A local server answers to any model's name.
         self._key = (os.environ.get("G_ZERO_JUDGE_KEY") or os.environ.get("OPENAI_API_KEY") or "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError("The judge's key has characters that a key cannot have. Set $G_ZERO_JUDGE_KEY again.")
@@ -82,7 +82,11 @@ class EndpointJudge:
             raise self._unusable()
 
     def _ask(self, text: str, tries: int = _TRIES) -> Verdict | None:
-        body = {"model": self.name, "messages": [{"role": "user", "content": text}], **self._options}
+        body = {
+            "model": self._config.alpaca_judge_model,
+            "messages": [{"role": "user", "content": text}],
+            **self._options,
+        }
         body |= {"temperature": 0, "max_tokens": _REPLY_TOKENS}
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         wait, empty_replies = 0.0, 0

@@ -3,7 +3,9 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
+from tests import tiny
 from tests.commands import cli
 from tests.pods.cluster import on_hosts, statuses
 
@@ -74,10 +76,14 @@ def test_all_are_gone_within_a_minute_of_the_first_hosts_death(talker, tmp_path)
 
 
 def test_sigterm_to_an_idle_host_stops_the_one_that_samples_and_keeps_what_has_ended(random_model, tmp_path):
+    model = shutil.copytree(random_model, tmp_path / "endless")
+    weights = safetensors.numpy.load_file(model / "model.safetensors")
+    weights["lm_head.weight"][[tiny.END_OF_TEXT, tiny.IM_END]] = 0
+    safetensors.numpy.save_file(weights, model / "model.safetensors")
     # The context leaves the second prompt a few tokens, and the first two thousand.
     rows = [{"prompt": "tea", "answer": 1}, {"prompt": "~" * 2020, "answer": 1}]
     flags = f"--eval_tasks={cli.write_rows(tmp_path / 'own.jsonl', rows)}", f"--output={tmp_path / 'eval'}"
-    flags = "eval", f"--model_name={random_model}", "--dtype=float32", "--decode_slots=2", *flags
+    flags = "eval", f"--model_name={model}", "--dtype=float32", "--decode_slots=2", *flags
     outcomes, _ = on_hosts(2, *flags, faults={1: "engine.replica:Replica.advance:5:SIGTERM"})
     assert statuses(outcomes) == [75, 75]
     (work,) = (tmp_path / "eval/unfinished").rglob("work_*.json")
