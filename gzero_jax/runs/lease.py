@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import socket
 import threading
@@ -11,8 +10,6 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from gzero_jax.errors import UserError
 from gzero_jax.files import exists, in_bucket, read_object, remove, write_json, write_text
@@ -35,6 +32,8 @@ def lease(folder: Path, hosts: Hosts) -> Iterator[None]:
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
     """The kernel frees this lock when its process ends. False on a file system that has no such locks."""
+    import fcntl  # Windows lacks it, and can still sample and score with NumPy.
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
         stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
@@ -57,7 +56,7 @@ def _heartbeat(path: Path, hosts: Hosts) -> Iterator[None]:
     def refuse(holder: dict[str, Any]) -> UserError:
         return _taken(path.parent, f"process {holder.get('pid')} on {holder.get('host')}")
 
-    if (seen := read()) and (seen.get("host") != own["host"] or psutil.pid_exists(seen["pid"])):
+    if (seen := read()) and (seen.get("host") != own["host"] or _is_alive(seen["pid"])):
         say(f"Waiting up to {_MISSED_BEATS * HEARTBEAT_SECONDS:.0f} s to see if {seen.get('host')} still runs this.")
         for _ in range(10 * _MISSED_BEATS):
             time.sleep(HEARTBEAT_SECONDS / 10)
@@ -89,6 +88,15 @@ def _heartbeat(path: Path, hosts: Hosts) -> Iterator[None]:
         with contextlib.suppress(UserError):
             if read().get("id") == own["id"]:
                 remove(path)
+
+
+def _is_alive(pid: int) -> bool:
+    with contextlib.suppress(PermissionError):
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            return False
+    return True
 
 
 def _check_shared(folder: Path, hosts: Hosts) -> None:

@@ -25,7 +25,7 @@ def open_chat(random_model):
 
     def make(folder, renderer="auto", vocab=200_000, end_token=tiny.END_OF_TEXT):
         architecture = dataclasses.replace(model.architecture, vocab=vocab)
-        return Chat(Pretrained("model", folder, None, architecture, frozenset({end_token})), renderer)
+        return Chat(Pretrained("model", folder, folder, None, architecture, frozenset({end_token})), renderer)
 
     return make
 
