@@ -1,10 +1,10 @@
 """Time and memory of `filter` on pools of 20,000 and 200,000 rows: `python -m benchmarks.filter`."""
 
+import os
 import random
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.memory import peak_gb
@@ -24,7 +24,7 @@ if __name__ == "__main__":
             pool, rng = Path(scratch, "pool.jsonl"), random.Random(0)
             write_rows(pool, (row(rng) for _ in range(count)))
             command = [sys.executable, "-m", "gzero_jax.main", "filter", f"--input={pool}", f"--output={scratch}/pairs"]
-            started = time.perf_counter()
+            before = sum(os.times()[2:4])
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            seconds, size = time.perf_counter() - started, pool.stat().st_size / 1e9
-            print(f"{count:,} rows, {size:.1f} GB: {seconds:.1f} s, peak {peak_gb(of_children=True):.2f} GB")
+            seconds, size = sum(os.times()[2:4]) - before, pool.stat().st_size / 1e9
+            print(f"{count:,} rows, {size:.1f} GB: {seconds:.1f} s of CPU, peak {peak_gb(of_children=True):.2f} GB")

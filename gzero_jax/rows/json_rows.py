@@ -21,7 +21,7 @@ def from_lines(lines: Iterator[str], name: str) -> Iterator[Row]:
             raise too_long(origin)
         if text := line.removeprefix("\ufeff").strip():  # Files that were joined keep their marks.
             try:
-                yield _row(json.loads(text), origin)
+                yield _row(json.loads(text), text, origin)
             except (ValueError, RecursionError) as error:
                 raise _invalid(error, origin) from None
 
@@ -72,8 +72,9 @@ class _Window:
             raise too_long(origin) if cut_off else _invalid(error, origin) from None
         if end - self._at > LONGEST_ROW:
             raise too_long(origin)
-        self._advance(end - self._at)
-        return _row(value, origin)
+        text = self._text[self._at : end]
+        self._advance(len(text))
+        return _row(value, text, origin)
 
     def _advance(self, count: int) -> None:
         self._line += self._text.count("\n", self._at, self._at + count)
@@ -88,9 +89,11 @@ class _Window:
             self._text, self._at = "".join([self._text[self._at :], *more]), 0
 
 
-def _row(value: Any, origin: str) -> Row:
+def _row(value: Any, text: str, origin: str) -> Row:
     if not isinstance(value, dict):
         raise UserError(f"{origin}: each row must be one JSON object.")
+    if text.count("[") + text.count("{") <= DEEPEST_ROW:  # Spares nearly all rows the walk below.
+        return Row(value, origin)
     level: list[Any] = [value]
     for _ in range(DEEPEST_ROW):
         inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
