@@ -14,7 +14,7 @@ from scipy import stats
 from benchmarks.tables import set_table
 from gzero_jax.flags.parse import parse
 from gzero_jax.method.delta import measure_shifts
-from gzero_jax.method.filter import inside_window
+from gzero_jax.method.filter import Sieve
 from gzero_jax.method.play import Table
 from gzero_jax.method.pool import build_pool
 from gzero_jax.method.proposals import Proposal
@@ -49,10 +49,10 @@ def main() -> None:
     _, table = set_table(config.with_flags(dtype="float32"))
     exact = rescored(table, as_in_a_run)
 
-    kept = set(inside_window(exact, config.filter))
+    kept = set(Sieve(exact, config.filter).inside(exact))
     for name, pool in (("as in a run", as_in_a_run), ("both halves scored", both_scored)):
         correlation = stats.spearmanr([row.delta for row in pool], [row.delta for row in exact]).statistic
-        same = len(kept.intersection(inside_window(pool, config.filter)))
+        same = len(kept.intersection(Sieve(pool, config.filter).inside(pool)))
         error = max(abs(row.delta - other.delta) for row, other in zip(pool, exact, strict=True))
         print(
             f"{name}, {len(pool)} triples: rank correlation {correlation:.4f}, "

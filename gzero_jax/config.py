@@ -124,7 +124,7 @@ class CostConfig:
     """Estimates"""
 
     from_flags: bool = flag(False, "Price the flags, even if their run has a ledger.")
-    pilot: str = flag("", "The folder of another run, whose ledger calibrates the estimate for its hardware.")
+    pilot: str = flag("", "Another run, by tag or folder, whose ledger calibrates the estimate for its hardware.")
 
 
 @dataclass(frozen=True)
@@ -276,6 +276,8 @@ class DpoConfig:
     dpo_nll_weight: float = flag(
         0.0, "Weight of the chosen answer's mean negative log-likelihood in the loss.", at_least=0
     )
+    dpo_weight_decay: float = flag(0.0, "Each step shrinks LoRA's B by exp(-rate * this).", at_least=0)
+    dpo_freeze_a: bool = flag(False, "Train only LoRA's B, so that later rounds take no larger steps than the first.")
 
 
 @dataclass(frozen=True)
@@ -447,6 +449,9 @@ class Config:
 
     def groups(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.compare}
+
+    def flags(self) -> dict[str, Any]:
+        return {name: value for group in self.groups().values() for name, value in vars(group).items()}
 
     def with_flags(self, **values: Any) -> "Config":
         """A copy with some flags changed, each named as on the command line."""

@@ -106,6 +106,19 @@ class Preference:
     reference: tuple[LogProbs, ...]
 
 
+class Restraint(NamedTuple):
+    """What holds an update back, beyond the paper's method."""
+
+    anchor: float = 0.0
+    """The weight in the loss of the chosen answers' mean negative log-likelihood."""
+    decay: float = 0.0
+    """Before the step, the adapter's `b` shrinks by exp(−rate · decay)."""
+    freezes_a: bool = False
+
+
+UNRESTRAINED = Restraint()
+
+
 @dataclass(frozen=True)
 class Update:
     """What a training step saw before it moved the weights. `logprobs` has one entry per example and answer."""
@@ -161,9 +174,13 @@ class TrainablePolicy(Policy, Protocol):
     def grpo_update(self, role: Role, rollouts: Sequence[Rollout], rate: float) -> Update: ...
 
     def dpo_update(
-        self, role: Role, preferences: Sequence[Preference], beta: float, rate: float, anchor: float = 0
-    ) -> Update:
-        """`anchor` weighs the chosen answers' mean negative log-likelihood, which is added to the loss."""
+        self,
+        role: Role,
+        preferences: Sequence[Preference],
+        beta: float,
+        rate: float,
+        restraint: Restraint = UNRESTRAINED,
+    ) -> Update: ...
 
 
 def logprobs_as_text(logprobs: LogProbs) -> str:

@@ -11,6 +11,7 @@ from scipy import stats
 
 from gzero_jax.config import Config, parse_window
 from gzero_jax.evals.intervals import Spread
+from gzero_jax.evals.summary import as_change
 from gzero_jax.policy import Key
 
 
@@ -76,10 +77,8 @@ def _row(by_seed: Mapping[Arm, Outcome]) -> dict[str, Any]:
     choosing, reporting = [o.choosing for o in outcomes if o.choosing], [o.reporting for o in outcomes if o.reporting]
     if not (choosing and reporting):
         return row
-    points, low, high = (100 * value for value in _over_seeds(reporting))
-    change = {"points": points, "interval": [low, high], "within_noise": low <= 0 <= high}
-    by_seed_points = [100 * spread.value for spread in reporting]
-    return row | {"change": change, "by_seed": by_seed_points, "chosen_on": 100 * Spread.mean(choosing).value}
+    row |= {"change": as_change(*_over_seeds(reporting)), "by_seed": [100 * spread.value for spread in reporting]}
+    return row | {"chosen_on": 100 * Spread.mean(choosing).value}
 
 
 def _over_seeds(changes: Sequence[Spread]) -> tuple[float, float, float]:

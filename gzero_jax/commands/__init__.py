@@ -22,22 +22,9 @@ class Command:
 
 
 _MODEL = ("model", "engine", "hosts", "printing")
-_METHOD = ("lora", "proposals", "answers", "grpo", "pool", "filter", "dpo", "eval", "judge")
-_WORKLOAD = (
-    "model",
-    "engine",
-    "rounds",
-    "lora",
-    "proposals",
-    "answers",
-    "grpo",
-    "pool",
-    "filter",
-    "dpo",
-    "watch",
-    "eval",
-    "printing",
-)
+_ROUND = ("lora", "proposals", "answers", "grpo", "pool", "filter", "dpo")
+_METHOD = (*_ROUND, "eval", "judge")
+_WORKLOAD = ("model", "engine", "rounds", *_ROUND, "watch", "eval", "printing")
 
 COMMANDS = {
     "run": Command(

@@ -18,7 +18,7 @@ from gzero_jax.errors import UserError
 from gzero_jax.evals.judging import Court
 from gzero_jax.files import as_path, check_writable, exists, write_json, write_rows, write_text
 from gzero_jax.hosts import Hosts
-from gzero_jax.method.play import Table
+from gzero_jax.method.play import Table, fits
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.method.records import PoolRow
 from gzero_jax.policy import sample_all
@@ -111,15 +111,14 @@ def _hinted_answers(source: _Source, rows: Sequence[int], folder: Path, hosts: H
     bench = Workbench(config, hosts, run)
     if run:
         run.check_inputs(bench.identity())
+    proposals = {index: Proposal(source.pool[index].question, source.pool[index].hint) for index in rows}
+    if not all(fits(each.hinted_question, bench.chat, config) for each in proposals.values()):
+        limit = config.model.max_prompt_tokens
+        raise UserError(f"A question with its hint is longer than --max_prompt_tokens={limit}. Raise the flag.")
     adapter = run.checkpoint(Stage(source.round - 1, "solver")) if run and source.round > 1 else None
     unfinished = folder / "unfinished" / digest(bench.identity())[:12]
     with bench.answering("calibrate", config.answers.solver_max_tokens, unfinished, adapter) as policy:
         table = Table(policy, bench.chat, config, (), source.round)
-        proposals = {index: Proposal(source.pool[index].question, source.pool[index].hint) for index in rows}
-        if not all(map(table.fits, proposals.values())):
-            raise UserError(
-                f"A question with its hint is longer than --max_prompt_tokens={config.model.max_prompt_tokens}."
-            )
         requests = (
             table.ask_solver(each, "pool/a_assisted", index, with_hint=True) for index, each in proposals.items()
         )

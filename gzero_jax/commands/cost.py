@@ -13,7 +13,7 @@ from gzero_jax.commands import Result
 from gzero_jax.commands.sizing import market_for
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.files import as_path, exists
+from gzero_jax.files import exists
 from gzero_jax.hosts import Hosts
 from gzero_jax.pretrained.architecture import Sizes
 from gzero_jax.pretrained.model import Pretrained
@@ -39,8 +39,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
 
     pilots = _pilots(run, entries, is_the_workload=True) if entries else []
     if config.cost.pilot:
-        if not (pilot := RunFolder(as_path(config.cost.pilot), config, hosts)).manifest():
-            raise UserError(f"--pilot: there is no run in {pilot.path}. Name a run's folder.")
+        pilot = RunFolder.named(config.cost.pilot, "--pilot", config, hosts)
         pilots += _pilots(pilot, _recorded_work(pilot), is_the_workload=False)
     market = market_for(config, model.architecture, prices, named, pilots)
     data: dict[str, Any] = {"model": model.name, "source": "ledger" if entries else "flags"}
@@ -76,8 +75,7 @@ def _means_the_run(run: RunFolder) -> bool:
 def _with_recorded_flags(run: RunFolder) -> Config:
     """The run's own flags. Only the model may be another."""
     config, recorded = run.config, run.recorded_config()
-    mine = {name: value for group in config.groups().values() for name, value in vars(group).items()}
-    theirs = {name: value for group in recorded.groups().values() for name, value in vars(group).items()}
+    mine, theirs = config.flags(), recorded.flags()
     if changed := sorted(name for name in config.given - _ABOUT_A_RUN if mine[name] != theirs[name]):
         say(f"Note: the run in {run.path} is priced as it ran, without --{changed[0]}. --from_flags prices the flags.")
     own = {name: mine[name] for name in config.given & {"model_name", "price_per_hour"}}

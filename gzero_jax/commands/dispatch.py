@@ -9,7 +9,7 @@ from pathlib import Path
 from gzero_jax.commands import COMMANDS, Result
 from gzero_jax.config import Config
 from gzero_jax.errors import explaining_memory_errors
-from gzero_jax.flags.declare import declared, spell
+from gzero_jax.flags.declare import spell
 from gzero_jax.hosts import Hosts
 
 # A GPU would otherwise add up some sums in an order that varies.
@@ -50,8 +50,7 @@ def connect(command: str, config: Config) -> Iterator[Hosts]:
     from gzero_jax.engine.cluster import joined
 
     with joined(config.hosts) as hosts:
-        flags = (flag for group in config.groups().values() for flag in declared(group))
-        shared = {f"--{name}": spell(value) for name, value, _ in flags if name not in _OWN_TO_A_HOST}
+        shared = {f"--{name}": spell(value) for name, value in config.flags().items() if name not in _OWN_TO_A_HOST}
         hosts.check_same({"their command": command} | shared)
         yield hosts
 

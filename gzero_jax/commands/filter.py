@@ -12,9 +12,8 @@ from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.files import in_bucket, is_stream, reading_bytes, write_rows
 from gzero_jax.hosts import Hosts
-from gzero_jax.method.filter import Sieve
+from gzero_jax.method.filter import Sieve, with_length_floor
 from gzero_jax.method.records import PoolRow, as_json
-from gzero_jax.method.remedies import with_length_floor
 from gzero_jax.runs.summary import describe_families, describe_selection
 
 

@@ -1,7 +1,5 @@
 """`report`: a run, or several, on one page."""
 
-from pathlib import Path
-
 from gzero_jax.analysis.report.page import render_page
 from gzero_jax.analysis.report.record import RunRecord
 from gzero_jax.commands import Result
@@ -14,7 +12,7 @@ from gzero_jax.runs.folder import RunFolder
 
 def execute(config: Config, hosts: Hosts) -> Result:
     folders = {config.storage.tag: RunFolder.existing(config, hosts)}
-    folders |= {name: _other_run(name, config, hosts) for name in config.report.compare}
+    folders |= {name: RunFolder.named(name, "--compare", config, hosts) for name in config.report.compare}
     output = as_path(config.sink.output) if config.sink.output else config.storage.folder / "report.html"
     check_writable(output)
     if output.suffix in (".json", ".jsonl", ".flags"):
@@ -22,13 +20,3 @@ def execute(config: Config, hosts: Hosts) -> Result:
     runs = [RunRecord.read(name, folder) for name, folder in folders.items()]
     write_text(output, render_page(runs))
     return Result({"output": str(output), "runs": list(folders)}, f"Wrote {output}")
-
-
-def _other_run(name: str, config: Config, hosts: Hosts) -> RunFolder:
-    places: list[Path] = (
-        [as_path(name)] if "://" in name else [as_path(config.storage.storage_path) / name, as_path(name)]
-    )
-    for folder in (RunFolder(place, config, hosts) for place in places):
-        if folder.manifest():
-            return folder
-    raise UserError(f"--compare: there is no run in {places[0]}. Name a tag, or a run's folder.")

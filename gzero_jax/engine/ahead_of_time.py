@@ -18,7 +18,7 @@ from gzero_jax.errors import UserError, first_line, is_out_of_memory
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.lora import Adapter, Axes, Lora, factor_axes, factor_shapes
 from gzero_jax.model.weights import abstract_decoder
-from gzero_jax.policy import Exchange, Key, Request, Role
+from gzero_jax.policy import UNRESTRAINED, Exchange, Key, Request, Role
 from gzero_jax.pretrained.architecture import MATRIX_AXES
 from gzero_jax.slices import Slice
 
@@ -60,7 +60,7 @@ def lower(layout: Layout, name: str, stop_tokens: frozenset[int] = frozenset({0}
         return decoding.decode.lower(target, stop_tokens, *state, slots, np.int32(1))
     if name == "adam":
         adam = training.AdamState(_abstract(target, (), (), jnp.int32), adapter, adapter)
-        return training.adam_step.lower(target, adapter, adam, adapter, np.float32(0))
+        return training.adam_step.lower(target, adapter, adam, adapter, training.Step.of(0, UNRESTRAINED))
     (longest,) = pack([Exchange((0,), ((0,),))], target.lanes, layout.row_lengths[-1:])
     if name == "score":
         return scoring.score.lower(target, decoder, (adapter,), longest.rows)

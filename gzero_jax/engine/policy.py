@@ -22,7 +22,20 @@ from gzero_jax.errors import UserError
 from gzero_jax.hosts import Hosts
 from gzero_jax.model import lora, weights
 from gzero_jax.model.lora import Adapter, Lora
-from gzero_jax.policy import Exchange, LogProbs, Preference, Request, Role, Rollout, Samples, StopRule, Units, Update
+from gzero_jax.policy import (
+    UNRESTRAINED,
+    Exchange,
+    LogProbs,
+    Preference,
+    Request,
+    Restraint,
+    Role,
+    Rollout,
+    Samples,
+    StopRule,
+    Units,
+    Update,
+)
 from gzero_jax.pretrained.model import Pretrained
 from gzero_jax.progress import Progress, TokenKind
 
@@ -85,15 +98,29 @@ class JaxPolicy:
         return self._update(role, exchanges, lambda batch: objectives.grpo_objective(batch, rollouts), rate)
 
     def dpo_update(
-        self, role: Role, preferences: Sequence[Preference], beta: float, rate: float, anchor: float = 0
+        self,
+        role: Role,
+        preferences: Sequence[Preference],
+        beta: float,
+        rate: float,
+        restraint: Restraint = UNRESTRAINED,
     ) -> Update:
         exchanges = [preference.exchange for preference in preferences]
         return self._update(
-            role, exchanges, lambda batch: objectives.dpo_objective(batch, preferences, beta, anchor), rate
+            role,
+            exchanges,
+            lambda batch: objectives.dpo_objective(batch, preferences, beta, restraint.anchor),
+            rate,
+            restraint,
         )
 
     def _update(
-        self, role: Role, exchanges: Sequence[Exchange], objective: Callable[[MicroBatch], Objective], rate: float
+        self,
+        role: Role,
+        exchanges: Sequence[Exchange],
+        objective: Callable[[MicroBatch], Objective],
+        rate: float,
+        restraint: Restraint = UNRESTRAINED,
     ) -> Update:
         target, adapter = self._target, self.adapters[role]
         gradient, losses = training.zeros_like(target, adapter), []
@@ -114,8 +141,9 @@ class JaxPolicy:
                 "The loss or its gradient is not finite, so the update was not applied. "
                 "Lower --challenger_lr or --dpo_lr."
             )
+        step = training.Step.of(rate, restraint)
         state = self.optimizer or training.fresh_adam(target, adapter)
-        self.adapters[role], self.optimizer = training.adam_step(target, adapter, state, gradient, np.float32(rate))
+        self.adapters[role], self.optimizer = training.adam_step(target, adapter, state, gradient, step)
         return update
 
     def _map(

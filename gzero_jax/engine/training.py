@@ -1,7 +1,8 @@
 """The trainer's compiled programs: add up a gradient over micro-batches, then take an Adam step."""
 
 import functools
-from typing import TypeAlias
+import math
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -15,10 +16,23 @@ from gzero_jax.engine.scoring import answer_logprobs
 from gzero_jax.engine.sharding import put
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.lora import Adapter, Lora, factor_axes
+from gzero_jax.policy import Restraint
 
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.95, eps=1e-8)
 
 AdamState: TypeAlias = optax.ScaleByAdamState
+
+
+class Step(NamedTuple):
+    """These are arguments, so no rate or remedy compiles a program of its own."""
+
+    rate_a: np.float32
+    rate_b: np.float32
+    keep_b: np.float32
+
+    @classmethod
+    def of(cls, rate: float, restraint: Restraint) -> "Step":
+        return cls(*map(np.float32, (0 if restraint.freezes_a else rate, rate, math.exp(-rate * restraint.decay))))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="total")
@@ -53,11 +67,17 @@ norm = jax.jit(optax.tree.norm)
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames=("state", "gradient"))
 def adam_step(
-    target: Target, adapter: Adapter, state: AdamState, gradient: Adapter, rate: Array
+    target: Target, adapter: Adapter, state: AdamState, gradient: Adapter, step: Step
 ) -> tuple[Adapter, AdamState]:
     direction, state = _ADAM.update(gradient, state)
     state = state._replace(mu=_pinned(target, state.mu), nu=_pinned(target, state.nu))
-    return _pinned(target, optax.tree.add_scale(adapter, -rate, direction)), state
+    moved = {
+        name: Lora(
+            lora.a - step.rate_a * direction[name].a, step.keep_b * lora.b - step.rate_b * direction[name].b, lora.scale
+        )
+        for name, lora in adapter.items()
+    }
+    return _pinned(target, moved), state
 
 
 def _pinned(target: Target, adapter: Adapter) -> Adapter:

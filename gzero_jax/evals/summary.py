@@ -68,6 +68,10 @@ def primary_change(after: Scores, before: Scores) -> Spread | None:
     return Spread.mean([after[figure].change_from(before[figure]) for figure in figures]) if figures else None
 
 
+def as_change(value: float, low: float, high: float) -> dict[str, Any]:
+    return {"points": 100 * value, "interval": [100 * low, 100 * high], "within_noise": low <= 0 <= high}
+
+
 def readings(summary: Mapping[str, Any]) -> Iterator[Reading]:
     for task, entry in summary.items():
         for name, (low, high) in entry["intervals"].items():
@@ -103,10 +107,8 @@ def describe_evaluation(summary: Mapping[str, Any]) -> str:
 def _entry(levels: Mapping[str, Spread], changes: Mapping[str, Spread]) -> dict[str, Any]:
     entry: dict[str, Any] = {name: 100 * spread.value for name, spread in levels.items()}
     entry["intervals"] = {name: [100 * end for end in spread.interval] for name, spread in levels.items()}
-    for name, spread in changes.items():
-        low, high = (100 * end for end in spread.interval)
-        change = {"points": 100 * spread.value, "interval": [low, high], "within_noise": low <= 0 <= high}
-        entry.setdefault("change", {})[name] = change
+    if changes:
+        entry["change"] = {name: as_change(spread.value, *spread.interval) for name, spread in changes.items()}
     return entry
 
 

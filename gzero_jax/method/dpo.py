@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gzero_jax.config import DpoConfig
-from gzero_jax.policy import Exchange, LogProbs, Preference, Resume, Role, TrainablePolicy
+from gzero_jax.policy import Exchange, LogProbs, Preference, Restraint, Resume, Role, TrainablePolicy
 
 
 def pairs_needed(config: DpoConfig) -> int | None:
@@ -33,10 +33,11 @@ def train_solver(
     # The reference is the Solver as it stands now. Scoring batch by batch gives it the trainer's own rounding.
     scored = [list(map(Preference, batch, policy.score(Role.SOLVER, batch))) for batch in batches]
 
+    restraint = Restraint(config.dpo_nll_weight, config.dpo_weight_decay, config.dpo_freeze_a)
     policy.reset_optimizer()
     for step in range(resume(), steps):
         batch, rate = scored[step % len(scored)], config.dpo_lr * (1 - step / steps)
-        update = policy.dpo_update(Role.SOLVER, batch, config.dpo_beta, rate, config.dpo_nll_weight)
+        update = policy.dpo_update(Role.SOLVER, batch, config.dpo_beta, rate, restraint)
         rewards = [
             list(map(implicit_reward, logprobs, preference.reference))
             for logprobs, preference in zip(update.logprobs, batch, strict=True)

@@ -1,6 +1,8 @@
 """From a pool to preference pairs: the δ window, then the quality rules."""
 
+import dataclasses
 import itertools
+import math
 import re
 import statistics
 import zlib
@@ -36,14 +38,12 @@ class Sieve:
         self._windows = {f: _between(d, own[f]) if f in own else self.window for f, d in self._deltas.items()}
         self._fates, self._pairs = Counter[str](), Counter[str]()
 
-    def holds(self, row: PoolRow) -> bool:
-        """Both ends of a window are inside."""
-        window = self._windows[row.family]
-        return window is not None and window[0] <= row.delta <= window[1]
+    def inside(self, pool: Iterable[PoolRow]) -> list[int]:
+        return [index for index, row in enumerate(pool) if self._holds(row)]
 
     def fate(self, row: PoolRow) -> str:
         """`KEPT`, `OUTSIDE`, `UNANSWERED`, or the rule that drops it."""
-        if not self.holds(row):
+        if not self._holds(row):
             fate = OUTSIDE
         elif row.a_assisted is None:
             fate = UNANSWERED
@@ -64,13 +64,13 @@ class Sieve:
                 yield Pair(row.question, chosen, row.a_hard, row.delta, row.a_assisted_ids, row.a_hard_ids, row.extra)
 
     def counts(self) -> dict[str, Any]:
-        fates, rules = self._fates, (*RULES, MATHS_CAP) if self._config.max_maths_share < 1 else RULES
+        fates = self._fates
         return {
             "rows": fates.total(),
             "window": self.window,
             "in_window": fates.total() - fates[OUTSIDE],
             "unanswered": fates[UNANSWERED],
-            "dropped": {rule: fates[rule] for rule in rules},
+            "dropped": {rule: fates[rule] for rule in rules_of(self._config)},
             "pairs": fates[KEPT],
             "floor": self._config.chosen_min_chars,
             "families": {
@@ -79,6 +79,11 @@ class Sieve:
                 for family, deltas in self._deltas.items()
             },
         }
+
+    def _holds(self, row: PoolRow) -> bool:
+        """Both ends of a window are inside."""
+        window = self._windows[row.family]
+        return window is not None and window[0] <= row.delta <= window[1]
 
     def _maths_is_full(self) -> bool:
         """The cap holds at every point, because DPO reads only the first pairs."""
@@ -90,9 +95,16 @@ class Selection(NamedTuple):
     counts: dict[str, Any]
 
 
-def inside_window(pool: Sequence[PoolRow], config: FilterConfig) -> list[int]:
-    sieve = Sieve(pool, config)
-    return [index for index, row in enumerate(pool) if sieve.holds(row)]
+def with_length_floor(config: FilterConfig, base_answers: Iterable[str]) -> FilterConfig:
+    """The shortest chosen answer follows the base model's own answers, instead of being fixed."""
+    if not config.length_floor_percentile or not (lengths := list(map(len, base_answers))):
+        return config
+    floor = math.ceil(np.percentile(lengths, config.length_floor_percentile))
+    return dataclasses.replace(config, chosen_min_chars=min(floor, config.chosen_max_chars))
+
+
+def rules_of(config: FilterConfig) -> tuple[str, ...]:
+    return (*RULES, MATHS_CAP) if config.max_maths_share < 1 else RULES
 
 
 def broken_rule(question: str, chosen: str, rejected: str, config: FilterConfig) -> str | None:

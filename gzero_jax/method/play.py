@@ -12,6 +12,10 @@ from gzero_jax.text.chat import Chat
 _PROPOSER_TEMPERATURE = 1.0
 
 
+def fits(message: str, chat: Chat, config: Config) -> bool:
+    return len(chat.prompt(message)) <= min(config.model.max_prompt_tokens, chat.context - 1)
+
+
 @dataclass(frozen=True)
 class Table:
     """Everything that a round is played with."""
@@ -38,11 +42,7 @@ class Table:
 
     def read_proposal(self, sample: Sample) -> Proposal | None:
         proposal = parse_proposal(self.chat.answer_text(sample.token_ids))
-        return proposal if proposal and self.fits(proposal) else None
-
-    def fits(self, proposal: Proposal) -> bool:
-        longest = min(self.config.model.max_prompt_tokens, self.chat.context - 1)
-        return len(self.chat.prompt(proposal.hinted_question)) <= longest
+        return proposal if proposal and fits(proposal.hinted_question, self.chat, self.config) else None
 
     def _key(self, stage: str, item: int) -> Key:
         return Key(self.config.model.seed, self.round, stage, item)

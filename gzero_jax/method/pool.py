@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from gzero_jax.method.dpo import pairs_needed
 from gzero_jax.method.families import family_of
-from gzero_jax.method.filter import KEPT, MATHS_CAP, Sieve, broken_rule, inside_window
+from gzero_jax.method.filter import KEPT, MATHS_CAP, Sieve, broken_rule
 from gzero_jax.method.play import Table, play
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.method.records import PoolRow
@@ -50,7 +50,7 @@ def add_hinted_answers(table: Table, pool: Sequence[PoolRow]) -> list[PoolRow]:
     if config.pool.full_pool:
         candidates, needed = list(range(len(pool))), len(pool)
     else:
-        candidates = inside_window(pool, config.filter)
+        candidates = sieve.inside(pool)
         needed = pairs_needed(config.dpo) or len(candidates)
 
     result, finished = list(pool), dict[int, PoolRow]()

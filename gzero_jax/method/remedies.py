@@ -1,22 +1,11 @@
-"""What the paper lacks against a collapse. Each is off unless its flag is set."""
+"""What the Proposer loses for steering towards a collapse. Each penalty is off unless its flag is set."""
 
-import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-
-from gzero_jax.config import FilterConfig, GrpoConfig
+from gzero_jax.config import GrpoConfig
 from gzero_jax.method.diversity import highest_bleu, ngrams
 from gzero_jax.method.play import Challenge
-
-
-def with_length_floor(config: FilterConfig, base_answers: Iterable[str]) -> FilterConfig:
-    """The shortest chosen answer follows the base model's own answers, instead of being fixed."""
-    if not config.length_floor_percentile or not (lengths := list(map(len, base_answers))):
-        return config
-    floor = math.ceil(np.percentile(lengths, config.length_floor_percentile))
-    return dataclasses.replace(config, chosen_min_chars=min(floor, config.chosen_max_chars))
 
 
 def shortness(a_hard: str, a_assisted: str) -> float:

@@ -6,12 +6,11 @@ from functools import partial
 from typing import Protocol
 
 from gzero_jax.method.dpo import count_steps, train_solver
-from gzero_jax.method.filter import Selection, select_pairs
+from gzero_jax.method.filter import Selection, select_pairs, with_length_floor
 from gzero_jax.method.grpo import Metrics, train_proposer
 from gzero_jax.method.play import Table
 from gzero_jax.method.pool import add_hinted_answers, build_pool
 from gzero_jax.method.records import Pair, PoolRow
-from gzero_jax.method.remedies import with_length_floor
 from gzero_jax.policy import Exchange, Resume, Role, TrainablePolicy
 from gzero_jax.text.chat import Chat
 

@@ -11,6 +11,7 @@ _MORE_REPETITION = 0.15
 _LARGEST_STEP = 0.2
 _LEAST_DIVERSITY, _MOST_OVERLAP = 0.5, 0.6
 
+FOR_VALID_PROPOSALS = "Raise --challenger_max_tokens, or try another --challenger_prompt_file."
 _WAYS_OUT = {
     "too_long": "Lower --solver_max_tokens, or raise --chosen_max_chars.",
     "too_short": "If answers have shrunk, see configs/stable.flags and --dpo_lr. If not, lower the filter's floor.",
@@ -47,7 +48,7 @@ def proposer_warnings(now: Figures) -> Iterator[str]:
 def diagnose(counts: Mapping[str, Any]) -> str:
     """From the filter's counts."""
     if not counts["rows"]:
-        return "No proposal was valid. Raise --challenger_max_tokens, or try another --challenger_prompt_file."
+        return f"No proposal was valid. {FOR_VALID_PROPOSALS}"
     if not counts["in_window"]:
         return "No row lies inside the delta window. Widen it, or raise --num_questions."
     rule, dropped = max(counts["dropped"].items(), key=lambda each: each[1])

@@ -1,13 +1,13 @@
 """A round's vital signs: how the Solver answers the probes, and what the Proposer asks."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from gzero_jax.method.diversity import cluster_shares, highest_bleu, ngrams
-from gzero_jax.method.play import Table
+from gzero_jax.method.play import Table, fits
 from gzero_jax.method.probes import PROBES
 from gzero_jax.policy import Exchange, Key, Request, Role, Sample, sample_all
 
@@ -28,8 +28,7 @@ class Probing:
 def probe_requests(table: Table) -> list[Request]:
     """No key holds the round, so all rounds draw the same random numbers, and differ by less chance."""
     config, chat = table.config, table.chat
-    prompts = [chat.prompt(text) for text in PROBES[: config.watch.watch_prompts]]
-    prompts = [prompt for prompt in prompts if len(prompt) <= min(config.model.max_prompt_tokens, chat.context - 1)]
+    prompts = [chat.prompt(text) for text in PROBES[: config.watch.watch_prompts] if fits(text, chat, config)]
     return [
         Request(
             Role.SOLVER,
@@ -43,8 +42,7 @@ def probe_requests(table: Table) -> list[Request]:
     ]
 
 
-def probe_solver(table: Table, earlier: Mapping[str, Probing]) -> tuple[Probing, Figures]:
-    """`earlier` has the Solvers to measure KL from, by name."""
+def probe_solver(table: Table) -> tuple[Probing, Figures]:
     requests = probe_requests(table)
     samples, count = sample_all(table.policy, requests), len(requests) // 2
     now = Probing([table.chat.answer_text(sample.token_ids) for sample in samples[:count]], samples[count:])
@@ -53,12 +51,16 @@ def probe_solver(table: Table, earlier: Mapping[str, Probing]) -> tuple[Probing,
         "entropy": -float(np.concatenate([draw.logprobs for draw in now.draws]).mean(dtype=np.float64)),
         "repetition": statistics.fmean(map(repeated_share, now.answers)),
     }
-    divergences: dict[int, float] = {}
-    for name, then in earlier.items():
-        if id(then) not in divergences:  # In round 1, the last round is the base.
-            divergences[id(then)] = _divergence(table, [request.prompt for request in requests[:count]], then)
-        figures[f"kl_from_{name}"] = divergences[id(then)]
     return now, figures
+
+
+def divergence(table: Table, then: Probing) -> float:
+    """KL(then ‖ now) per token, on the earlier Solver's own draws. So no earlier adapter has to be kept."""
+    requests = probe_requests(table)[len(then.answers) :]
+    exchanges = [Exchange(each.prompt, (draw.token_ids,)) for each, draw in zip(requests, then.draws, strict=True)]
+    now = np.concatenate([logprobs for (logprobs,) in table.policy.score(Role.SOLVER, exchanges)])
+    log_ratios = now.astype(np.float64) - np.concatenate([draw.logprobs for draw in then.draws])
+    return float(np.mean(np.expm1(log_ratios) - log_ratios))  # Unbiased, and never negative.
 
 
 def repeated_share(text: str) -> float:
@@ -73,11 +75,3 @@ def proposer_figures(questions: Sequence[str], earlier: Sequence[str], threshold
     clusters = sum(1 / (share * len(questions)) for share in cluster_shares(questions, threshold))
     overlap = {"overlap": statistics.fmean(highest_bleu(questions, earlier))} if earlier else {}
     return {"diversity": clusters / len(questions)} | overlap
-
-
-def _divergence(table: Table, prompts: Sequence[tuple[int, ...]], then: Probing) -> float:
-    """KL(then ‖ now) per token, on the earlier Solver's own draws. So no earlier adapter has to be kept."""
-    exchanges = [Exchange(prompt, (draw.token_ids,)) for prompt, draw in zip(prompts, then.draws, strict=True)]
-    now = np.concatenate([logprobs for (logprobs,) in table.policy.score(Role.SOLVER, exchanges)])
-    log_ratios = now.astype(np.float64) - np.concatenate([draw.logprobs for draw in then.draws])
-    return float(np.mean(np.expm1(log_ratios) - log_ratios))  # Unbiased, and never negative.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from gzero_jax import __version__
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.files import check_writable, children, exists, read_object, remove, write_json, write_text
+from gzero_jax.files import as_path, check_writable, children, exists, read_object, remove, write_json, write_text
 from gzero_jax.flags import files as flag_files
 from gzero_jax.flags.declare import spell
 from gzero_jax.flags.parse import parse
@@ -36,11 +36,6 @@ _OUTPUTS = {
     "pairs": ("dpo_data.jsonl",),
     "solver": ("unfinished/watch", "unfinished/eval", "eval", "solver", "checkpoints/solver"),
 }
-# A record that lacks one of these was made before the flag was, and so with its default.
-_ADDED_FLAGS = (
-    *("shortness_penalty", "novelty_penalty", "copying_penalty", "dpo_nll_weight"),
-    *("length_floor_percentile", "per_family", "family_windows", "max_maths_share"),
-)
 # These name files, which may move. Their contents are compared instead.
 _PATH_FLAGS = ("model_name", "adapter", "challenger_prompt_file")
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "tokenizers", "numpy", "sacrebleu")
@@ -82,6 +77,15 @@ class RunFolder:
         moved = {name: value for name, value in moved.items() if value != getattr(Config().model, name)}
         model = dataclasses.replace(recorded.model, **moved)
         return cls(folder.path, dataclasses.replace(config, model=model, lora=recorded.lora), hosts)
+
+    @classmethod
+    def named(cls, name: str, flag_name: str, config: Config, hosts: Hosts) -> "RunFolder":
+        """Another run than the command's own: by its tag, or by its folder."""
+        places = [as_path(name)] if "://" in name else [as_path(config.storage.storage_path) / name, as_path(name)]
+        for folder in (cls(place, config, hosts) for place in places):
+            if folder.manifest():
+                return folder
+        raise UserError(f"{flag_name}: there is no run in {places[0]}. Name a tag, or a run's folder.")
 
     @property
     def ledger(self) -> Ledger:
@@ -151,7 +155,7 @@ class RunFolder:
         return self.round(number) / "eval"
 
     def evaluation_summary(self, number: int) -> dict[str, Any] | None:
-        return read_object(path) if exists(path := self.evaluation(number) / "summary.json") else None
+        return summary_in(self.evaluation(number))
 
     def watch(self, number: int) -> Path:
         return self.path / "watch" / f"round_{number}.json"
@@ -199,8 +203,8 @@ class RunFolder:
                 records[stage] = {"flags": _read_record(flags, "Delete its folder.")}
         for stage, record in records.items():
             if stage.name in set(Role) or self.finished(stage):
-                defaults = dataclasses.replace(self, config=Config()).flags(stage)
-                record["flags"] = {name: defaults[name] for name in _ADDED_FLAGS if name in defaults} | record["flags"]
+                # A record that lacks a flag was made before the flag was, and so with its default.
+                record["flags"] = dataclasses.replace(self, config=Config()).flags(stage) | record["flags"]
         return records
 
     def discard(self, stage: Stage) -> None:
@@ -228,6 +232,11 @@ class RunFolder:
 
     def _marker(self, stage: Stage) -> Path:
         return self.round(stage.round) / "stages" / f"{stage.name}.json"
+
+
+def summary_in(folder: Path) -> dict[str, Any] | None:
+    """Of an evaluation, a sweep or a calibration."""
+    return read_object(path) if exists(path := folder / "summary.json") else None
 
 
 def _read_record(path: Path, way_out: str) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from gzero_jax.digest import digest
 from gzero_jax.errors import UserError
 from gzero_jax.hosts import Hosts
 from gzero_jax.policy import (
+    UNRESTRAINED,
     Exchange,
     LogProbs,
     Preference,
     Request,
+    Restraint,
     Role,
     Rollout,
     Sample,
@@ -108,11 +110,16 @@ class SavingPolicy:
             return self._policy.grpo_update(role, rollouts, rate)
 
     def dpo_update(
-        self, role: Role, preferences: Sequence[Preference], beta: float, rate: float, anchor: float = 0
+        self,
+        role: Role,
+        preferences: Sequence[Preference],
+        beta: float,
+        rate: float,
+        restraint: Restraint = UNRESTRAINED,
     ) -> Update:
         self.tally.add("trained", role, [preference.exchange for preference in preferences])
         with self._memo.watch.timing("training"):
-            return self._policy.dpo_update(role, preferences, beta, rate, anchor)
+            return self._policy.dpo_update(role, preferences, beta, rate, restraint)
 
     def _as_they_end(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         fresh: deque[Request] = deque()

@@ -7,6 +7,7 @@ from typing import Any
 
 from gzero_jax.errors import UserError
 from gzero_jax.files import exists, read_json, write_json
+from gzero_jax.method.trends import FOR_VALID_PROPOSALS
 from gzero_jax.progress import counted
 from gzero_jax.runs.events import write_events
 from gzero_jax.runs.folder import STAGE_GROUPS, RunFolder, Stage
@@ -104,7 +105,7 @@ def _describe_stage(stage: str, record: Mapping[str, Any]) -> str:
     if stage == "pool":
         valid = f"{record['valid']} of {record['proposals']} proposals valid"
         if not record["valid"]:
-            return f"{valid}. Raise --challenger_max_tokens, or try another --challenger_prompt_file."
+            return f"{valid}. {FOR_VALID_PROPOSALS}"
         return f"{valid}; delta mean {record['delta_mean']:.3f}, median {record['delta_median']:.3f}"
     if not record["steps"]:
         return "NOT TRAINED: no pair is left" if stage == "solver" else "not trained"

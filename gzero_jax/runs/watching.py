@@ -8,7 +8,7 @@ from gzero_jax.digest import digest
 from gzero_jax.files import remove, write_json
 from gzero_jax.method.play import Table
 from gzero_jax.method.trends import diagnose, proposer_warnings, solver_warnings
-from gzero_jax.method.watch import Probing, probe_requests, probe_solver, proposer_figures
+from gzero_jax.method.watch import Probing, divergence, probe_requests, probe_solver, proposer_figures
 from gzero_jax.policy import Sample
 from gzero_jax.runs.folder import RunFolder, Stage
 from gzero_jax.runs.journal import RunJournal
@@ -58,11 +58,12 @@ class Watch:
     def _measure(self, number: int) -> Record:
         figures, warnings, probing = dict[str, float](), list[str](), Probing([], [])
         if self._requests:
-            earlier = {"base": 0, "last": number - 1} if number else {}
-            probings = {each: _as_probing(self._records[each]) for each in earlier.values()}
             with self._journal.solver("watch") as policy:
                 table = dataclasses.replace(self._table, policy=policy)
-                probing, figures = probe_solver(table, {name: probings[each] for name, each in earlier.items()})
+                probing, figures = probe_solver(table)
+                if number:
+                    kl = {each: divergence(table, _as_probing(self._records[each])) for each in sorted({0, number - 1})}
+                    figures |= {"kl_from_base": kl[0], "kl_from_last": kl[number - 1]}
             if number:
                 last, base = (self._records[each]["figures"] for each in (number - 1, 0))
                 floor = self._marker(number, "pairs").get("floor", table.config.filter.chosen_min_chars)

@@ -117,6 +117,15 @@ def test_a_runs_lacking_answers_are_sampled_by_that_rounds_solver(two_rounds, ta
     pool = cli.read_rows(path := folder / "round_2/raw_pool.jsonl")
     cli.write_rows(path, [row | {"a_assisted": None} for row in pool])
     assert cli.gzero("calibrate", f"--input={path}", server.flag, *cli.stored_in(folder)).is_refusal("lack a hinted")
+    too_long = cli.gzero(
+        "calibrate",
+        f"--input={path}",
+        server.flag,
+        *cli.stored_in(folder),
+        f"--model_name={talker}",
+        "--max_prompt_tokens=3",
+    )
+    assert too_long.is_refusal("--max_prompt_tokens=3") and "Loading" not in too_long.err
     flags = "calibrate", *cli.SIZES, *cli.stored_in(folder)
     assert cli.gzero(*flags, f"--judge_model={talker}").is_refusal("the Solver's own model")
     assert cli.gzero(*flags, server.flag).status == 0

@@ -63,6 +63,15 @@ def test_the_hosted_service_bills_the_references_tokens(qwen, tmp_path):
     assert bills["pairs"]["value"] == pytest.approx(2000 * (120 + 100 * 1000) / 1e6)
 
 
+def test_the_reference_scores_no_hinted_answer_of_a_remedy(qwen, tmp_path):
+    fixed = "[assumed]\nlog_deviation = 0\nvalid_share = 1\n[hosted]\nprefilled = 1\nsampled = 0\ntrained = 0"
+    plain, remedied = (
+        with_prices(tmp_path, fixed, qwen, "--json", flag).data["hosted"]["dollars"]["challenger"]["value"]
+        for flag in ("--shortness_penalty=0", "--shortness_penalty=1")
+    )
+    assert remedied - plain == pytest.approx(6 * 128 * 80 / 1e6)  # Only their prompts are added.
+
+
 def test_own_prices_change_the_winner_and_may_add_a_gpu(qwen, tmp_path):
     assert "GPUs win" in with_prices(tmp_path, "[chips.a100]\non_demand = 0.01", qwen).out
     new = "[chips.b200]\ntflop_s = 2250\nmemory_tb_s = 8\nlink_gb_s = 900\nmemory_gb = 180\non_demand = 50"

@@ -48,7 +48,7 @@ def test_stable_flags_turns_every_remedy_on(talker, tmp_path):
     assert first["solver"]["first"]["dpo_loss"] > 0.8
 
 
-@pytest.mark.parametrize("flag", ["--dpo_nll_weight=1", "--novelty_penalty=1", "--per_family"])
+@pytest.mark.parametrize("flag", ["--dpo_weight_decay=1", "--novelty_penalty=1", "--per_family"])
 def test_a_remedy_is_a_change_also_to_a_run_that_is_older_than_its_flag(two_rounds, talker, tmp_path, flag):
     folder, name = shutil.copytree(two_rounds[0], tmp_path / "run"), flag[2:].partition("=")[0]
     for path in folder.glob("round_*/stages/*.json"):

@@ -13,11 +13,11 @@ from gzero_jax.engine import objectives, training
 from gzero_jax.engine.packing import pack
 from gzero_jax.errors import UserError
 from gzero_jax.model.lora import fresh_factors
-from gzero_jax.policy import Exchange, Role, Rollout, sample_all
+from gzero_jax.policy import UNRESTRAINED, Exchange, Restraint, Role, Rollout, sample_all
 from gzero_jax.pretrained.architecture import HEAD, module_path
 from tests import engines, tiny
 
-BETA, RATES = 2.0, (1e-3, 7e-4, 3e-4)
+BETA, DECAY, RATES = 2.0, 1.0, (1e-3, 7e-4, 3e-4)
 
 
 def stacked(peer, name, letter, read):
@@ -45,7 +45,7 @@ def grpo_steps(policy, peer):
     return lambda rate: policy.grpo_update(Role.SOLVER, rollouts, rate), loss
 
 
-def dpo_steps(policy, peer, anchor=0):
+def dpo_steps(policy, peer, restraint=UNRESTRAINED):
     pairs = engines.mixed_pairs()
     preferences = engines.preferences(policy, pairs)
 
@@ -58,23 +58,27 @@ def dpo_steps(policy, peer, anchor=0):
 
     def loss():
         chosen, rejected = (means() - reference).T
-        return -torch.nn.functional.logsigmoid(BETA * (chosen - rejected)).mean() - anchor * means()[:, 0].mean()
+        return (
+            -torch.nn.functional.logsigmoid(BETA * (chosen - rejected)).mean() - restraint.anchor * means()[:, 0].mean()
+        )
 
-    return lambda rate: policy.dpo_update(Role.SOLVER, preferences, BETA, rate, anchor), loss
+    return lambda rate: policy.dpo_update(Role.SOLVER, preferences, BETA, rate, restraint), loss
 
 
-def anchored_dpo_steps(policy, peer):
-    return dpo_steps(policy, peer, anchor=0.3)
+def remedied_dpo_steps(policy, peer):
+    return dpo_steps(policy, peer, Restraint(anchor=0.3, decay=DECAY))
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("steps", [grpo_steps, dpo_steps, anchored_dpo_steps])
+@pytest.mark.parametrize("steps", [grpo_steps, dpo_steps, remedied_dpo_steps])
 def test_losses_gradients_and_three_updates_match_peft(steps, recompute, random_model, random_adapter):
     policy = engines.load(random_model, adapter=random_adapter)
     if recompute:
         policy.layout = dataclasses.replace(policy.layout, longest_saved_row=0)
     peer = peft.PeftModel.from_pretrained(tiny.load_torch(random_model), random_adapter, is_trainable=True)
-    optimizer = torch.optim.Adam([p for p in peer.parameters() if p.requires_grad], betas=(0.9, 0.95), eps=1e-8)
+    groups = [{"params": [p for name, p in peer.named_parameters() if f"lora_{letter}" in name]} for letter in "AB"]
+    groups[1]["weight_decay"] = DECAY if steps is remedied_dpo_steps else 0
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8, weight_decay=0)
     start = factors(peer)
     our_step, their_loss = steps(policy, peer)
 
@@ -87,11 +91,23 @@ def test_losses_gradients_and_three_updates_match_peft(steps, recompute, random_
             gradients = jax.tree.leaves(engines.first_gradient(policy))
             for ours, theirs in zip(gradients, factors(peer, lambda parameter: parameter.grad), strict=True):
                 assert engines.relative_error(ours, theirs) < 1e-4
-        optimizer.param_groups[0]["lr"] = rate
+        for group in optimizer.param_groups:
+            group["lr"] = rate
         optimizer.step()
 
     for ours, theirs, before in zip(jax.tree.leaves(policy.adapters[Role.SOLVER]), factors(peer), start, strict=True):
         assert engines.relative_error(ours - before, theirs - before) < 2e-3
+
+
+def test_a_frozen_first_factor_stays_and_the_second_moves_as_before(random_model, random_adapter):
+    free, frozen = (engines.load(random_model, adapter=random_adapter) for _ in range(2))
+    before = frozen.adapters[Role.SOLVER]
+    for policy, restraint in ((free, UNRESTRAINED), (frozen, Restraint(freezes_a=True))):
+        policy.dpo_update(Role.SOLVER, engines.preferences(policy, engines.mixed_pairs()), BETA, 1e-3, restraint)
+    for name, lora in frozen.adapters[Role.SOLVER].items():
+        moved = free.adapters[Role.SOLVER][name]
+        assert np.array_equal(lora.a, before[name].a) and not np.array_equal(lora.a, moved.a)
+        assert np.array_equal(lora.b, moved.b) and not np.array_equal(lora.b, before[name].b)
 
 
 def test_the_first_dpo_loss_is_ln_2(random_model, random_adapter):

@@ -50,7 +50,7 @@ REFERENCE_FLAGS = {
 def read(*arguments):
     config, words = parse(arguments)
     assert not words
-    return {name: value for group in config.groups().values() for name, value in vars(group).items()}
+    return config.flags()
 
 
 @pytest.mark.parametrize("name", REFERENCE_FLAGS)

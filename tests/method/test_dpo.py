@@ -3,7 +3,7 @@ import pytest
 
 from gzero_jax.config import DpoConfig
 from gzero_jax.method.dpo import count_steps, pairs_needed, train_solver
-from gzero_jax.policy import Exchange, Role, Update
+from gzero_jax.policy import Exchange, Restraint, Role, Update
 
 
 class Recording:
@@ -24,11 +24,12 @@ class Recording:
     def reset_optimizer(self):
         self.calls.append("reset")
 
-    def dpo_update(self, role, preferences, beta, rate, anchor):
+    def dpo_update(self, role, preferences, beta, rate, restraint):
         update = Update(0.6, 1.5, [self._logprobs(preference.exchange) for preference in preferences])
         self.calls.append(("update", role, beta))
         self.batches.append([preference.exchange.prompt[0] for preference in preferences])
         self.rates.append(rate)
+        self.restraint = restraint
         return update
 
 
@@ -65,6 +66,11 @@ def test_the_rate_falls_linearly_over_the_steps_that_are_made():
     policy, metrics = train(32)
     assert policy.rates == pytest.approx([1e-5, 7.5e-6, 5e-6, 2.5e-6])
     assert [row["solver_dpo/lr"] for row in metrics] == policy.rates
+
+
+def test_the_remedies_reach_the_update():
+    policy, _ = train(1, dpo_nll_weight=2, dpo_weight_decay=3, dpo_freeze_a=True)
+    assert policy.restraint == Restraint(anchor=2, decay=3, freezes_a=True)
 
 
 def test_the_reference_is_scored_and_adam_reset_before_any_update():

@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from gzero_jax.config import FilterConfig
-from gzero_jax.method.filter import broken_rule, inside_window, select_pairs
+from gzero_jax.method.filter import Sieve, broken_rule, select_pairs
 from gzero_jax.method.records import PoolRow, as_json
 from gzero_jax.rows import Row, read_rows
 
@@ -93,7 +93,7 @@ def test_a_short_question_or_a_zero_overlap_makes_no_echo(question, overlap):
 )
 def test_the_window_interpolates_and_includes_both_ends(deltas, low, high, window, inside):
     pool, config = pool_of(deltas), FilterConfig(pct_low=low, pct_high=high)
-    assert (select_pairs(pool, config).counts["window"], inside_window(pool, config)) == (window, inside)
+    assert (select_pairs(pool, config).counts["window"], Sieve(pool, config).inside(pool)) == (window, inside)
 
 
 def test_empty_and_unanswered_rows_count_towards_the_window():

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from gzero_jax.config import FilterConfig
-from gzero_jax.method.remedies import shortness, with_length_floor
+from gzero_jax.method.filter import with_length_floor
+from gzero_jax.method.remedies import shortness
 from gzero_jax.method.trends import proposer_warnings, solver_warnings
-from gzero_jax.method.watch import probe_solver, proposer_figures, repeated_share
+from gzero_jax.method.watch import divergence, probe_solver, proposer_figures, repeated_share
 from gzero_jax.policy import Sample
 
 BASE = {"answer_chars": 400, "entropy": 2.0, "repetition": 0.05, "kl_from_last": 0.0}
@@ -29,13 +30,12 @@ class Coin:
 
 
 def test_entropy_and_kl_are_those_of_the_distributions(make_table):
-    table = make_table()
-    fair, _ = probe_solver(dataclasses.replace(table, policy=Coin(0.5)), {})
-    last, _ = probe_solver(dataclasses.replace(table, policy=Coin(0.9)), {})
-    _, figures = probe_solver(dataclasses.replace(table, policy=Coin(0.9)), {"base": fair, "last": last})
+    biased = dataclasses.replace(make_table(), policy=Coin(0.9))
+    fair, _ = probe_solver(dataclasses.replace(biased, policy=Coin(0.5)))
+    last, figures = probe_solver(biased)
     assert figures["entropy"] == pytest.approx(-0.9 * np.log(0.9) - 0.1 * np.log(0.1), rel=0.05)
-    assert figures["kl_from_base"] == pytest.approx(0.5 * np.log(0.5 / 0.9) + 0.5 * np.log(0.5 / 0.1), rel=0.02)
-    assert figures["kl_from_last"] == 0
+    assert divergence(biased, fair) == pytest.approx(0.5 * np.log(0.5 / 0.9) + 0.5 * np.log(0.5 / 0.1), rel=0.02)
+    assert divergence(biased, last) == 0
 
 
 @pytest.mark.parametrize(

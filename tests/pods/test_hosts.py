@@ -70,6 +70,23 @@ def test_a_checkpoint_of_one_process_resumes_on_four_whose_replicas_span_two(tal
 
 
 @SLOW
+def test_two_hosts_sweep_and_draw_a_sheet(talker, alone, tmp_path):
+    outcomes, _ = on_hosts(2, "sweep", *cli.run_flags(talker, tmp_path, *FLAGS, "--sweep_windows=0-50,50-100"))
+    assert statuses(outcomes) == [0, 0]
+    rows, expected = (
+        cli.read_rows(run / "round_1/dpo_data.jsonl") for run in (min(tmp_path.glob("sweep/0-50*")), alone)
+    )
+    assert rows == [{key: near(value) for key, value in row.items()} for row in expected]
+
+    outcomes, _ = on_hosts(
+        2, "calibrate", *cli.run_flags(talker, tmp_path, *FLAGS, f"--sheet={tmp_path / 'sheet.csv'}")
+    )
+    assert statuses(outcomes) == [0, 0]
+    drawn = {row["a_assisted"] for row in cli.read_rows(tmp_path / "calibration/round_1/pairs.jsonl")}
+    assert None not in drawn and drawn >= {row["chosen"] for row in rows}
+
+
+@SLOW
 def test_all_are_gone_within_a_minute_of_the_first_hosts_death(talker, tmp_path):
     outcomes, seconds = on_hosts(
         2, *cli.run_flags(talker, tmp_path), faults={0: "engine.replica:Replica.advance:2:SIGKILL"}

@@ -23,6 +23,10 @@ class Quote:
     def of(cls, option: Option, workload: Workload) -> "Quote":
         return cls(option, option.hours(workload))
 
+    @property
+    def run_hours(self) -> float:
+        return self.hours["run"].value
+
     def bill(self, tier: str) -> float:
         return self.option.dollars(self.hours)[tier]["run"].value
 
@@ -32,7 +36,7 @@ class Quote:
 
 
 def smallest_as_fast(quotes: Iterable[Quote], as_this: Quote) -> Quote:
-    good = (quote for quote in quotes if quote.hours["run"].value <= _AS_FAST * as_this.hours["run"].value)
+    good = (quote for quote in quotes if quote.run_hours <= _AS_FAST * as_this.run_hours)
     return min([as_this, *good], key=lambda quote: quote.option.roofline.machine.chips)
 
 
@@ -40,10 +44,9 @@ def compare(market: Market, workload: Workload, named: str) -> dict[str, Any]:
     """Each offer shows its cheapest size, and also its `named`, measured or fastest one."""
     by_offer = [[Quote.of(option, workload) for option in market.options(o)] for o in market.prices.offers.values()]
     own = [Quote.of(option, workload) for option in market.unlisted()]
-    everything = [*own, *(quote for quotes in by_offer for quote in quotes)]
-    fastest = min(everything, key=lambda quote: quote.hours["run"].value, default=None)
-    if fastest:
-        fastest = smallest_as_fast(next((q for q in by_offer if any(each is fastest for each in q)), []), fastest)
+    by_chip = [*([quote] for quote in own), *filter(None, by_offer)]
+    sizes = min(by_chip, key=lambda quotes: _fastest(quotes).run_hours, default=[])
+    fastest = smallest_as_fast(sizes, _fastest(sizes)) if sizes else None
     shown = list(own)
     for quotes in filter(None, by_offer):
         cheapest = min(quotes, key=lambda quote: quote.bill(next(iter(quote.option.prices))))
@@ -51,7 +54,7 @@ def compare(market: Market, workload: Workload, named: str) -> dict[str, Any]:
 
     reference, hosted = workload.as_the_reference_does_it(), None
     if _HOSTED_PARAMETERS[0] < market.sizes.body + market.sizes.head < _HOSTED_PARAMETERS[1]:
-        hosted = hosted_dollars(workload, market.prices.hosted)
+        hosted = hosted_dollars(reference, market.prices.hosted)
     return {
         "rounds": workload.rounds,
         "evaluations": workload.evaluations,
@@ -62,6 +65,10 @@ def compare(market: Market, workload: Workload, named: str) -> dict[str, Any]:
         "fastest": fastest.option.name if fastest else None,
         "savings": dict(_savings(shown, reference)),
     }
+
+
+def _fastest(quotes: Iterable[Quote]) -> Quote:
+    return min(quotes, key=lambda quote: quote.run_hours)
 
 
 def _entry(ours: Quote, as_the_reference: Quote) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def hosted_dollars(workload: Workload, per_million: Mapping[str, float]) -> Line
             bill += float(np.sum(batch.answers)) * per_million.get(answers, per_million["prefilled"])
         return Figure.within(work.times * bill / 1e6, _ASSUMED_LENGTHS if workload.is_assumed else FITTED_TO_A_LEDGER)
 
-    return _lines(workload.as_the_reference_does_it(), dollars, Figure.within(0, 1))
+    return _lines(workload, dollars, Figure.within(0, 1))
 
 
 def _lines(workload: Workload, price: Callable[[Work], Figure], start: Figure) -> Lines:

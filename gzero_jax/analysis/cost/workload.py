@@ -76,11 +76,19 @@ class Workload:
                 times *= max(1, count / _MOST_ANSWERS)
                 batches = [_resized(batch, min(count, _MOST_ANSWERS)) for batch in batches]
             if stage in ("challenger", "pool"):
-                unhinted = [batch for batch in batches if batch.kind == "sampled" and batch.role == Role.SOLVER]
-                batches = [*batches, *(dataclasses.replace(batch, kind="scored") for batch in unhinted)]
+                batches = [*batches, *_unhinted_halves(batches)]
             apart = [dataclasses.replace(b, prompt_tokens=int(np.sum(b.prompts)), overlaps=False) for b in batches]
             works.append(Work(stage, apart, times, passes))
         return dataclasses.replace(self, works=works)
+
+
+def _unhinted_halves(batches: Sequence[Batch]) -> Iterator[Batch]:
+    """One for each hinted half that was scored. With a remedy on, more answers than that are sampled."""
+    sampled, scored = (
+        [b for b in batches if (b.kind, b.role) == (kind, Role.SOLVER)] for kind in ("sampled", "scored")
+    )
+    for answers, hinted in zip(sampled, scored, strict=False):
+        yield dataclasses.replace(_resized(answers, len(hinted.answers)), kind="scored")
 
 
 def _count_own(file_name: str) -> int:
@@ -128,6 +136,7 @@ class _Assumptions:
         size, steps = min(pairs, config.dpo.dpo_batch_size, _MOST_ANSWERS), count_steps(pairs, config.dpo)
         both = self._answers("trained", 2 * size, with_hint=False)
         both = dataclasses.replace(both, prompt_tokens=both.prompt_tokens // 2)
+        # The reference pass and the updates repeat differently, so each counts as half of the stage.
         yield Work("solver", [dataclasses.replace(both, kind="scored")], min(steps, math.ceil(pairs / size)), 0.5)
         yield Work("solver", [both], steps, 0.5)
 

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from gzero_jax.analysis.report.record import RunRecord
 from gzero_jax.config import FAMILIES
-from gzero_jax.method.filter import MATHS_CAP, RULES
+from gzero_jax.method.filter import rules_of
 from gzero_jax.runs.stopwatch import ACTIVITIES
 
 _STYLE: Any = {
@@ -67,7 +67,7 @@ def _deltas(axes: Axes, run: RunRecord) -> None:
 
 
 def _dropped(axes: Axes, run: RunRecord) -> None:
-    rules = (*RULES, MATHS_CAP) if run.config.filter.max_maths_share < 1 else RULES
+    rules = rules_of(run.config.filter)
     left = np.zeros(len(rules))
     for each in run.rounds:
         if pairs := each.stages.get("pairs"):

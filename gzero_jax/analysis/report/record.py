@@ -3,17 +3,16 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gzero_jax.config import Config
-from gzero_jax.files import exists, read_object
+from gzero_jax.files import exists
 from gzero_jax.method.dpo import pairs_needed
 from gzero_jax.method.filter import KEPT, Sieve
 from gzero_jax.method.records import PoolRow
 from gzero_jax.rows import read_rows
 from gzero_jax.runs.budget import Spent
-from gzero_jax.runs.folder import STAGE_GROUPS, RunFolder, Stage
+from gzero_jax.runs.folder import STAGE_GROUPS, RunFolder, Stage, summary_in
 from gzero_jax.runs.ledger import Entry
 
 Json = Mapping[str, Any]
@@ -48,7 +47,7 @@ class RoundRecord:
         floor = stages.get("pairs", {}).get("floor", config.filter.chosen_min_chars)
         sieve = Sieve(pool, dataclasses.replace(config.filter, chosen_min_chars=floor))
         fates = list(_fates(pool, sieve, pairs_needed(config.dpo) or len(pool) if "solver" in stages else 0))
-        later = folder.evaluation_summary(number), folder.watched(number), _summary_in(folder.calibration(number))
+        later = folder.evaluation_summary(number), folder.watched(number), summary_in(folder.calibration(number))
         return cls(number, stages, grpo, dpo, pool, sieve.window, fates, sieve.counts()["families"], *later)
 
 
@@ -75,7 +74,7 @@ class RunRecord:
         in_stages = sum(marker["seconds"] for each in rounds for marker in each.stages.values())
         in_the_ledger = sum(sum(entry.seconds.values()) for entry in ledger)
         spent = spent._replace(hours=max(spent.hours, in_stages / 3600, in_the_ledger / 3600))
-        later = folder.watched(0), folder.stopped(), _summary_in(folder.sweep)
+        later = folder.watched(0), folder.stopped(), summary_in(folder.sweep)
         return cls(name, config, rounds, planned, folder.evaluation_summary(0), ledger, spent, *later)
 
     @property
@@ -86,7 +85,3 @@ class RunRecord:
 def _fates(pool: Sequence[PoolRow], sieve: Sieve, wanted: int) -> Iterator[str]:
     for fate in map(sieve.fate, pool):
         yield TRAINED if fate == KEPT and (wanted := wanted - 1) >= 0 else fate
-
-
-def _summary_in(folder: Path) -> Json | None:
-    return read_object(path) if exists(path := folder / "summary.json") else None
