@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 from gzero_jax.commands import COMMANDS
@@ -11,5 +12,20 @@ def test_the_page_of_flags_is_current():
 
 
 def test_every_command_has_a_section():
-    page = (DOCS / "commands.md").read_text(encoding="utf-8")
-    assert [name for name in COMMANDS if f"\n## `{name}`\n" not in page] == []
+    headings = "".join(re.findall(r"^## .*", (DOCS / "commands.md").read_text(encoding="utf-8"), re.MULTILINE))
+    assert [name for name in COMMANDS if f"`{name}`" not in headings] == []
+
+
+def test_every_link_within_the_docs_leads_somewhere():
+    broken = []
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -47,6 +47,5 @@ def _best_family(question: str) -> str:
 def _model() -> tuple[dict[str, int], np.ndarray]:
     """The weights are integers, so no order of adding them changes a label."""
     with np.load(WEIGHTS) as stored:
-        return {feature: row for row, feature in enumerate(stored["features"].tobytes().decode().split("\n"))}, stored[
-            "weights"
-        ]
+        names = stored["features"].tobytes().decode().split("\n")
+        return {name: row for row, name in enumerate(names)}, stored["weights"]

@@ -5,14 +5,25 @@ import pytest
 
 from gzero_jax.method.families import family_of
 
+ROOT = Path(__file__).parents[2]
 
-@pytest.mark.parametrize("share", [0.7, pytest.param(0.8, marks=pytest.mark.xfail(strict=True, reason="it is 74%"))])
-def test_most_real_proposals_get_their_model_labelled_family(share):
-    """SmolLM2-135M-Instruct wrote these. The cues were fixed beforehand: tune them on other proposals."""
-    rows = list(map(json.loads, Path(__file__).with_name("model_labelled_proposals.jsonl").read_text().splitlines()))
+
+def read(path):
+    return list(map(json.loads, (ROOT / path).read_text().splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("author", "share"),
+    [("360M", 0.8), ("135M", 0.7), pytest.param("135M", 0.8, marks=pytest.mark.xfail(strict=True, reason="it is 73%"))],
+)
+def test_most_real_proposals_get_their_model_labelled_family(author, share):
+    """The weights were fixed before these were labelled. Tune them on other proposals."""
+    rows = [row for row in read("tests/method/model_labelled_proposals.jsonl") if author in row["by"]]
+    fitted = {row["question"] for row in read("benchmarks/families/model_labelled_examples.jsonl")}
+    assert len(rows) >= 200 and fitted.isdisjoint(row["question"] for row in rows)
     right = sum(family_of(row["question"]) == row["family"] for row in rows)
-    print(f"{right} of {len(rows)}")
-    assert len(rows) >= 200 and right >= share * len(rows)
+    print(f"{author}: {right} of {len(rows)}")
+    assert right >= share * len(rows)
 
 
 @pytest.mark.parametrize(
@@ -24,8 +35,9 @@ def test_most_real_proposals_get_their_model_labelled_family(share):
         ("Please write a story about how to bake.", "writing"),
         ("How can I sleep better?", "advice"),
         ("Explain why people write letters.", "explanation"),
+        ("", "other"),
         ("空はなぜ青いのですか", "other"),
     ],
 )
-def test_the_first_cue_decides(question, family):
+def test_plain_cases(question, family):
     assert family_of(question) == family
