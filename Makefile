@@ -10,13 +10,13 @@ quickstart: install
 
 install: .venv/installed
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/installed-libtpu
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-dev .venv/installed-libtpu
 	$(BIN)/pytest -m slow
 
 docs: install
@@ -31,3 +31,8 @@ docs: install
 .venv/installed-dev: .venv/installed requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	touch $@
+
+# It compiles for TPUs without having one. Only x86 Linux has it, and some package indexes refuse it.
+.venv/installed-libtpu: .venv/installed Makefile
+	$(BIN)/pip install --quiet --no-compile libtpu==0.0.42.1 && touch $@ \
+		|| echo "libtpu could not be installed, so the tests that compile for TPUs will be SKIPPED."
