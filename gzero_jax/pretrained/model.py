@@ -3,18 +3,14 @@
 import atexit
 import functools
 import shutil
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import disable_progress_bars
-
-from gzero_jax.errors import UserError, first_line
+from gzero_jax.errors import UserError
 from gzero_jax.files import as_path, children, exists, in_bucket, read_object, reading_bytes
 from gzero_jax.pretrained.architecture import HEAD, Architecture
+from gzero_jax.pretrained.hub import download
 from gzero_jax.pretrained.tensors import TensorFiles
 from gzero_jax.progress import say
 
@@ -49,7 +45,7 @@ class Pretrained:
         elif name and source.is_dir():
             folder, commit = source, None
         else:
-            source = folder = _download(name, commit, _SMALL_FILES)
+            source = folder = download(name, commit, _SMALL_FILES)
             commit = folder.name
         if not (folder / "config.json").exists():
             raise UserError(f"--model_name: {name} has no config.json, so it is not a Hugging Face model.")
@@ -83,7 +79,7 @@ class Pretrained:
         if self.commit:
             if not any(self.folder.glob("model*.safetensors")):
                 say(f"Downloading the weights of {self.name}")
-            _download(self.name, self.commit, _WEIGHT_FILES)
+            download(self.name, self.commit, _WEIGHT_FILES)
         index = self.weights_folder / "model.safetensors.index.json"
         if exists(self.weights_folder / "model.safetensors"):
             names = ["model.safetensors"]
@@ -109,22 +105,3 @@ def _copy_small_files(source: Path) -> Path:
             with reading_bytes(path) as file:
                 (folder / path.name).write_bytes(file.read())
     return folder
-
-
-def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    try:
-        return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns))
-    except hub_errors.GatedRepoError:
-        raise UserError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
-    except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError):
-        raise UserError(
-            f"--model_name: {name!r} is neither a folder nor a model on the hub. For a private model, set HF_TOKEN."
-        ) from None
-    except (OSError, hub_errors.HTTPError) as error:
-        reason = first_line(error.__cause__ or error)
-        raise UserError(
-            f"--model_name: {name!r} is not a folder, and the hub did not deliver it ({reason}). "
-            "Try again later, or name a local copy."
-        ) from None

@@ -1,7 +1,5 @@
 """Each fault is caused for real, and the run then goes on."""
 
-import contextlib
-import http.server
 import itertools
 import json
 import os
@@ -10,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -177,30 +174,3 @@ def test_without_locks_a_heartbeat_tells_a_live_holder_from_a_dead_one(tmp_path,
     with lease.lease(tmp_path, Hosts()):
         assert json.loads((tmp_path / "lease.json").read_text())["pid"] == os.getpid()
     assert not list(tmp_path.iterdir())
-
-
-@contextlib.contextmanager
-def hub(status, code):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-        do_HEAD = do_GET
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-@pytest.mark.parametrize(
-    ("status", "code", "way_out"), [(403, "GatedRepo", "hf auth login"), (503, "", "Try again later")]
-)
-def test_a_gated_model_and_a_hub_that_is_down_are_named(status, code, way_out, tmp_path, monkeypatch):
-    with hub(status, code) as address:
-        monkeypatch.setenv("HF_ENDPOINT", address)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
-        assert cli.gzero_without([], "--model_name=some/model", *cli.stored_in(tmp_path / "run")).is_refusal(way_out)

@@ -1,0 +1,77 @@
+import contextlib
+import hashlib
+import http.server
+import json
+import threading
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.commands import cli
+
+NAME, COMMIT = "some/model", "c" * 40
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Starts a hub whose `respond(path)` gives a status, headers and a body. The cache lasts for the test."""
+
+    @contextlib.contextmanager
+    def serve(respond):
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                status, headers, body = respond(urlsplit(self.path).path)
+                self.send_response(status)
+                for name, value in (headers | {"Content-Length": len(body)}).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body if self.command == "GET" else b"")
+
+            do_HEAD = do_GET
+
+        with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+            yield
+            server.shutdown()
+
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    return serve
+
+
+def mirror_of(folder):
+    """It lists the main branch, and no commit."""
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    listing = [{"type": "file", "path": name, "size": len(body), "oid": name} for name, body in files.items()]
+    pages = {f"/api/models/{NAME}": {"id": NAME, "sha": COMMIT}, f"/api/models/{NAME}/tree/main": listing}
+    pages[f"/api/models/{NAME}/revision/main"] = pages[f"/api/models/{NAME}"]
+    bodies = {path: json.dumps(page).encode() for path, page in pages.items()}
+    bodies |= {f"/{NAME}/resolve/{at}/{name}": body for name, body in files.items() for at in ("main", COMMIT)}
+
+    def respond(path):
+        if path not in bodies:
+            return 404, {}, b""
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(bodies[path]).hexdigest()}, bodies[path]
+
+    return respond
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "way_out"), [(403, "GatedRepo", "hf auth login"), (503, "", "Try again later")]
+)
+def test_a_gated_model_and_a_hub_that_is_down_are_named(status, code, way_out, hub, tmp_path):
+    with hub(lambda _: (status, {"X-Error-Code": code}, b"")):
+        assert cli.gzero_without([], f"--model_name={NAME}", *cli.stored_in(tmp_path / "run")).is_refusal(way_out)
+
+
+def test_a_model_comes_from_a_mirror_that_lists_no_commit_and_then_from_the_cache(hub, random_model, tmp_path):
+    prompts, answers = cli.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Hello"}]), tmp_path / "answers.jsonl"
+    command = "sample", "--backend=numpy", "--solver_max_tokens=4", f"--input={prompts}", f"--output={answers}"
+    assert cli.gzero(*command, f"--model_name={random_model}").status == 0
+    expected = cli.read_rows(answers)
+    for respond in (mirror_of(random_model), lambda _: (403, {}, b"")):
+        answers.unlink()
+        with hub(respond):
+            outcome = cli.gzero_without([], *command, f"--model_name={NAME}")
+        assert outcome.status == 0, outcome.err
+        assert cli.read_rows(answers) == expected
