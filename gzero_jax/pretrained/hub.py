@@ -10,6 +10,8 @@ from huggingface_hub.utils import disable_progress_bars, filter_repo_objects
 
 from gzero_jax.errors import UserError, first_line
 
+_PROBE_SECONDS = 10
+
 
 def download(name: str, commit: str | None, patterns: list[str]) -> Path:
     """The folder of a revision, which is named after its commit."""
@@ -36,13 +38,21 @@ def download(name: str, commit: str | None, patterns: list[str]) -> Path:
 def _lists_only_branches(name: str, commit: str | None) -> bool:
     """Some mirrors do. From them, `snapshot_download` fetches nothing, and only finds what is in the cache."""
     try:
-        commit = commit or huggingface_hub.model_info(name).sha
-        huggingface_hub.model_info(name, revision=commit)
+        commit = commit or huggingface_hub.model_info(name, timeout=_PROBE_SECONDS).sha
+        if not _listing_is_cached(name, commit):
+            huggingface_hub.model_info(name, revision=commit, timeout=_PROBE_SECONDS)
     except (OSError, hub_errors.HTTPError) as error:
         # The subclasses stand for a model or a revision that is really missing.
         is_plain = type(error) is hub_errors.HfHubHTTPError and error.response.status_code == HTTPStatus.NOT_FOUND
         return bool(commit) and is_plain
     return False
+
+
+def _listing_is_cached(name: str, commit: str | None) -> bool:
+    try:
+        return bool(huggingface_hub.get_cached_repo_tree(name, revision=commit))
+    except hub_errors.CachedRepoTreeNotFoundError:
+        return False
 
 
 def _file_by_file(name: str, commit: str | None, patterns: list[str]) -> Path:

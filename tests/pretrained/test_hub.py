@@ -2,6 +2,8 @@ import contextlib
 import hashlib
 import http.server
 import json
+import subprocess
+import sys
 import threading
 from urllib.parse import urlsplit
 
@@ -39,12 +41,13 @@ def hub(tmp_path, monkeypatch):
     return serve
 
 
-def mirror_of(folder):
-    """It lists the main branch, and no commit."""
+def mirror_of(folder, listed=("main",)):
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     listing = [{"type": "file", "path": name, "size": len(body), "oid": name} for name, body in files.items()]
-    pages = {f"/api/models/{NAME}": {"id": NAME, "sha": COMMIT}, f"/api/models/{NAME}/tree/main": listing}
-    pages[f"/api/models/{NAME}/revision/main"] = pages[f"/api/models/{NAME}"]
+    pages = {
+        f"/api/models/{NAME}{at}": {"id": NAME, "sha": COMMIT} for at in ("", *(f"/revision/{at}" for at in listed))
+    }
+    pages |= {f"/api/models/{NAME}/tree/{at}": listing for at in listed}
     bodies = {path: json.dumps(page).encode() for path, page in pages.items()}
     bodies |= {f"/{NAME}/resolve/{at}/{name}": body for name, body in files.items() for at in ("main", COMMIT)}
 
@@ -75,3 +78,14 @@ def test_a_model_comes_from_a_mirror_that_lists_no_commit_and_then_from_the_cach
             outcome = cli.gzero_without([], *command, f"--model_name={NAME}")
         assert outcome.status == 0, outcome.err
         assert cli.read_rows(answers) == expected
+
+
+def test_the_hub_is_not_asked_about_a_pinned_model_that_is_in_the_cache(hub, random_model):
+    program = f"from gzero_jax.pretrained.model import Pretrained; Pretrained.open({NAME!r}, {COMMIT!r}).tensors"
+    respond, asked = mirror_of(random_model, listed=("main", COMMIT)), []
+    with hub(lambda path: asked.append(path) or respond(path)):
+        subprocess.run([sys.executable, "-c", program], check=True)
+        assert f"/{NAME}/resolve/{COMMIT}/model.safetensors" in asked
+        asked.clear()
+        subprocess.run([sys.executable, "-c", program], check=True)
+    assert [path for path in asked if NAME in path] == []
