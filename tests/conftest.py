@@ -1,6 +1,7 @@
 """Fixtures for all tests. JAX gets eight CPU devices, and never looks for a TPU."""
 
 import os
+import signal
 from pathlib import Path
 
 os.environ.update(JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS") or "cpu", JAX_NUM_CPU_DEVICES="8")
@@ -22,6 +23,12 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture(scope="session", autouse=True)
 def _private_compilation_cache(tmp_path_factory):
     os.environ["G_ZERO_CACHE"] = str(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_reaches_children():
+    """A script's background job ignores SIGINT, and so would every process that a test interrupts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
