@@ -11,6 +11,7 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0"
 )
 
+import jax
 import pytest
 
 from tests import tiny
@@ -22,7 +23,11 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_compilation_cache(tmp_path_factory):
-    os.environ["G_ZERO_CACHE"] = str(tmp_path_factory.mktemp("compiled"))
+    """Most of the tests' time is compilation, so all workers of one pytest run share what they compile."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["G_ZERO_CACHE"] = cache = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
+    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="session", autouse=True)
