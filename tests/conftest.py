@@ -11,9 +11,9 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0"
 )
 
-import jax
 import pytest
 
+from gzero_jax.engine.start import keep_compiled_programs
 from tests import tiny
 from tests.commands import cli
 from tests.judges import server  # noqa: F401  (a fixture)
@@ -26,8 +26,7 @@ def _private_compilation_cache(tmp_path_factory):
     """Most of the tests' time is compilation, so all workers of one pytest run share what they compile."""
     own = tmp_path_factory.getbasetemp()
     os.environ["G_ZERO_CACHE"] = cache = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
-    jax.config.update("jax_compilation_cache_dir", cache)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    keep_compiled_programs(cache)
 
 
 @pytest.fixture(scope="session", autouse=True)

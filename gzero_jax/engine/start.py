@@ -22,14 +22,18 @@ from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.progress import Progress, say
 
 
+def keep_compiled_programs(folder: str) -> None:
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
 def choose_layout(config: Config, architecture: Architecture, limits: Limits, hosts: Hosts | None = None) -> Layout:
     """Starts JAX and checks the flags against its devices. It needs no weights."""
     hosts = hosts or Hosts()
     if config.engine.compilation_cache:
         if in_bucket(cache := as_path(config.engine.compilation_cache)):
             hosts.write(check_writable, cache / "program")
-        jax.config.update("jax_compilation_cache_dir", os.fspath(cache))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        keep_compiled_programs(os.fspath(cache))
     if jax.default_backend() == "cpu":
         keep_freed_memory()
     if jax.process_count() != hosts.count:
