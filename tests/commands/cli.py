@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -79,6 +80,11 @@ runpy.run_module("gzero_jax.main", run_name="__main__")
 def gzero_without(packages, *arguments):
     done = subprocess.run(command_without(packages, *arguments), capture_output=True, text=True, timeout=900)
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def shared_cache():
+    """For a flag file that names another compilation cache than the tests' own."""
+    return f"--compilation_cache={os.environ['G_ZERO_CACHE']}"
 
 
 def stored_in(folder):

@@ -1,25 +1,86 @@
-"""Run folders that releases wrote. They are never regenerated: every later version has to open them."""
+"""What releases wrote. It is never regenerated: every later version has to open it, and give the same numbers."""
 
+import json
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.commands import cli
 
-ARCHIVES = sorted((Path(__file__).parent / "stored").glob("*.tar.xz"))
+STORED = Path(__file__).parent / "stored"
+FINISHED = ("--storage_path=runs", "--tag=finished")
 
 
-@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
-def test_a_stored_run_goes_on_and_exports(archive, tmp_path, monkeypatch):
-    with tarfile.open(archive) as stored:
-        stored.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture
+def unpack(tmp_path, monkeypatch):
+    def into_the_working_folder(version):
+        with tarfile.open(STORED / f"{version}.tar.xz") as stored:
+            stored.extractall(tmp_path, filter="data")
+        monkeypatch.chdir(tmp_path)
+
+    return into_the_working_folder
+
+
+def go_on(tag):
+    return cli.gzero(f"--flagfile=runs/{tag}/config.flags", "--num_rounds=2", cli.shared_cache(), "--json")
+
+
+def assert_same_rows(rows, expected_rows):
+    """Texts and tokens are equal, and numbers differ by no more than float32 sums in another order."""
+    for row, expected in zip(rows, expected_rows, strict=True):
+        for key, value in expected.items():
+            assert row[key] == pytest.approx(value, abs=2e-4), key
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0", "0.3.0"])
+def test_a_stored_run_goes_on_and_exports(version, unpack, tmp_path):
+    unpack(version)
     first_round, cut_in_a_step = cli.contents(tmp_path / "runs/stored/round_1"), any(tmp_path.rglob("step_*"))
 
-    outcome = cli.gzero("--flagfile=runs/stored/config.flags", "--num_rounds=2", "--json")
+    outcome = go_on("stored")
     assert [each["solver"]["steps"] for each in outcome.data["rounds"]] == [2, 2]
     assert "round 1 solver: already finished" in outcome.err and "damaged" not in outcome.err
     assert ("going on after step 1" in outcome.err) == cut_in_a_step
     assert cli.contents(tmp_path / "runs/stored/round_1") == first_round
     assert cli.gzero("export", "--storage_path=runs", "--tag=stored", "--round=1", "--output=adapter").status == 0
+
+
+def test_a_half_finished_run_of_0_4_ends_as_that_release_ended_it(unpack, tmp_path):
+    unpack("0.4.0")
+    resumed, finished = tmp_path / "runs/stored", tmp_path / "runs/finished"
+    first_round = cli.contents(resumed / "round_1")
+
+    outcome = go_on("stored")
+    assert outcome.status == 0 and "going on after step 1" in outcome.err and "saved samples" in outcome.err
+    assert cli.contents(resumed / "round_1") == first_round
+    for name in ("raw_pool.jsonl", "dpo_data.jsonl"):
+        assert_same_rows(*(cli.read_rows(run / "round_2" / name) for run in (resumed, finished)))
+    for role, before in cli.adapters(finished, 1).items():
+        ours, theirs = (cli.adapters(run, 2)[role] - before for run in (resumed, finished))
+        assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
+
+
+def test_a_finished_run_of_0_4_opens_whole(unpack, tmp_path):
+    unpack("0.4.0")
+    rounds = cli.contents(tmp_path / "runs/finished", "round_*/**/*")
+
+    assert go_on("finished").data["rounds"] and cli.contents(tmp_path / "runs/finished", "round_*/**/*") == rounds
+    assert cli.gzero("cost", *FINISHED, "--json").data["source"] == "ledger"
+    assert cli.gzero("report", *FINISHED).status == cli.gzero("export", *FINISHED, "--output=again").status == 0
+    assert cli.contents(tmp_path / "again", "*.safetensors") == cli.contents(tmp_path / "exported", "*.safetensors")
+
+
+@pytest.mark.parametrize("model", ["base", "trained", pytest.param("real", marks=pytest.mark.slow)])
+def test_the_samples_and_deltas_of_0_4_are_reproduced(model, unpack, tmp_path):
+    unpack("0.4.0")
+    stored = json.loads(Path("results.json").read_text())[model]
+    for name, command, keys in (
+        ("greedy", ["sample", "--solver_sample_temperature=0"], ["prompt"]),
+        ("sampled", ["sample"], ["prompt"]),
+        ("scored", ["score"], ["question", "hint", "a_hard"]),
+    ):
+        cli.write_rows(tmp_path / "in.jsonl", [{key: row[key] for key in keys} for row in stored[name]])
+        assert cli.gzero(*command, *stored["flags"], "--input=in.jsonl", "--output=out.jsonl").status == 0
+        assert_same_rows(cli.read_rows(tmp_path / "out.jsonl"), stored[name])
