@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
+from gzero_jax.accelerators import accelerator_named
 from gzero_jax.errors import UserError
 from gzero_jax.files import as_path
 from gzero_jax.flags.declare import check_ranges, flag
@@ -64,11 +65,26 @@ class EngineConfig:
     micro_batch_tokens: int = flag(
         0, "Length of the shortest packed row in scoring and training. Chosen for you when 0.", at_least=0
     )
+    packed_attention: str = flag(
+        "auto",
+        "The kernel for prefill, scoring and training; auto takes the fastest that proves right at start-up.",
+        choices=("auto", "xla", "splash", "cudnn"),
+    )
+    paged_attention: str = flag(
+        "auto", "The kernel for decoding, chosen likewise.", choices=("auto", "xla", "mosaic", "triton")
+    )
+    emulate: str = flag("", "On the CPU, take the code path of this accelerator, such as v5litepod-8 or h100-1.")
     compilation_cache: str = flag(
         "~/.cache/gzero-jax",
         "Folder (local or gs://) that keeps compiled programs; empty for none. Default: $G_ZERO_CACHE if set.",
     )
     profile: bool = flag(False, "Write JAX traces of each stage's first steps to <storage_path>/<tag>/profile.")
+
+    def __post_init__(self) -> None:
+        if self.emulate:
+            accelerator_named(self.emulate)
+            if self.backend == "numpy":
+                raise UserError("--emulate runs an accelerator's JAX programs. Leave out --backend=numpy.")
 
 
 @dataclass(frozen=True)

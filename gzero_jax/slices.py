@@ -30,16 +30,14 @@ class Slice:
     chips: int
 
     @classmethod
-    def named(cls, name: str) -> "Slice":
+    def named(cls, name: str, flag: str = "--accelerator") -> "Slice":
         for chip in CHIPS:
             if name.lower().partition("-")[0] in (chip.name, chip.prefix):
                 sizes = {each.name.partition("-")[2]: each for each in cls.all_of(chip)}
                 if found := sizes.get(name.partition("-")[2]):
                     return found
-                raise UserError(
-                    f"--accelerator: there is no {name}. The sizes of {chip.prefix} are {', '.join(sizes)}."
-                )
-        raise UserError(f"--accelerator must name a slice such as v4-32, v5litepod-16, v5p-8 or v6e-8, not {name!r}.")
+                raise UserError(f"{flag}: there is no {name}. The sizes of {chip.prefix} are {', '.join(sizes)}.")
+        raise UserError(f"{flag} must name a slice such as v4-32, v5litepod-16, v5p-8 or v6e-8, not {name!r}.")
 
     @classmethod
     def all_of(cls, chip: Chip) -> list["Slice"]:

@@ -13,7 +13,7 @@ os.environ.update(
 
 import pytest
 
-from gzero_jax.engine.start import keep_compiled_programs
+from gzero_jax.engine.compilation_cache import keep_compiled_programs
 from tests import tiny
 from tests.commands import cli
 from tests.judges import server  # noqa: F401  (a fixture)

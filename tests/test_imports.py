@@ -17,6 +17,8 @@ BASICS = {
     "hosts",
     "rows",
     "slices",
+    "accelerators",
+    "dependencies",
     "machine",
 }
 # What each part may import, besides itself and the basics.

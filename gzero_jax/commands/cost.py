@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from gzero_jax.accelerators import GPU_COUNTS
 from gzero_jax.analysis.cost.comparison import compare
 from gzero_jax.analysis.cost.describe import describe_comparison
-from gzero_jax.analysis.cost.market import GPU_COUNTS, Pilot
+from gzero_jax.analysis.cost.market import Pilot
 from gzero_jax.analysis.cost.prices import Prices
 from gzero_jax.analysis.cost.workload import Workload
 from gzero_jax.commands import Result

@@ -44,7 +44,11 @@ def dispatch(command: str, config: Config) -> Result:
 def connect(command: str, config: Config) -> Iterator[Hosts]:
     processes = config.hosts.num_processes
     on_devices = "hosts" in COMMANDS[command].groups and config.engine.backend == "jax"
-    if not on_devices or processes == 1 or not (processes or _on_a_tpu_host()):
+    if on_devices and config.engine.emulate:
+        from gzero_jax.engine.emulation import prepare_devices
+
+        prepare_devices(config)  # Joining other hosts, or reading a checkpoint, would start JAX without them.
+    if not on_devices or processes == 1 or not (processes or (_on_a_tpu_host() and not config.engine.emulate)):
         yield Hosts()
         return
     from gzero_jax.engine.cluster import joined

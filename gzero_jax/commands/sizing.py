@@ -15,7 +15,15 @@ from gzero_jax.slices import Slice
 if TYPE_CHECKING:
     from gzero_jax.engine.layout import Layout
 
-CHOSEN_FOR_YOU = {"mesh": "", "decode_slots": 0, "cache_tokens": 0, "micro_batch_tokens": 0, "dtype": "auto"}
+CHOSEN_FOR_YOU = {
+    "mesh": "",
+    "decode_slots": 0,
+    "cache_tokens": 0,
+    "micro_batch_tokens": 0,
+    "dtype": "auto",
+    "packed_attention": "auto",
+    "paged_attention": "auto",
+}
 
 
 def size(config: Config, architecture: Architecture, on: Slice) -> "Layout":

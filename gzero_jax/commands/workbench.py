@@ -171,5 +171,5 @@ class Workbench:
         model = self.model
         outdated.discard(folder)
         about = {"name": model.name, "commit": model.commit, "revision": model.revision}
-        folder.begin(about | {"sizes": model.architecture.sizes._asdict()}, inputs)
+        folder.begin(about | {"sizes": model.architecture.sizes._asdict()}, inputs, self._trained.layout.as_json())
         summarise_rounds(folder)

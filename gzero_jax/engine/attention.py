@@ -11,22 +11,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gzero_jax.engine import kernels
 from gzero_jax.engine.layout import Target
 from gzero_jax.engine.sharding import kv_copies
-from gzero_jax.model.packed_attention import blocked_attention
-from gzero_jax.model.paged_attention import Cache, paged_attention
-from gzero_jax.model.tpu_attention import paged_kernel_attention, splash_attention
+from gzero_jax.model.paged_attention import Cache
 
 CACHE_AXES = ("kv", "lanes")
 _HEADS, _PER_LANE = ("lanes", None, "kv"), ("lanes",)
 
 
 def attend_packed(target: Target, q_RTKGH: Array, k_RTKH: Array, v_RTKH: Array, reach_RT: Array) -> Array:
-    attention = splash_attention if target.kernels else blocked_attention
-
     def local(q: Array, k: Array, v: Array, reach: Array) -> Array:
         q, k, v = (x[0].astype(target.attention_dtype) for x in (q, k, v))
-        return attention(q, k, v, reach[0], target.hardware.attention_block)[None]
+        return kernels.attend_packed(target.kernels.packed_attention, target.hardware, q, k, v, reach[0])[None]
 
     attend = _per_device(target, local, [_HEADS, _HEADS, _HEADS, _PER_LANE], _HEADS)
     return _shared_out(target, q_RTKGH, lambda q: attend(q, *_repeated(target, k_RTKH, v_RTKH), reach_RT))
@@ -36,10 +33,8 @@ def attend_paged(
     target: Target, q_RSKGH: Array, cache: Cache, pages_RSN: Array, lengths_RS: Array, shared_RS: Array
 ) -> Array:
     def local(q: Array, cache: Cache, pages: Array, lengths: Array, shared: Array) -> Array:
-        if target.kernels:
-            return paged_kernel_attention(q[0], cache, pages[0], lengths[0], target.hardware.megacore)[None]
-        at_once = min(target.hardware.pages_at_once, max(4, 2 * q.shape[1]))
-        return paged_attention(q[0], cache, pages[0], lengths[0], shared[0], at_once)[None]
+        kernel = target.kernels.paged_attention
+        return kernels.attend_paged(kernel, target.hardware, q[0], cache, pages[0], lengths[0], shared[0])[None]
 
     attend = _per_device(target, local, [_HEADS, CACHE_AXES, _PER_LANE, _PER_LANE, _PER_LANE], _HEADS)
     return _shared_out(target, q_RSKGH, lambda q: attend(q, cache, pages_RSN, lengths_RS, shared_RS))
@@ -47,7 +42,7 @@ def attend_paged(
 
 def write_cache(target: Target, cache: Cache, k_RTKH: Array, v_RTKH: Array, cells_RT: Array) -> Cache:
     def local(cache: Cache, k: Array, v: Array, cells: Array) -> Cache:
-        return cache.write(k[0], v[0], cells[0])
+        return cache.write(kernels.pad_heads(target.hardware, k[0]), kernels.pad_heads(target.hardware, v[0]), cells[0])
 
     inputs = [CACHE_AXES, _HEADS, _HEADS, _PER_LANE]
     return _per_device(target, local, inputs, CACHE_AXES)(cache, *_repeated(target, k_RTKH, v_RTKH), cells_RT)

@@ -52,16 +52,6 @@ def joined(config: HostsConfig) -> Iterator[Hosts]:
     yield hosts
 
 
-@contextlib.contextmanager
-def caching_own_programs() -> Iterator[None]:
-    """JAX stores compiled programs only on process 0, which never compiles those of another replica."""
-    index, global_state.process_id = global_state.process_id, 0
-    try:
-        yield
-    finally:
-        global_state.process_id = index
-
-
 def _initialize(config: HostsConfig) -> bool:
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     address, told = config.coordinator_address, config.process_id >= 0

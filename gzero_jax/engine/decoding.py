@@ -29,7 +29,12 @@ class Decoded(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_cache(target: Target, architecture: Architecture, pages: int) -> Cache:
     heads = architecture.kv_heads * kv_copies(architecture.kv_heads, target.mesh.shape["tensor"])
-    shape = (heads, target.lanes * architecture.layers * pages, PAGE, architecture.head_dim)
+    shape = (
+        heads,
+        target.lanes * architecture.layers * pages,
+        PAGE,
+        target.hardware.padded_head_dim(architecture.head_dim),
+    )
     zeros = target.rules("weights").constrain(jnp.zeros(shape, target.attention_dtype), attention.CACHE_AXES)
     return Cache(zeros, zeros)
 

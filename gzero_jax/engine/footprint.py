@@ -45,9 +45,16 @@ class Footprint:
         return self.weights + 4 * self.adapter
 
     @property
+    def heads_per_device(self) -> tuple[int, int, int]:
+        """Key-value heads, the query heads of each, and their size."""
+        model, copies = self.architecture, kv_copies(self.architecture.kv_heads, self.mesh.tensor)
+        group = math.ceil(model.heads // model.kv_heads / copies)
+        return model.kv_heads * copies // self.mesh.tensor, group, model.head_dim
+
+    @property
     def page(self) -> int:
-        architecture, tensor = self.architecture, self.mesh.tensor
-        width = architecture.size("kv") * kv_copies(architecture.kv_heads, tensor) // tensor
+        architecture, (kv_heads, _, head_dim) = self.architecture, self.heads_per_device
+        width = kv_heads * self.hardware.padded_head_dim(head_dim)
         return 2 * PAGE * architecture.layers * width * jnp.dtype(self.hardware.attention_dtype(self.dtype)).itemsize
 
     @property
@@ -68,6 +75,6 @@ class Footprint:
 
     def _row(self, tokens: int, live: tuple[int, int], mask_bytes: int) -> int:
         widths = live[0] * self.architecture.width + live[1] * self.architecture.mlp_width // self.mesh.tensor
-        mask = mask_bytes * tokens**2 if self.hardware.platform == "tpu" else 0
+        mask = mask_bytes * tokens**2 if self.hardware.platform != "cpu" else 0
         gathered = 2 * self.weights * self.mesh.fsdp // self.architecture.layers
         return _FLOAT32 * tokens * widths + mask + gathered

@@ -1,6 +1,7 @@
 """What differs between a CPU, a GPU and a TPU. The rest of the engine reads it from here."""
 
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from jax import Array
 
 from gzero_jax.model.cpu import weights_first_matmul
 from gzero_jax.model.matmul import matmul
+from gzero_jax.model.tpu_attention import LANE_WIDTH
 from gzero_jax.slices import CHIPS, GIB, Chip, Slice
 
 
@@ -33,6 +35,8 @@ class Hardware:
     chip: Chip | None = None
     weights_as_bits: bool = False
     decode_matmul: Callable[[Array, Array], Array] = matmul
+    emulated: bool = False
+    """Whether CPU devices stand for these."""
 
     @classmethod
     def of(cls, device: jax.Device) -> "Hardware":
@@ -41,7 +45,7 @@ class Hardware:
                 platform="cpu",
                 kind=device.device_kind,
                 native_bfloat16=_cpu_multiplies_bfloat16(),
-                memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count(),
+                memory=host_memory() // jax.local_device_count(),
                 attention_block=128,
                 decode_slots=64,
                 cached_tokens_per_slot=384,
@@ -72,6 +76,16 @@ class Hardware:
     def attention_dtype(self, weights: str) -> str:
         """XLA's CPU code gathers and slices bfloat16 slowly, so a CPU keeps keys and values in float32."""
         return "float32" if self.platform == "cpu" else weights
+
+    def padded_head_dim(self, head_dim: int) -> int:
+        """The size of a head in the cache and in the kernels: whole lanes on a TPU, and a power of two on a GPU."""
+        if self.platform == "tpu":
+            return math.ceil(head_dim / LANE_WIDTH) * LANE_WIDTH
+        return max(16, 1 << (head_dim - 1).bit_length()) if self.platform == "gpu" else head_dim
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def keep_freed_memory() -> None:

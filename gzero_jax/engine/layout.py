@@ -8,7 +8,7 @@ whole copies of the weights. It samples by itself.
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,18 +18,20 @@ from jax.sharding import AbstractMesh, Mesh
 
 from gzero_jax.config import Config, EngineConfig
 from gzero_jax.engine.footprint import Footprint
-from gzero_jax.engine.hardware import Hardware
+from gzero_jax.engine.hardware import Hardware, host_memory
+from gzero_jax.engine.kernels import Kernels
 from gzero_jax.engine.scheduler import PAGE, Scheduler
 from gzero_jax.engine.sharding import MESH_AXES, MeshShape, Rules, arrange
 from gzero_jax.errors import UserError
 from gzero_jax.machine import Machine
-from gzero_jax.model.tpu_attention import LANE_WIDTH
 from gzero_jax.policy import Limits, Request, Role
 from gzero_jax.pretrained.architecture import Architecture
 
 # Shares of a device's memory, after the weights.
 _CACHE_SHARE = 0.5
 _SAVED_ACTIVATIONS_SHARE = 0.06
+# Of this machine's memory, for the caches of all emulated devices.
+_EMULATED_CACHE_SHARE = 0.1
 # An estimate has to leave this much of the memory unused to count as a fit.
 _MARGIN = 0.1
 
@@ -42,7 +44,7 @@ class Target:
     """A `Mesh`, or an `AbstractMesh` until there are devices."""
     hardware: Hardware
     dtype: str
-    kernels: bool
+    kernels: Kernels
 
     @property
     def lanes(self) -> int:
@@ -76,6 +78,8 @@ class Layout:
     room_to_fold: bool
     """Whether a second copy of the weights, with an adapter folded in, is small beside the memory."""
     replica_index: int = 0
+    kernels_left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Those that failed their trial, and how."""
 
     @classmethod
     def choose(
@@ -85,10 +89,15 @@ class Layout:
         limits: Limits,
         devices: Sequence[jax.Device],
         hardware: Hardware | None = None,
+        per_host: int | None = None,
     ) -> "Layout":
-        per_host = sum(device.process_index == devices[0].process_index for device in devices)
-        layout = cls.size(config, architecture, limits, hardware or Hardware.of(devices[0]), len(devices), per_host)
-        replicas = arrange(devices, tuple(layout.replica.mesh.shape.values()))
+        """`per_host` is for emulation, where a process may stand for several hosts, whose replicas then act as one."""
+        per_process = sum(device.process_index == devices[0].process_index for device in devices)
+        hardware = hardware or Hardware.of(devices[0])
+        layout = cls.size(config, architecture, limits, hardware, len(devices), per_host or per_process)
+        _, fsdp, tensor = layout.footprint.mesh
+        copies = math.lcm(layout.replica.mesh.size, per_process) // (fsdp * tensor)
+        replicas = arrange(devices, (copies, fsdp, tensor))
         own = next(i for i, each in enumerate(replicas) if jax.process_index() in {d.process_index for d in each.flat})
         return dataclasses.replace(
             layout,
@@ -115,7 +124,7 @@ class Layout:
     ) -> "Layout":
         engine = config.engine
         dtype = engine.dtype if engine.dtype != "auto" else "bfloat16" if hardware.native_bfloat16 else "float32"
-        kernels = hardware.platform == "tpu" and dtype == "bfloat16" and model.head_dim % LANE_WIDTH == 0
+        kernels = Kernels.preferred(engine, hardware, dtype)
         copy, part = mesh.fsdp * mesh.tensor, hardware.smallest_part(math.prod(mesh), per_host)
         target, replica = (
             Target(AbstractMesh(tuple(shape), MESH_AXES), hardware, dtype, kernels)
@@ -126,12 +135,15 @@ class Layout:
         usual_slots = hardware.decode_slots * mesh.tensor / math.lcm(copy, per_host)
         slots = math.ceil(engine.decode_slots / target.lanes or usual_slots)
         pages_per_sequence = math.ceil(limits.sequence / PAGE)
+        cache_bytes = _CACHE_SHARE * free
+        if hardware.emulated:
+            cache_bytes = min(cache_bytes, _EMULATED_CACHE_SHARE * host_memory() / math.prod(mesh))
         return cls(
             target=target,
             replica=replica,
             footprint=footprint,
             batch_sizes=_batch_sizes(slots),
-            pages=_pages(engine, target, slots, pages_per_sequence, free / footprint.page),
+            pages=_pages(engine, target, slots, pages_per_sequence, cache_bytes / footprint.page),
             pages_per_sequence=_round_up(pages_per_sequence, 8),
             prefill_lengths=_prefill_lengths(block, _round_up(limits.sequence, block)),
             row_lengths=_row_lengths(engine.micro_batch_tokens or hardware.shortest_row, limits.exchange, block),
@@ -152,7 +164,8 @@ class Layout:
     def machine(self) -> Machine:
         target, mesh = self.target, self.footprint.mesh
         return Machine(
-            kind=target.hardware.kind,
+            # Without the chip's name, so that nothing takes these timings, or this hour's price, for the chip's.
+            kind="cpu (emulating)" if target.hardware.emulated else target.hardware.kind,
             chips=target.mesh.size,
             copies=mesh.data,
             tensor=mesh.tensor,
@@ -208,11 +221,24 @@ class Layout:
             prefill_lengths=self.prefill_lengths,
         )
 
+    def as_json(self) -> dict[str, Any]:
+        target = self.target
+        return {
+            "devices": target.mesh.size,
+            "kind": target.hardware.kind,
+            "emulated": target.hardware.emulated,
+            "mesh": self.footprint.mesh._asdict(),
+            "dtype": target.dtype,
+            "kernels": target.kernels._asdict(),
+            "kernels_left_out": self.kernels_left_out,
+        }
+
     def describe(self) -> str:
         target = self.target
         replicas = f" in {self.replicas} sampling replicas" if self.replicas > 1 else ""
+        emulated = "emulated " if target.hardware.emulated else ""
         return (
-            f"{target.mesh.size} x {target.hardware.kind} ({self.footprint.mesh}), {target.dtype}, "
+            f"{target.mesh.size} x {emulated}{target.hardware.kind} ({self.footprint.mesh}), {target.dtype}, "
             f"{self.slots} decode slots{replicas}, {self.machine.cache_tokens:,} cached tokens"
         )
 
@@ -235,7 +261,7 @@ def _pages(config: EngineConfig, target: Target, slots: int, per_sequence: int, 
             )
         return config.cache_tokens // (PAGE * target.lanes)
     wanted = slots * min(per_sequence, (target.hardware.cached_tokens_per_slot or per_sequence * PAGE) // PAGE)
-    return max(fewest, min(wanted + 1, int(_CACHE_SHARE * room)))
+    return max(fewest, min(wanted + 1, int(room)))
 
 
 def _batch_sizes(slots: int) -> tuple[int, ...]:

@@ -8,12 +8,13 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from gzero_jax.engine.cluster import caching_own_programs
+from gzero_jax.engine.compilation_cache import compiling_for
 from gzero_jax.engine.layout import Layout
 from gzero_jax.engine.replica import Replica
 from gzero_jax.engine.scheduler import MAX_STEPS
@@ -43,7 +44,7 @@ class Sampler:
             return
         layout, alone = self.layout, self.layout.replicas == 1
         decoder, adapters = jax.tree.map(lambda array: local_view(array, layout.replica.mesh), (decoder, adapters))
-        with caching_own_programs():
+        with self._compiling():
             # The cache lives only as long as this loop, which leaves its memory to training.
             replica = Replica(layout, decoder, adapters, self.stop_rule, self.tracer)
         dealer, tickets = _Dealer(layout, replica.queue), deque[int]()
@@ -66,11 +67,14 @@ class Sampler:
             if stopping:
                 raise Stopped
 
+    def _compiling(self) -> AbstractContextManager[None]:
+        return compiling_for(self.layout.replica.hardware, self.layout.replica.mesh.devices.flat)
+
     def _tick(self, replica: Replica, dealer: "_Dealer", steps: int) -> dict[str, Any] | None:
         """What the replica did, if this host is the one that speaks for it."""
         replica.tokens.clear()
         replica.slot_steps = 0
-        with caching_own_programs():
+        with self._compiling():
             ended = [(dealer.number(request), sample.as_json()) for request, sample in replica.advance(steps)]
         if self.layout.replica.mesh.devices.flat[0].process_index != jax.process_index():
             return None

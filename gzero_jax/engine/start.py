@@ -7,8 +7,12 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
+from gzero_jax.accelerators import accelerator_named
 from gzero_jax.config import Config
-from gzero_jax.engine.hardware import Hardware, keep_freed_memory
+from gzero_jax.engine import emulation
+from gzero_jax.engine.autotune import choose_kernels
+from gzero_jax.engine.compilation_cache import keep_compiled_programs
+from gzero_jax.engine.hardware import Hardware, host_memory, keep_freed_memory
 from gzero_jax.engine.layout import Layout
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.errors import UserError
@@ -20,16 +24,14 @@ from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import Pretrained
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.progress import Progress, say
-
-
-def keep_compiled_programs(folder: str) -> None:
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+from gzero_jax.slices import GIB
 
 
 def choose_layout(config: Config, architecture: Architecture, limits: Limits, hosts: Hosts | None = None) -> Layout:
-    """Starts JAX and checks the flags against its devices. It needs no weights."""
+    """Starts JAX and checks the flags against its devices, and the kernels on them. It needs no weights."""
     hosts = hosts or Hosts()
+    if config.engine.emulate:
+        emulation.prepare_devices(config)
     if config.engine.compilation_cache:
         if in_bucket(cache := as_path(config.engine.compilation_cache)):
             hosts.write(check_writable, cache / "program")
@@ -38,14 +40,33 @@ def choose_layout(config: Config, architecture: Architecture, limits: Limits, ho
         keep_freed_memory()
     if jax.process_count() != hosts.count:
         raise UserError(f"This slice has {jax.process_count()} hosts. Run on all of them, without --num_processes=1.")
+    if config.engine.emulate:
+        layout = _emulated_layout(config, architecture, limits)
+    else:
+        layout = Layout.choose(config, architecture, limits, jax.devices(), _common_hardware(hosts))
+    if config.engine.cache_tokens and layout.pages * layout.footprint.page > layout.target.hardware.memory:
+        raise UserError(f"--cache_tokens={config.engine.cache_tokens} takes more memory than there is. Lower it.")
+    return choose_kernels(layout, config.engine, hosts)
+
+
+def _common_hardware(hosts: Hosts) -> Hardware:
+    """All hosts must compile the same programs, so they plan for the least of them."""
     hosts.check_same({"their devices": f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"})
-    # All hosts must compile the same programs, so they plan for the least of them.
     own = Hardware.of(jax.local_devices()[0])
     memories, natives = zip(*hosts.gather([own.memory, own.native_bfloat16]), strict=True)
-    hardware = dataclasses.replace(own, memory=min(memories), native_bfloat16=all(natives))
-    layout = Layout.choose(config, architecture, limits, jax.devices(), hardware)
-    if config.engine.cache_tokens and layout.pages * layout.footprint.page > hardware.memory:
-        raise UserError(f"--cache_tokens={config.engine.cache_tokens} takes more memory than there is. Lower it.")
+    return dataclasses.replace(own, memory=min(memories), native_bfloat16=all(natives))
+
+
+def _emulated_layout(config: Config, architecture: Architecture, limits: Limits) -> Layout:
+    name = config.engine.emulate
+    devices, hardware = emulation.emulated_devices(config), emulation.emulated_hardware(name)
+    layout = Layout.choose(config, architecture, limits, devices, hardware, accelerator_named(name).chips_per_host)
+    if (needed := max(layout.resident().values()) * len(layout.target.mesh.local_devices)) > host_memory():
+        raise UserError(
+            f"--emulate={name} needs {needed / GIB:.0f} GiB for all of its chips, and this machine has "
+            f"{host_memory() / GIB:.0f}. Take a smaller model or slice, or lower the token limits."
+        )
+    say(f"Note: {name} is emulated on the CPU. Timings are not the chip's.")
     return layout
 
 
@@ -60,6 +81,8 @@ def start_policy(
     hosts: Hosts | None = None,
 ) -> JaxPolicy:
     say(f"Loading {model.name} on {layout.describe()}")
+    if layout.target.hardware.platform != "cpu":
+        say(f"Attention: {layout.target.kernels.describe(layout.target.hardware.emulated)}")
     profile = config.storage.folder / "profile" if config.engine.profile else None
     policy = JaxPolicy(model, layout, stop_rule, progress, profile, hosts)
     start_adapters(policy, config, solver, trained)

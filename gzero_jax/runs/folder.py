@@ -118,9 +118,15 @@ class RunFolder:
             if recorded.get(name, now) != now:
                 raise UserError(f"The run in {self.path} was made with another {name}. Restore it, or change --tag.")
 
-    def begin(self, model: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
+    def begin(self, model: Mapping[str, Any], inputs: Mapping[str, str], engine: Mapping[str, Any]) -> None:
         libraries = {"gzero-jax": __version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        manifest = {"format_version": FORMAT_VERSION, "model": model, "inputs": inputs, "libraries": libraries}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "model": model,
+            "inputs": inputs,
+            "libraries": libraries,
+            "engine": engine,
+        }
         # Read back as a flag file, it must neither wait for other hosts nor throw work away.
         lasting = dataclasses.replace(self.config.with_flags(redo=False), hosts=Config().hosts)
         self.hosts.write(write_json, self.path / "run.json", manifest)

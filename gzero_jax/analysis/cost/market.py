@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from gzero_jax.accelerators import GPU_COUNTS
 from gzero_jax.analysis.cost.calibration import Published, fit_speeds
 from gzero_jax.analysis.cost.prices import Offer, Prices
 from gzero_jax.analysis.cost.quotes import Option
@@ -14,7 +15,6 @@ from gzero_jax.pretrained.architecture import Sizes
 from gzero_jax.runs.ledger import Entry
 from gzero_jax.slices import CHIPS, Slice
 
-GPU_COUNTS = (1, 2, 4, 8)
 _USABLE_SHARE = 0.9
 _BFLOAT16 = 2
 

@@ -1,0 +1,77 @@
+"""The attention kernels by name, and which of them a machine can take."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from gzero_jax.config import EngineConfig
+from gzero_jax.engine.hardware import Hardware
+from gzero_jax.errors import UserError
+from gzero_jax.model import gpu_attention, tpu_attention
+from gzero_jax.model.packed_attention import blocked_attention
+from gzero_jax.model.paged_attention import Cache, paged_attention
+
+XLA = "xla"
+"""Attention from XLA's own operations, which runs anywhere and in any dtype."""
+
+
+class Kernels(NamedTuple):
+    """Each field has a flag of its name."""
+
+    packed_attention: str = XLA
+    """For prefill, scoring and training."""
+    paged_attention: str = XLA
+    """For decoding."""
+
+    @classmethod
+    def preferred(cls, config: EngineConfig, hardware: Hardware, dtype: str) -> "Kernels":
+        """Those that the flags name, and otherwise the platform's own, which have yet to prove themselves."""
+        own = _BY_PLATFORM.get(hardware.platform, cls()) if dtype == "bfloat16" else cls()
+        named = {kind: name for kind in cls._fields if (name := getattr(config, kind)) != "auto"}
+        for kind, name in named.items():
+            if name not in (XLA, getattr(own, kind)):
+                raise UserError(f"--{kind}={name} does not run on {hardware.kind} in {dtype}. Leave the flag out.")
+        return own._replace(**named)
+
+    def describe(self, emulated: bool) -> str:
+        """Under emulation, also what runs in a kernel's place."""
+        stand_ins = {XLA: "", "cudnn": " (JAX's reference stands in)"}
+        packed, paged = (name + (stand_ins.get(name, " (interpreted)") if emulated else "") for name in self)
+        return f"{packed} for packed rows, {paged} for decoding"
+
+
+_BY_PLATFORM = {"tpu": Kernels("splash", "mosaic"), "gpu": Kernels("cudnn", "triton")}
+
+
+def attend_packed(kernel: str, hardware: Hardware, q_TKGH: Array, k_TKH: Array, v_TKH: Array, reach_T: Array) -> Array:
+    head_dim = q_TKGH.shape[-1]
+    if kernel == XLA:
+        return blocked_attention(q_TKGH, k_TKH, v_TKH, reach_T, hardware.attention_block)
+    q_TKGH, k_TKH, v_TKH = (pad_heads(hardware, x) for x in (q_TKGH, k_TKH, v_TKH))
+    if kernel == "splash":
+        block = hardware.attention_block
+        mixed_TKGH = tpu_attention.splash_attention(q_TKGH, k_TKH, v_TKH, reach_T, block, interpret=hardware.emulated)
+    else:
+        mixed_TKGH = gpu_attention.cudnn_attention(q_TKGH, k_TKH, v_TKH, reach_T, reference=hardware.emulated)
+    return mixed_TKGH[..., :head_dim]
+
+
+def attend_paged(
+    kernel: str, hardware: Hardware, q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array, shared_S: Array
+) -> Array:
+    """The cache's heads are padded already."""
+    inputs = pad_heads(hardware, q_SKGH), cache, pages_SN, lengths_S
+    if kernel == XLA:
+        mixed_SKGH = paged_attention(*inputs, shared_S, min(hardware.pages_at_once, max(4, 2 * len(q_SKGH))))
+    elif kernel == "mosaic":
+        mixed_SKGH = tpu_attention.mosaic_paged_attention(*inputs, hardware.megacore, interpret=hardware.emulated)
+    else:
+        mixed_SKGH = gpu_attention.triton_paged_attention(*inputs, interpret=hardware.emulated)
+    return mixed_SKGH[..., : q_SKGH.shape[-1]]
+
+
+def pad_heads(hardware: Hardware, x: Array) -> Array:
+    """Zeros up to a size that the kernels take. They change no score, because the queries come scaled."""
+    extra = hardware.padded_head_dim(x.shape[-1]) - x.shape[-1]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
