@@ -42,7 +42,8 @@ def attend_paged(
 
 def write_cache(target: Target, cache: Cache, k_RTKH: Array, v_RTKH: Array, cells_RT: Array) -> Cache:
     def local(cache: Cache, k: Array, v: Array, cells: Array) -> Cache:
-        return cache.write(kernels.pad_heads(target.hardware, k[0]), kernels.pad_heads(target.hardware, v[0]), cells[0])
+        k, v = (kernels.as_cached(target.hardware, x[0].astype(target.attention_dtype)) for x in (k, v))
+        return cache.write(k, v, cells[0])
 
     inputs = [CACHE_AXES, _HEADS, _HEADS, _PER_LANE]
     return _per_device(target, local, inputs, CACHE_AXES)(cache, *_repeated(target, k_RTKH, v_RTKH), cells_RT)

@@ -9,6 +9,7 @@ from jax import Array
 
 from gzero_jax.engine import attention
 from gzero_jax.engine.draw import draw
+from gzero_jax.engine.kernels import as_cached
 from gzero_jax.engine.layout import Target
 from gzero_jax.engine.scheduler import MAX_STEPS, PAGE, Prefill, Slots
 from gzero_jax.engine.sharding import kv_copies
@@ -29,13 +30,9 @@ class Decoded(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_cache(target: Target, architecture: Architecture, pages: int) -> Cache:
     heads = architecture.kv_heads * kv_copies(architecture.kv_heads, target.mesh.shape["tensor"])
-    shape = (
-        heads,
-        target.lanes * architecture.layers * pages,
-        PAGE,
-        target.hardware.padded_head_dim(architecture.head_dim),
-    )
-    zeros = target.rules("weights").constrain(jnp.zeros(shape, target.attention_dtype), attention.CACHE_AXES)
+    shape = (heads, target.lanes * architecture.layers * pages, PAGE, architecture.head_dim)
+    zeros = as_cached(target.hardware, jnp.zeros(shape, target.attention_dtype))
+    zeros = target.rules("weights").constrain(zeros, attention.CACHE_AXES)
     return Cache(zeros, zeros)
 
 

@@ -1,7 +1,10 @@
 """The attention kernels by name, and which of them a machine can take."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -9,11 +12,14 @@ from gzero_jax.config import EngineConfig
 from gzero_jax.engine.hardware import Hardware
 from gzero_jax.errors import UserError
 from gzero_jax.model import gpu_attention, tpu_attention
+from gzero_jax.model.cpu import from_bits
 from gzero_jax.model.packed_attention import blocked_attention
 from gzero_jax.model.paged_attention import Cache, paged_attention
 
 XLA = "xla"
 """Attention from XLA's own operations, which runs anywhere and in any dtype."""
+
+_INTERPRETED_SLOTS = 4
 
 
 class Kernels(NamedTuple):
@@ -48,7 +54,7 @@ def attend_packed(kernel: str, hardware: Hardware, q_TKGH: Array, k_TKH: Array, 
     head_dim = q_TKGH.shape[-1]
     if kernel == XLA:
         return blocked_attention(q_TKGH, k_TKH, v_TKH, reach_T, hardware.attention_block)
-    q_TKGH, k_TKH, v_TKH = (pad_heads(hardware, x) for x in (q_TKGH, k_TKH, v_TKH))
+    q_TKGH, k_TKH, v_TKH = (_padded(hardware, x) for x in (q_TKGH, k_TKH, v_TKH))
     if kernel == "splash":
         block = hardware.attention_block
         mixed_TKGH = tpu_attention.splash_attention(q_TKGH, k_TKH, v_TKH, reach_T, block, interpret=hardware.emulated)
@@ -60,18 +66,44 @@ def attend_packed(kernel: str, hardware: Hardware, q_TKGH: Array, k_TKH: Array, 
 def attend_paged(
     kernel: str, hardware: Hardware, q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array, shared_S: Array
 ) -> Array:
-    """The cache's heads are padded already."""
-    inputs = pad_heads(hardware, q_SKGH), cache, pages_SN, lengths_S
-    if kernel == XLA:
-        mixed_SKGH = paged_attention(*inputs, shared_S, min(hardware.pages_at_once, max(4, 2 * len(q_SKGH))))
-    elif kernel == "mosaic":
-        mixed_SKGH = tpu_attention.mosaic_paged_attention(*inputs, hardware.megacore, interpret=hardware.emulated)
-    else:
-        mixed_SKGH = gpu_attention.triton_paged_attention(*inputs, interpret=hardware.emulated)
+    """The cache holds what `as_cached` gives."""
+
+    def attend(q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array, shared_S: Array) -> Array:
+        inputs = q_SKGH, cache, pages_SN, lengths_S
+        if kernel == "mosaic":
+            return tpu_attention.mosaic_paged_attention(*inputs, hardware.megacore, interpret=hardware.emulated)
+        if kernel == "triton":
+            return gpu_attention.triton_paged_attention(*inputs, interpret=hardware.emulated)
+        return paged_attention(*inputs, shared_S, min(hardware.pages_at_once, max(4, 2 * len(q_SKGH))))
+
+    inputs = _padded(hardware, q_SKGH), cache, pages_SN, lengths_S, shared_S
+    mixed_SKGH = _on_few_pages(attend, *inputs) if hardware.emulated else attend(*inputs)
     return mixed_SKGH[..., : q_SKGH.shape[-1]]
 
 
-def pad_heads(hardware: Hardware, x: Array) -> Array:
-    """Zeros up to a size that the kernels take. They change no score, because the queries come scaled."""
+def as_cached(hardware: Hardware, x: Array) -> Array:
+    """Keys or values as the cache holds them.
+
+    An emulated cache keeps bfloat16 as its bits, because XLA's CPU code would widen all of it to write one token.
+    """
+    x = _padded(hardware, x)
+    return jax.lax.bitcast_convert_type(x, jnp.uint16) if hardware.emulated and x.dtype == jnp.bfloat16 else x
+
+
+def _padded(hardware: Hardware, x: Array) -> Array:
+    """Heads with zeros up to a size that the kernels take. They change no score, because the queries come scaled."""
     extra = hardware.padded_head_dim(x.shape[-1]) - x.shape[-1]
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
+
+
+def _on_few_pages(attend: Callable[..., Array], q_SKGH: Array, cache: Cache, *by_slot: Array) -> Array:
+    """An interpreter copies its inputs at each step of its grid. So it gets a few slots at a time, and their pages."""
+
+    def few_slots(inputs: tuple[Array, ...]) -> Array:
+        q_FKGH, pages_FN, *rest = inputs
+        used_C, renumbered_FN = jnp.unique(pages_FN, size=pages_FN.size, return_inverse=True)
+        return attend(q_FKGH, Cache(*(from_bits(x, jnp.bfloat16) for x in cache.read(used_C))), renumbered_FN, *rest)
+
+    few = math.gcd(len(q_SKGH), _INTERPRETED_SLOTS)
+    grouped = tuple(x.reshape(-1, few, *x.shape[1:]) for x in (q_SKGH, *by_slot))
+    return jax.lax.map(few_slots, grouped).reshape(q_SKGH.shape)

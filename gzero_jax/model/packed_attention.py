@@ -74,8 +74,9 @@ def _forward(q_NKQH: Array, k_NKBH: Array, v_NKBH: Array, reach_NB: Array) -> tu
 def _backward(saved: tuple[Array, ...], dmixed_NKQH: Array) -> tuple[Array | None, ...]:
     q_NKQH, k_NKBH, v_NKBH, reach_NB, mixed_NKQH, logsumexp_NKQ = saved
     queries, keys, count = _live_blocks(reach_NB)
-    baseline_NKQ = (dmixed_NKQH * mixed_NKQH).sum(axis=-1)
+    # Rounded first: the scores' gradient is a small difference of two terms, which have to round alike.
     dmixed_NKQH = dmixed_NKQH.astype(v_NKBH.dtype)
+    baseline_NKQ = (dmixed_NKQH * mixed_NKQH).sum(axis=-1)
 
     def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         (dq, dk, dv), i, j = state, queries[step], keys[step]

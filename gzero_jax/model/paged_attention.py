@@ -23,10 +23,9 @@ class Cache(NamedTuple):
         rows = (cells_T[:, None] + jnp.arange(kv_heads) * pages * page).ravel()
 
         def put(store: Array, x_TKH: Array) -> Array:
+            assert x_TKH.dtype == store.dtype
             flat = store.reshape(-1, head_dim).at[rows]
-            return flat.set(x_TKH.reshape(-1, head_dim).astype(store.dtype), mode="promise_in_bounds").reshape(
-                store.shape
-            )
+            return flat.set(x_TKH.reshape(-1, head_dim), mode="promise_in_bounds").reshape(store.shape)
 
         return Cache(put(self.keys, k_TKH), put(self.values, v_TKH))
 

@@ -85,10 +85,15 @@ def test_an_empty_pool_stays_empty(make_table):
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_the_lean_pool_replaces_the_pairs_that_the_cap_on_maths_drops(make_table, pool, full, order):
-    def half_maths(rows):
-        return [dataclasses.replace(row, extra={"family": ("maths", "other")[i % 2]}) for i, row in enumerate(rows)]
-
     table = make_table(lambda policy: Reordering(policy, ORDERS[order]), **FLAGS, max_maths_share=0.2)
-    lean, counts = select_pairs(add_hinted_answers(table, half_maths(pool)), table.config.filter)
-    assert lean == select_pairs(half_maths(full), table.config.filter).pairs[:8]
+    # The model's training, and so its pool, varies with the CPU. Whatever it is, its first two good pairs are maths.
+    uncapped = make_table(**FLAGS).config.filter
+    first_two = {pair.prompt for pair in select_pairs(full, uncapped).pairs[:2]}
+
+    def with_maths(rows):
+        families = ("maths" if row.question in first_two else "other" for row in rows)
+        return [dataclasses.replace(row, extra={"family": family}) for row, family in zip(rows, families, strict=True)]
+
+    lean, counts = select_pairs(add_hinted_answers(table, with_maths(pool)), table.config.filter)
+    assert lean == select_pairs(with_maths(full), table.config.filter).pairs[:8]
     assert len(lean) == 8 and counts["dropped"]["maths_cap"] > 1
