@@ -8,6 +8,7 @@ from gzero_jax.commands import sample, score
 from gzero_jax.commands.dispatch import dispatch
 from gzero_jax.commands.workbench import Workbench
 from gzero_jax.config import Config
+from gzero_jax.dependencies import explaining_import_errors
 from gzero_jax.errors import UserError, explaining_memory_errors
 from gzero_jax.flags.declare import spell
 from gzero_jax.flags.parse import parse
@@ -19,7 +20,8 @@ class Model:
     """Made by `load`. Its weights are read at the first call, and then stay."""
 
     def __init__(self, config: Config) -> None:
-        self._bench = Workbench(config, Hosts())
+        with explaining_import_errors():
+            self._bench = Workbench(config, Hosts())
 
     def sample(
         self,
@@ -35,7 +37,7 @@ class Model:
         flags = {"solver_max_tokens": max_tokens, "solver_sample_temperature": temperature, "seed": seed}
         config = self._bench.config.with_flags(**{name: value for name, value in flags.items() if value is not None})
         rows = [Row({"prompt": prompt}, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
-        with explaining_memory_errors():
+        with explaining_import_errors(), explaining_memory_errors():
             return sample.answer(self._bench, rows, config) if rows else []
 
     def score(self, triples: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -43,7 +45,7 @@ class Model:
         rows = [Row(triple, f"triples[{index}]") for index, triple in enumerate(triples)]
         if wrong := next((row for row in rows if not isinstance(row.fields, Mapping)), None):
             raise wrong.error("each must be a dictionary with question, hint and a_hard.")
-        with explaining_memory_errors():
+        with explaining_import_errors(), explaining_memory_errors():
             return score.score(self._bench, rows) if rows else []
 
 

@@ -140,7 +140,9 @@ class CostConfig:
     """Estimates"""
 
     from_flags: bool = flag(False, "Price the flags, even if their run has a ledger.")
-    pilot: str = flag("", "Another run, by tag or folder, whose ledger calibrates the estimate for its hardware.")
+    pilot: str = flag(
+        "", "Another run or a check, by tag or folder, whose ledger calibrates the estimate for its hardware."
+    )
 
 
 @dataclass(frozen=True)

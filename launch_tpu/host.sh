@@ -33,7 +33,7 @@ is_running() {
 
 check() {
     source secrets.sh
-    .venv/bin/python -m launch_tpu.check "--flagfile=$NODE.flags"
+    .venv/bin/python -m gzero_jax.main check "--flagfile=$NODE.flags" 2>&1 # So that the verdict comes last.
 }
 
 supervise() {

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gzero_jax.commands.check import SMALL_MODEL
 from gzero_jax.config import Config
 from gzero_jax.digest import digest
 from gzero_jax.errors import UserError
@@ -70,6 +71,10 @@ def parse_options(arguments: Sequence[str]) -> Options:
     config, (action, *stray) = (parsed := parse(rest))[0], parsed[1] or ["up"]
     if action not in ACTIONS or stray:
         raise UserError(f"Unexpected argument {(stray or [action])[0]!r}. The actions are {', '.join(ACTIONS)}.")
+    if config.engine.emulate:
+        raise UserError("--emulate runs on a CPU, and would leave the slice idle. Leave it out.")
+    if action == "check" and "model_name" not in config.given:  # The hosts get every flag, as if it were given.
+        config = config.with_flags(model_name=SMALL_MODEL)
     options = Options(action, config, **vars(own))
     if not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", options.zone):
         raise UserError(f"--zone must name a zone, such as us-central2-b, not {options.zone!r}.")

@@ -33,7 +33,19 @@ MAY_IMPORT = {
     "model": {"pretrained"},
     "engine": {"model", "policy", "pretrained"},
     "fallback": {"policy", "pretrained"},
-    "commands": {"method", "runs", "policy", "engine", "fallback", "text", "pretrained", "evals", "analysis"},
+    "check": {"runs", "policy", "engine", "model", "fallback", "pretrained"},
+    "commands": {
+        "check",
+        "method",
+        "runs",
+        "policy",
+        "engine",
+        "fallback",
+        "text",
+        "pretrained",
+        "evals",
+        "analysis",
+    },
     "analysis": {"runs", "method", "policy", "pretrained", "evals"},
     "evals": {"policy", "text"},
     "api": {"commands"},
@@ -58,7 +70,7 @@ def test_imports_point_one_way(module):
 
 
 def test_all_but_the_engine_and_the_model_import_without_jax_or_torch():
-    modules = [f"gzero_jax.{name}" for name in SOURCES if not name.startswith(("engine.", "model."))]
+    modules = [f"gzero_jax.{name}" for name in SOURCES if not name.startswith(("engine.", "model.", "check.work"))]
     program = (
         "import importlib, sys\n"
         "from importlib.machinery import PathFinder\n"

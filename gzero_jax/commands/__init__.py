@@ -48,6 +48,7 @@ COMMANDS = {
         "Write a run's Solver as a PEFT adapter, or as a whole model.",
         ("storage", "choice", "export", "sink", "printing"),
     ),
+    "check": Command("Check parity with NumPy and measure speed on the devices at hand.", ("storage", "lora", *_MODEL)),
     "plan": Command(
         "Compile a run for a TPU slice without having it, and say whether it fits, how long it takes and its price.",
         ("plan", "prices", *_WORKLOAD),

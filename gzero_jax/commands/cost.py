@@ -40,7 +40,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
 
     pilots = _pilots(run, entries, is_the_workload=True) if entries else []
     if config.cost.pilot:
-        pilot = RunFolder.named(config.cost.pilot, "--pilot", config, hosts)
+        pilot = RunFolder.named(config.cost.pilot, "--pilot", config, hosts, or_check=True)
         pilots += _pilots(pilot, _recorded_work(pilot), is_the_workload=False)
     market = market_for(config, model.architecture, prices, named, pilots)
     data: dict[str, Any] = {"model": model.name, "source": "ledger" if entries else "flags"}

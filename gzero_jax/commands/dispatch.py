@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gzero_jax.commands import COMMANDS, Result
 from gzero_jax.config import Config
+from gzero_jax.dependencies import explaining_import_errors
 from gzero_jax.errors import explaining_memory_errors
 from gzero_jax.flags.declare import spell
 from gzero_jax.hosts import Hosts
@@ -36,7 +37,7 @@ _OWN_TO_A_HOST = {
 def dispatch(command: str, config: Config) -> Result:
     if config.resume.deterministic and _FIXED_SUMS not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} {_FIXED_SUMS}".strip()
-    with connect(command, config) as hosts, explaining_memory_errors():
+    with explaining_import_errors(), connect(command, config) as hosts, explaining_memory_errors():
         return importlib.import_module(f"gzero_jax.commands.{command}").execute(config, hosts)
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from gzero_jax.analysis.cost.prices import hourly_price
 from gzero_jax.commands.limits import answer_limits
 from gzero_jax.config import Config
+from gzero_jax.dependencies import require
 from gzero_jax.errors import Stopped, UserError
 from gzero_jax.files import as_path
 from gzero_jax.hosts import Hosts
@@ -25,9 +26,7 @@ from gzero_jax.runs.journal import RunJournal
 from gzero_jax.runs.lease import lease
 from gzero_jax.runs.ledger import Entry
 from gzero_jax.runs.saving import SavingPolicy
-from gzero_jax.runs.stopwatch import ACTIVITIES
 from gzero_jax.runs.summary import summarise_rounds
-from gzero_jax.runs.tally import Tally
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.formats import Turn
 
@@ -49,6 +48,7 @@ class Workbench:
             raise UserError("--backend=numpy computes in float32. Leave --dtype out.")
         if config.engine.backend == "jax" and not importlib.util.find_spec("jax"):
             raise UserError("JAX is not installed. Install it, or use --backend=numpy to sample and score.")
+        require("transformers", *("jax", "flax") if config.engine.backend == "jax" else ())
         self.config, self.hosts, self._started = config, hosts, time.monotonic()
         self.model = Pretrained.open(config.model.model_name, folder.pinned_commit() if folder else None)
         adapter = config.model.adapter
@@ -116,8 +116,7 @@ class Workbench:
             self._trained = policy
             self._begin(folder, inputs, outdated)
             saving = SavingPolicy(policy, hosts, self.progress, config.resume)
-            seconds = dict.fromkeys(ACTIVITIES, 0.0) | {"other": round(time.monotonic() - self._started, 3)}
-            start = Entry(0, "start", layout.machine, seconds, Tally())
+            start = Entry.start(layout.machine, time.monotonic() - self._started)
             try:
                 yield RunJournal(folder, saving, Checkpoints(policy), self.progress, budget, start)
             except Stopped:

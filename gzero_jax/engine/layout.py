@@ -199,12 +199,13 @@ class Layout:
 
     def estimate(self) -> dict[str, int]:
         """Each program's peak bytes on a device, at its largest shape."""
-        footprint = self.footprint
+        footprint, row = self.footprint, self.row_lengths[-1]
+        saved = int(row * footprint.saved_per_token) if self.saves_projections(row) else 0
         working = {
             "prefill": footprint.forward(self.prefill_lengths[-1]),
             "decode": footprint.decoding(self.batch_sizes[-1] * footprint.mesh.fsdp),
-            "score": footprint.forward(self.row_lengths[-1]),
-            "train": footprint.training(self.row_lengths[-1]),
+            "score": footprint.forward(row),
+            "train": footprint.training(row) + saved,
             "adam": footprint.adapter,
         }
         return {name: resident + working[name] for name, resident in self.resident().items()}

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -51,7 +50,7 @@ class JaxPolicy:
         layout: Layout,
         stop_rule: StopRule,
         progress: Progress,
-        profile: Path | None = None,
+        tracer: Tracer | None = None,
         hosts: Hosts | None = None,
     ) -> None:
         self.hosts = hosts or Hosts()
@@ -59,7 +58,7 @@ class JaxPolicy:
         self._place = layout.target.rules("weights").place
         self._progress = progress
         self.units = Units(2 * layout.slots, 64 * layout.target.lanes * layout.row_lengths[0])
-        self._tracer = Tracer(profile, progress)
+        self._tracer = tracer or Tracer(None, progress)
         self.sampler = Sampler(layout, stop_rule, self.hosts, progress, self._tracer)
         self.decoder = weights.load_decoder(
             model.architecture, model.tensors, layout.target.dtype, self._place, layout.target.hardware.weights_as_bits

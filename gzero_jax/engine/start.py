@@ -15,6 +15,7 @@ from gzero_jax.engine.compilation_cache import keep_compiled_programs
 from gzero_jax.engine.hardware import Hardware, host_memory, keep_freed_memory
 from gzero_jax.engine.layout import Layout
 from gzero_jax.engine.policy import JaxPolicy
+from gzero_jax.engine.tracing import Tracer
 from gzero_jax.errors import UserError
 from gzero_jax.files import as_path, check_writable, in_bucket
 from gzero_jax.hosts import Hosts
@@ -80,13 +81,20 @@ def start_policy(
     trained: Iterable[Role] = (),
     hosts: Hosts | None = None,
 ) -> JaxPolicy:
-    say(f"Loading {model.name} on {layout.describe()}")
-    if layout.target.hardware.platform != "cpu":
-        say(f"Attention: {layout.target.kernels.describe(layout.target.hardware.emulated)}")
-    profile = config.storage.folder / "profile" if config.engine.profile else None
-    policy = JaxPolicy(model, layout, stop_rule, progress, profile, hosts)
+    tracer = Tracer(config.storage.folder / "profile" if config.engine.profile else None, progress)
+    policy = load_policy(model, layout, stop_rule, progress, tracer, hosts)
     start_adapters(policy, config, solver, trained)
     return policy
+
+
+def load_policy(
+    model: Pretrained, layout: Layout, stop_rule: StopRule, progress: Progress, tracer: Tracer, hosts: Hosts | None
+) -> JaxPolicy:
+    """The base model, with no adapter."""
+    say(f"Loading {model.name}{' with random weights' * model.random_weights} on {layout.describe()}")
+    if (hardware := layout.target.hardware).platform != "cpu":
+        say(f"Attention: {layout.target.kernels.describe(hardware.emulated)}")
+    return JaxPolicy(model, layout, stop_rule, progress, tracer, hosts)
 
 
 def start_adapters(policy: JaxPolicy, config: Config, solver: PeftAdapter | None, trained: Iterable[Role]) -> None:

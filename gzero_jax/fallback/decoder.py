@@ -1,5 +1,6 @@
 """The decoder in float32 NumPy, one sequence at a time, with a KV cache."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from scipy import special
 
 from gzero_jax.pretrained.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, module_path
 from gzero_jax.pretrained.peft import PeftAdapter
-from gzero_jax.pretrained.tensors import TensorFiles
+from gzero_jax.pretrained.tensors import Tensors
 
 
 @dataclass
@@ -21,10 +22,14 @@ class Cache:
 
 
 class NumpyDecoder:
-    def __init__(self, architecture: Architecture, tensors: TensorFiles) -> None:
+    def __init__(self, architecture: Architecture, tensors: Tensors, keep_weights: bool = True) -> None:
+        """Without `keep_weights`, each pass reads them anew."""
+
+        def read(name: str) -> np.ndarray:
+            return tensors.read(name).astype(np.float32)
+
         self.architecture = architecture
-        self._weights = {name: tensors.read(name).astype(np.float32) for name in architecture.tensor_shapes()}
-        self._weights.setdefault(f"{HEAD}.weight", self._weights[f"{EMBEDDING}.weight"])
+        self._read = functools.cache(read) if keep_weights else read
         self._frequencies = np.array(architecture.rope.frequencies, np.float32)
 
     def new_cache(self, capacity: int) -> Cache:
@@ -33,7 +38,7 @@ class NumpyDecoder:
 
     def extend(self, cache: Cache, tokens: Sequence[int], adapter: PeftAdapter | None) -> np.ndarray:
         """Appends the tokens to the cache, and returns their final hidden states."""
-        x_TD = self._weights[f"{EMBEDDING}.weight"][list(tokens)]
+        x_TD = self._read(f"{EMBEDDING}.weight")[list(tokens)]
         for layer in range(self.architecture.layers):
             normed_TD = self._norm(x_TD, module_path("input_layernorm", layer))
             x_TD = x_TD + self._attention(normed_TD, layer, cache, adapter)
@@ -67,8 +72,10 @@ class NumpyDecoder:
         return self._project(mixed_KGTH.transpose(2, 0, 1, 3).reshape(count, -1), "o_proj", layer, adapter)
 
     def _project(self, x: np.ndarray, name: str, layer: int, adapter: PeftAdapter | None) -> np.ndarray:
-        path = module_path(name, layer)
-        y = x @ self._weights[f"{path}.weight"].T + self._weights.get(f"{path}.bias", 0)
+        path = EMBEDDING if name == HEAD and self.architecture.tied_head else module_path(name, layer)
+        y = x @ self._read(f"{path}.weight").T
+        if name in self.architecture.biased:
+            y += self._read(f"{path}.bias")
         if adapter and name in adapter.factors:
             a, b = (factor if name == HEAD else factor[layer] for factor in adapter.factors[name])
             y += adapter.scale * (x @ a.T) @ b.T
@@ -76,7 +83,7 @@ class NumpyDecoder:
 
     def _norm(self, x: np.ndarray, path: str) -> np.ndarray:
         mean_square = np.mean(x * x, axis=-1, keepdims=True)
-        return x / np.sqrt(mean_square + self.architecture.norm_eps) * self._weights[f"{path}.weight"]
+        return x / np.sqrt(mean_square + self.architecture.norm_eps) * self._read(f"{path}.weight")
 
     def _rotate(self, x_NTH: np.ndarray, positions_T: np.ndarray) -> np.ndarray:
         angles = positions_T[:, None].astype(np.float32) * self._frequencies

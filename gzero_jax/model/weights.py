@@ -15,7 +15,7 @@ from gzero_jax.model.cpu import as_bits
 from gzero_jax.model.decoder import Decoder, Linear
 from gzero_jax.model.lora import Adapter, Axes, Lora
 from gzero_jax.pretrained.architecture import Architecture
-from gzero_jax.pretrained.tensors import TensorFiles
+from gzero_jax.pretrained.tensors import Tensors
 
 Placement = Callable[[Axes, tuple[int, ...]], Sharding]
 
@@ -26,7 +26,7 @@ def abstract_decoder(architecture: Architecture, dtype: DTypeLike, place: Placem
 
 
 def load_decoder(
-    architecture: Architecture, tensors: TensorFiles, dtype: DTypeLike, place: Placement, bits: bool = False
+    architecture: Architecture, tensors: Tensors, dtype: DTypeLike, place: Placement, bits: bool = False
 ) -> Decoder:
     """Reads one tensor at a time, and of that only the block that this host's devices hold.
 

@@ -1,6 +1,7 @@
 """A pretrained model, from a folder, a bucket or the hub. Small files come first, so mistakes show early."""
 
 import atexit
+import dataclasses
 import functools
 import shutil
 import tempfile
@@ -11,7 +12,8 @@ from gzero_jax.errors import UserError
 from gzero_jax.files import as_path, children, exists, in_bucket, read_object, reading_bytes
 from gzero_jax.pretrained.architecture import HEAD, Architecture
 from gzero_jax.pretrained.hub import download
-from gzero_jax.pretrained.tensors import TensorFiles
+from gzero_jax.pretrained.random_tensors import RandomTensors
+from gzero_jax.pretrained.tensors import TensorFiles, Tensors
 from gzero_jax.progress import say
 
 _SMALL_FILES = [
@@ -37,6 +39,7 @@ class Pretrained:
     """The hub's revision; None for a local folder."""
     architecture: Architecture
     end_tokens: frozenset[int]
+    random_weights: bool = False
 
     @classmethod
     def open(cls, name: str, commit: str | None = None) -> "Pretrained":
@@ -69,12 +72,21 @@ class Pretrained:
             end_tokens.update(tokens)
         return cls(name, folder, source, commit, architecture, frozenset(end_tokens))
 
-    @functools.cached_property
-    def revision(self) -> str:
-        return self.commit or self.tensors.fingerprint()
+    def or_random_weights(self) -> "Pretrained":
+        """For measurements, which a folder with only `config.json` is enough for."""
+        has_weights = self.commit or any(path.name.endswith(".safetensors") for path in children(self.weights_folder))
+        return dataclasses.replace(self, random_weights=not has_weights)
 
     @functools.cached_property
-    def tensors(self) -> TensorFiles:
+    def revision(self) -> str:
+        return self.commit or self.files.fingerprint()
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        return RandomTensors(self.architecture) if self.random_weights else self.files
+
+    @functools.cached_property
+    def files(self) -> TensorFiles:
         """The weights, downloaded if need be, and checked against the architecture."""
         if self.commit:
             if not any(self.folder.glob("model*.safetensors")):

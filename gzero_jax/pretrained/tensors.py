@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -20,6 +20,10 @@ from gzero_jax.files import exists, reading_bytes
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _LONGEST_HEADER = 100_000_000
 _FINGERPRINT_BYTES = 1 << 16
+
+
+class Tensors(Protocol):
+    def read(self, name: str, index: tuple[slice, ...] = ...) -> np.ndarray: ...
 
 
 class _Home(NamedTuple):

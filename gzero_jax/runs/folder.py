@@ -79,17 +79,24 @@ class RunFolder:
         return cls(folder.path, dataclasses.replace(config, model=model, lora=recorded.lora), hosts)
 
     @classmethod
-    def named(cls, name: str, flag_name: str, config: Config, hosts: Hosts) -> "RunFolder":
-        """Another run than the command's own: by its tag, or by its folder."""
+    def named(cls, name: str, flag_name: str, config: Config, hosts: Hosts, or_check: bool = False) -> "RunFolder":
+        """Another run than the command's own: by its tag, or by its folder. Else, if asked, the check under it."""
         places = [as_path(name)] if "://" in name else [as_path(config.storage.storage_path) / name, as_path(name)]
         for folder in (cls(place, config, hosts) for place in places):
             if folder.manifest():
                 return folder
+            if or_check and folder.check.manifest():
+                return folder.check
         raise UserError(f"{flag_name}: there is no run in {places[0]}. Name a tag, or a run's folder.")
 
     @property
     def ledger(self) -> Ledger:
         return Ledger(self.path / "ledger.json")
+
+    @property
+    def check(self) -> "RunFolder":
+        """A folder of its own, so that a check and a run can share a tag."""
+        return dataclasses.replace(self, path=self.path / "check")
 
     def recorded_config(self) -> Config:
         """The flags of the latest command that trained."""

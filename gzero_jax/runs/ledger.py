@@ -17,11 +17,15 @@ from gzero_jax.runs.tally import Tally
 class Entry:
     round: int
     stage: str
-    """One of a round's stages, `eval`, or `start` for all before a command's first stage."""
+    """One of a round's stages, `eval`, a part of `check`, or `start` for all before a command's first stage."""
     machine: Machine | None
     """None if the stage began on one machine and ended on another."""
     seconds: Mapping[str, float]
     tally: Tally
+
+    @classmethod
+    def start(cls, machine: Machine, seconds: float) -> "Entry":
+        return cls(0, "start", machine, dict.fromkeys(ACTIVITIES, 0.0) | {"other": round(seconds, 3)}, Tally())
 
     def as_json(self) -> dict[str, Any]:
         machine = vars(self.machine) if self.machine else None
@@ -47,14 +51,14 @@ class Ledger:
 
     def record(self, entry: Entry) -> None:
         """A stage is finished once, and replaces what a killed try left. An evaluation may be added to."""
-        self._write([*(self.entries() if entry.stage == "eval" else self._without(entry.round, entry.stage)), entry])
+        self.write([*(self.entries() if entry.stage == "eval" else self._without(entry.round, entry.stage)), entry])
 
     def forget(self, number: int, *stages: str) -> None:
         if exists(self.path):
-            self._write(self._without(number, *stages))
+            self.write(self._without(number, *stages))
+
+    def write(self, entries: Iterable[Entry]) -> None:
+        write_text(self.path, "[\n" + ",\n".join(json.dumps(entry.as_json()) for entry in entries) + "\n]\n")
 
     def _without(self, number: int, *stages: str) -> list[Entry]:
         return [entry for entry in self.entries() if entry.round != number or entry.stage not in stages]
-
-    def _write(self, entries: Iterable[Entry]) -> None:
-        write_text(self.path, "[\n" + ",\n".join(json.dumps(entry.as_json()) for entry in entries) + "\n]\n")

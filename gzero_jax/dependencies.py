@@ -1,0 +1,71 @@
+"""The libraries that are installed, against those that `pyproject.toml` allows, and the command that mends them."""
+
+import contextlib
+import functools
+import importlib.metadata
+import shlex
+import sys
+import tomllib
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from gzero_jax.errors import UserError, first_line
+
+_PACKAGE = Path(__file__).parent
+# Each of these works only with some releases of the others, so pip has to choose them together.
+_ON_JAX = ("jax", "flax", "optax", "orbax-checkpoint")
+
+
+def require(*names: str) -> None:
+    """Refuses untested versions of these libraries, which could run and give wrong numbers."""
+    for name in names:
+        allowed = requirements()[name].specifier
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # Its import will fail, and be explained.
+            if not allowed.contains(version := importlib.metadata.version(name), prereleases=True):
+                raise UserError(f"{name} {version} is installed, and gzero-jax needs {allowed}. {_mend([name])}")
+
+
+@contextlib.contextmanager
+def explaining_import_errors() -> Iterator[None]:
+    """A library that is absent, or that fails while it is imported, becomes a message."""
+    try:
+        yield
+    except Exception as error:
+        if not (names := _distributions(module := _failed_import(error))):
+            raise
+        raise UserError(f"{module} cannot be imported ({first_line(error)[:100]}). {_mend(names)}") from None
+
+
+@functools.cache
+def requirements() -> dict[str, Requirement]:
+    # A wheel keeps the file inside the package, and a checkout keeps it beside the package.
+    path = next(path for folder in (_PACKAGE, _PACKAGE.parent) if (path := folder / "pyproject.toml").exists())
+    listed = map(Requirement, tomllib.loads(path.read_text(encoding="utf-8"))["project"]["dependencies"])
+    return {canonicalize_name(requirement.name): requirement for requirement in listed}
+
+
+def _failed_import(error: Exception) -> str:
+    """The outermost library that was being imported, if any was."""
+    importing = (
+        frame.f_globals["__name__"].partition(".")[0]
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_name == "<module>" and "__name__" in frame.f_globals
+    )
+    missing = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
+    return next((name for name in importing if name != _PACKAGE.name), missing)
+
+
+def _distributions(module: str) -> list[str]:
+    """Those of our requirements that provide a module."""
+    spelled = canonicalize_name({"google": "protobuf", "jaxlib": "jax"}.get(module, module))
+    return [name for name in requirements() if module and (name == spelled or name.startswith(f"{spelled}-"))]
+
+
+def _mend(names: Iterable[str]) -> str:
+    names = _ON_JAX if not set(names).isdisjoint(_ON_JAX) else names
+    wanted = (str(requirements()[name]) for name in names)
+    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', '--upgrade', *wanted])}"
