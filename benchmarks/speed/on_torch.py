@@ -1,5 +1,6 @@
 """The turn of transformers, PEFT and TRL."""
 
+import functools
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,8 @@ import torch
 import transformers
 
 from benchmarks.speed.workloads import TEMPERATURE, Workload
-from gzero_jax.config import Config
+from gzero_jax.config import Config, DpoConfig
+from gzero_jax.method.dpo import count_steps
 from gzero_jax.policy import Exchange, Tokens
 from gzero_jax.pretrained.architecture import MATRIX_AXES
 
@@ -18,7 +20,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Figures = dict[str, float]
 
 
+@functools.cache
 def load(work: Workload, dtype: str) -> Any:
+    if work.model.random_weights:
+        with torch.device(DEVICE):
+            config = transformers.AutoConfig.from_pretrained(work.model_name)
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
     return transformers.AutoModelForCausalLM.from_pretrained(work.model_name, dtype=dtype).to(DEVICE).eval()
 
 
@@ -91,6 +98,24 @@ def mean_logprobs(model: Any, exchanges: Sequence[Exchange], batch: int) -> list
     return means
 
 
+def train_with_dpo(model: Any, pairs: Sequence[Exchange], config: DpoConfig, batch: int) -> None:
+    """The active adapter of a PEFT model, against its base, with `batch` pairs in a forward pass."""
+    trained, steps = [p for p in model.parameters() if p.requires_grad], count_steps(len(pairs), config)
+    optimizer = torch.optim.Adam(trained, config.dpo_lr, betas=(0.9, 0.95))
+    for step in range(steps):
+        own = pairs[step * config.dpo_batch_size :][: config.dpo_batch_size]
+        for indices in sorted_batches([len(pair.prompt) + max(map(len, pair.answers)) for pair in own], batch):
+            halves = [Exchange(own[index].prompt, (answer,)) for index in indices for answer in own[index].answers]
+            with model.disable_adapter():
+                reference = torch.tensor(mean_logprobs(model, halves, len(halves)), device=DEVICE)
+            gains = torch.stack([logprobs.mean() for logprobs in answer_logprobs(model, halves)]) - reference
+            margins = config.dpo_beta * (gains[::2] - gains[1::2])
+            (-torch.nn.functional.logsigmoid(margins).sum() / len(own)).backward()
+        optimizer.param_groups[0]["lr"] = config.dpo_lr * (1 - step / steps)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def multiply(_: Workload, dtype: str) -> Figures:
     matrix = torch.ones(1024, 1024, dtype=getattr(torch, dtype), device=DEVICE)
     return min((timed(lambda: matrix @ matrix) for _ in range(5)), key=lambda figures: figures["seconds"])
@@ -104,7 +129,7 @@ def sample(work: Workload, dtype: str, batch: int, batch_tokens: int = 0) -> Fig
 
     generation = transformers.GenerationConfig(do_sample=True, temperature=TEMPERATURE, top_k=0, eos_token_id=-1)
     batching = transformers.ContinuousBatchingConfig(
-        page_size=32, num_blocks=16 * batch, max_batch_tokens=batch_tokens, max_requests_per_batch=batch
+        block_size=32, num_blocks=16 * batch, max_batch_tokens=batch_tokens, max_requests_per_batch=batch
     )
     with model.continuous_batching_context_manager(generation, continuous_batching_config=batching) as manager:
 
@@ -120,6 +145,15 @@ def sample(work: Workload, dtype: str, batch: int, batch_tokens: int = 0) -> Fig
 def score(work: Workload, dtype: str, batch: int) -> Figures:
     model, triples = load(work, dtype), work.triples()
     return timed(lambda: mean_logprobs(model, triples, batch))
+
+
+def peft_dpo(work: Workload, dtype: str, batch: int) -> Figures:
+    """For where TRL is absent."""
+    model, pairs = peft.get_peft_model(load(work, dtype), lora_config()), work.pairs()
+    try:
+        return timed(lambda: train_with_dpo(model, pairs, Config().dpo, batch))
+    finally:
+        model.unload()  # PEFT changes the base in place, and the next turn may get the same one.
 
 
 def dpo(work: Workload, dtype: str, batch: int, checkpointing: bool) -> Figures:

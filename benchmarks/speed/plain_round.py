@@ -10,7 +10,6 @@ from benchmarks.speed import on_torch
 from benchmarks.speed.workloads import Workload
 from gzero_jax.method import reward
 from gzero_jax.method.diversity import cluster_shares
-from gzero_jax.method.dpo import count_steps
 from gzero_jax.method.filter import select_pairs
 from gzero_jax.method.proposals import DEFAULT_REQUEST, Proposal, parse_proposal
 from gzero_jax.method.records import PoolRow
@@ -85,20 +84,8 @@ class PlainRound:
         return [as_exchange(pair, self.chat) for pair in select_pairs(pool, self.config.filter).pairs]
 
     def dpo(self, pairs: list[Exchange]) -> None:
-        config, steps = self.config.dpo, count_steps(len(pairs), self.config.dpo)
-        optimizer = self.adam("solver", config.dpo_lr)
-        for step in range(steps):
-            batch = pairs[step * config.dpo_batch_size :][: config.dpo_batch_size]
-            for pair in batch:
-                both = [Exchange(pair.prompt, (answer,)) for answer in pair.answers]
-                with self.model.disable_adapter():
-                    reference = on_torch.mean_logprobs(self.model, both, 2)
-                chosen, rejected = (logprobs.mean() for logprobs in on_torch.answer_logprobs(self.model, both))
-                margin = config.dpo_beta * (chosen - reference[0] - rejected + reference[1])
-                (-torch.nn.functional.logsigmoid(margin) / len(batch)).backward()
-            optimizer.param_groups[0]["lr"] = config.dpo_lr * (1 - step / steps)
-            optimizer.step()
-            optimizer.zero_grad()
+        self.model.set_adapter("solver")
+        on_torch.train_with_dpo(self.model, pairs, self.config.dpo, batch=1)
 
 
 def whole_round(work: Workload, dtype: str, batch: int) -> on_torch.Figures:

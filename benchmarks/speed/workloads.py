@@ -19,6 +19,7 @@ from gzero_jax.text.chat import Chat
 PROMPTS, TRIPLES, PAIRS = 256, 256, 32
 SHORTEST, LONGEST = 16, 512
 TEMPERATURE = 0.7
+_PROMPT_TOKENS = 32, 128
 _HINT = "Go through the requirements one at a time, and check the answer against each."
 
 
@@ -33,7 +34,7 @@ class Workload:
 
     @functools.cached_property
     def model(self) -> Pretrained:
-        return Pretrained.open(self.model_name)
+        return Pretrained.open(self.model_name).or_random_weights()
 
     @functools.cached_property
     def chat(self) -> Chat:
@@ -79,8 +80,36 @@ class Workload:
 
     def _rows(self, count: int) -> Sequence[tuple[str, str, int]]:
         rows = itertools.islice(read_rows(Path(self.data)), int(count * self.share))
-        lengths = np.random.default_rng(0).lognormal(np.log(64), 0.9, count).clip(SHORTEST, LONGEST).astype(int)
-        return [(row.text("prompt"), row.text("response"), int(n)) for row, n in zip(rows, lengths, strict=False)]
+        return [(row.text("prompt"), row.text("response"), n) for row, n in zip(rows, _lengths(count), strict=False)]
 
     def _answer(self, response: str, length: int) -> Tokens:
         return self.chat.answer_ids(response)[:length]
+
+
+class RandomWorkload(Workload):
+    """The same counts and answer lengths in random tokens, for a model that has no tokenizer."""
+
+    def prompts(self) -> list[tuple[Tokens, int]]:
+        return [(prompt, len(answer)) for prompt, answer in self._random_rows(PROMPTS)]
+
+    def triples(self) -> list[Exchange]:
+        rows = self._random_rows(TRIPLES)
+        hint = rows[0][1][:SHORTEST]
+        return [Exchange(prompt, (answer,)) for question, answer in rows for prompt in (question, question + hint)]
+
+    def pairs(self) -> list[Exchange]:
+        rows = self._random_rows(2 * PAIRS)
+        return [Exchange(first[0], (first[1], second[1])) for first, second in zip(rows[::2], rows[1::2], strict=False)]
+
+    def _random_rows(self, count: int) -> list[tuple[Tokens, Tokens]]:
+        random = np.random.default_rng(0)
+
+        def tokens(length: int) -> Tokens:
+            return tuple(random.integers(self.model.architecture.vocab, size=length).tolist())
+
+        lengths = _lengths(count)[: int(count * self.share)]
+        return [(tokens(int(random.integers(*_PROMPT_TOKENS))), tokens(length)) for length in lengths]
+
+
+def _lengths(count: int) -> list[int]:
+    return np.random.default_rng(0).lognormal(np.log(64), 0.9, count).clip(SHORTEST, LONGEST).astype(int).tolist()

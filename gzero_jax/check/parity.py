@@ -1,6 +1,6 @@
 """The engine's numbers against NumPy's, and against one another."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ def compare_training(preferences: Sequence[Preference], updates: Sequence[Update
 
 
 def compare_sampling(
-    policy: Policy, model: Pretrained, adapter: PeftAdapter, batches: dict[str, Sampled], dtype: str
+    policy: Policy, model: Pretrained, adapter: PeftAdapter, batches: Mapping[str, Sampled], dtype: str
 ) -> list[Comparison]:
     """NumPy is slow, so it checks one sample. The scorer, which that vouches for, checks some from all over a batch."""
     differences = {}

@@ -68,7 +68,9 @@ def _means_the_run(run: RunFolder) -> bool:
     names_a_run = not config.given.isdisjoint({"storage_path", "tag"})
     if run.manifest():
         return names_a_run or config.given <= _ABOUT_A_RUN - {"model_name"}
-    if names_a_run and config.given <= _ABOUT_A_RUN:
+    # With a pilot, the folder may be named only to find that.
+    finds_the_pilot = config.cost.pilot and ("tag" not in config.given or run.check.manifest())
+    if names_a_run and config.given <= _ABOUT_A_RUN and not finds_the_pilot:
         raise UserError(f"There is no run in {run.path}. Name one with --storage_path and --tag, or add --from_flags.")
     return False
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import topologies
-from jax.stages import Lowered
+from jax.stages import Traced
 
 from gzero_jax.engine import attention, decoding, objectives, scoring, training
 from gzero_jax.engine.layout import Layout, Target
@@ -43,35 +43,35 @@ def absent_devices(wanted: Slice) -> list[jax.Device]:
         raise UserError(f"libtpu did not start ({first_line(error)}). Try --estimate.") from None
 
 
-def lower(layout: Layout, name: str, stop_tokens: frozenset[int] = frozenset({0})) -> Lowered:
-    """One of the programs that `Layout.resident` names, at its largest shape."""
+def trace(layout: Layout, name: str, stop_tokens: frozenset[int] = frozenset({0}), adapters: int = 2) -> Traced:
+    """One of the programs that `Layout.resident` names, at its largest shape. Sampling serves this many `adapters`."""
     target = layout.replica if name in ("prefill", "decode") else layout.target
     decoder, adapter = abstract_model(layout, target)
     if name == "prefill":
         batch = Prefill(*np.zeros((len(Prefill._fields), target.lanes, layout.prefill_lengths[-1]), np.int32))
-        return decoding.prefill.lower(target, decoder, (adapter, adapter), abstract_cache(layout), batch)
+        return decoding.prefill.trace(target, decoder, (adapter,) * adapters, abstract_cache(layout), batch)
     if name == "decode":
         requests = (Request(Role.SOLVER, (0,), 1, 1.0, Key(0, 0, "", item)) for item in range(layout.slots))
         scheduler = layout.scheduler(deque(requests), Role)
         scheduler.admit()
         full = (target.lanes, layout.batch_sizes[-1])
         slots = jax.tree.map(lambda field: np.zeros(full + field.shape[2:], field.dtype), scheduler.seat()[1])
-        state = decoder, (adapter, adapter), abstract_cache(layout)
-        return decoding.decode.lower(target, stop_tokens, *state, slots, np.int32(1))
+        state = decoder, (adapter,) * adapters, abstract_cache(layout)
+        return decoding.decode.trace(target, stop_tokens, *state, slots, np.int32(1))
     if name == "adam":
         adam = training.AdamState(_abstract(target, (), (), jnp.int32), adapter, adapter)
-        return training.adam_step.lower(target, adapter, adam, adapter, training.Step.of(0, UNRESTRAINED))
+        return training.adam_step.trace(target, adapter, adam, adapter, training.Step.of(0, UNRESTRAINED))
     (longest,) = pack([Exchange((0,), ((0,),))], target.lanes, layout.row_lengths[-1:])
     if name == "score":
-        return scoring.score.lower(target, decoder, (adapter,), longest.rows)
+        return scoring.score.trace(target, decoder, (adapter,), longest.rows)
     save, objective = layout.saves_projections(layout.row_lengths[-1]), objectives.no_objective(longest)
-    return training.add_gradient.lower(target, save, decoder, adapter, adapter, longest.rows, objective)
+    return training.add_gradient.trace(target, save, decoder, adapter, adapter, longest.rows, objective)
 
 
 def peak_bytes(layout: Layout, name: str, stop_tokens: frozenset[int]) -> int | None:
     """A program's peak on one chip, with all that stays resident beside it. None if the compiler refuses it."""
     try:
-        memory: Any = lower(layout, name, stop_tokens).compile().memory_analysis()
+        memory: Any = trace(layout, name, stop_tokens).lower().compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if is_out_of_memory(error):
             return None

@@ -19,8 +19,6 @@ from gzero_jax.model.paged_attention import Cache, paged_attention
 XLA = "xla"
 """Attention from XLA's own operations, which runs anywhere and in any dtype."""
 
-_INTERPRETED_SLOTS = 4
-
 
 class Kernels(NamedTuple):
     """Each field has a flag of its name."""
@@ -77,7 +75,9 @@ def attend_paged(
         return paged_attention(*inputs, shared_S, min(hardware.pages_at_once, max(4, 2 * len(q_SKGH))))
 
     inputs = _padded(hardware, q_SKGH), cache, pages_SN, lengths_S, shared_S
-    mixed_SKGH = _on_few_pages(attend, *inputs) if hardware.emulated else attend(*inputs)
+    # Only the TPU's kernel carries anything from one slot to the next.
+    few = math.gcd(len(q_SKGH), 4 if kernel == "mosaic" else 1)
+    mixed_SKGH = _on_few_pages(attend, few, *inputs) if hardware.emulated else attend(*inputs)
     return mixed_SKGH[..., : q_SKGH.shape[-1]]
 
 
@@ -96,14 +96,13 @@ def _padded(hardware: Hardware, x: Array) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
 
 
-def _on_few_pages(attend: Callable[..., Array], q_SKGH: Array, cache: Cache, *by_slot: Array) -> Array:
-    """An interpreter copies its inputs at each step of its grid. So it gets a few slots at a time, and their pages."""
+def _on_few_pages(attend: Callable[..., Array], few: int, q_SKGH: Array, cache: Cache, *by_slot: Array) -> Array:
+    """An interpreter copies its inputs at each step of its grid. So it gets `few` slots at a time, and their pages."""
 
     def few_slots(inputs: tuple[Array, ...]) -> Array:
         q_FKGH, pages_FN, *rest = inputs
         used_C, renumbered_FN = jnp.unique(pages_FN, size=pages_FN.size, return_inverse=True)
         return attend(q_FKGH, Cache(*(from_bits(x, jnp.bfloat16) for x in cache.read(used_C))), renumbered_FN, *rest)
 
-    few = math.gcd(len(q_SKGH), _INTERPRETED_SLOTS)
     grouped = tuple(x.reshape(-1, few, *x.shape[1:]) for x in (q_SKGH, *by_slot))
     return jax.lax.map(few_slots, grouped).reshape(q_SKGH.shape)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -43,7 +44,8 @@ def mosaic_paged_attention(
 ) -> Array:
     """`paged_attention` as a kernel. With `megacore`, a chip's two cores each take half of the slots."""
     slots, _, _, head_dim = q_SKGH.shape
-    with pltpu.force_tpu_interpret_mode(True) if interpret else contextlib.nullcontext():
+    # The kernel has no such argument. True asks for the interpreter that compiles, the faster of the two.
+    with pltpu.force_tpu_interpret_mode(cast(Any, True)) if interpret else contextlib.nullcontext():
         mixed_SNH = paged.paged_attention(
             q_SKGH.reshape(slots, -1, head_dim),
             cache.keys,

@@ -30,7 +30,7 @@ CONFIGS = sorted((Path(__file__).parents[2] / "configs" / "tpu").iterdir())
 def layout_on(name, mesh="", **flags):
     config, devices = Config().with_flags(mesh=mesh, **flags), ahead_of_time.absent_devices(Slice.named(name))
     layout = Layout.choose(config, QWEN3_8B, run_limits(config, QWEN3_8B.context), devices)
-    assert layout.target.kernels
+    assert layout.target.kernels == ("splash", "mosaic")
     return layout
 
 
@@ -55,7 +55,7 @@ def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
     )
     target, cache = layout.replica, ahead_of_time.abstract_cache(layout)
     shard = math.prod(cache.keys.sharding.shard_shape(cache.keys.shape))
-    decode, prefill = (ahead_of_time.lower(layout, program).compile() for program in ("decode", "prefill"))
+    decode, prefill = (ahead_of_time.trace(layout, program).lower().compile() for program in ("decode", "prefill"))
     pages = np.zeros(target.lanes, np.int32)
     copy = decoding.copy_page.lower(target, cache, pages, pages, QWEN3_8B.layers).compile()
 
@@ -72,7 +72,7 @@ def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
 @pytest.mark.parametrize("name", ["v5litepod-8", "v4-8", "v5p-8"])
 def test_training_computes_no_gradient_for_a_frozen_weight(name):
     layout = layout_on(name)
-    compiled = ahead_of_time.lower(layout, "train").compile()
+    compiled = ahead_of_time.trace(layout, "train").lower().compile()
     rules = layout.target.rules("weights")
     matrices = [(axes, QWEN3_8B.matrix_shape(matrix)) for matrix, axes in MATRIX_AXES.items()]
     frozen = {tuple(sorted(rules.place(axes, shape).shard_shape(shape))) for axes, shape in matrices}

@@ -1,0 +1,170 @@
+"""An accelerator's own code path, on CPU devices: bfloat16, its mesh, and its kernels, interpreted."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from gzero_jax.check.work import random_adapter
+from gzero_jax.commands.limits import run_limits
+from gzero_jax.commands.sizing import size
+from gzero_jax.config import Config
+from gzero_jax.engine.start import choose_layout, start_policy
+from gzero_jax.flags.parse import parse
+from gzero_jax.policy import Exchange, Role, sample_all
+from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.progress import Progress
+from gzero_jax.slices import Slice
+from gzero_jax.text.chat import Chat
+from tests import engines, shapes
+from tests.commands import cli
+
+# Each lane has four slots, and pages for fewer than four of the longest sequences.
+_ONE_LANE = ["--decode_slots=4", "--cache_tokens=512"]
+CHIPS = {
+    "v5litepod-4": _ONE_LANE,
+    "v4-8": ["--mesh=1,2,2", "--decode_slots=8", "--cache_tokens=1024"],
+    "h100-1": _ONE_LANE,
+}
+KERNELS = {"v5litepod-4": ["splash", "mosaic"], "v4-8": ["splash", "mosaic"], "h100-1": ["cudnn", "triton"]}
+
+
+def flags_for(chip):
+    return [f"--emulate={chip}", "--dtype=auto", "--max_prompt_tokens=160", *CHIPS[chip]]
+
+
+def load(model_name, *flags):
+    """With the sizes of a run with these flags, and a random adapter for each role."""
+    config, model = parse([*cli.SIZES, "--eval_tasks=", *flags])[0], Pretrained.open(str(model_name))
+    layout = choose_layout(config, model.architecture, run_limits(config, model.architecture.context))
+    policy = start_policy(config, model, layout, engines.NEVER, Progress())
+    return with_adapters(policy, config.lora.lora_alpha / config.lora.lora_rank)
+
+
+def with_adapters(policy, scale):
+    factors = random_adapter(policy.decoder.architecture, 4).factors
+    for role, sign in zip(Role, (-3, 3), strict=True):
+        policy.set_adapter(role, {name: (a, sign * b) for name, (a, b) in factors.items()}, scale)
+    return policy
+
+
+def against_float32(policy, exact, pairs):
+    """The mean error of the log-probabilities, and the cosine of the DPO gradients."""
+    scores, gradients = [], []
+    for each in (policy, exact):
+        preferences = engines.preferences(each, pairs)
+        each.dpo_update(Role.SOLVER, preferences, 2.0, 0.0)
+        scores.append(np.concatenate([answer for preference in preferences for answer in preference.reference]))
+        gradients.append(np.concatenate([x.ravel() for x in jax.tree.leaves(engines.first_gradient(each))]))
+    ours, theirs = (gradient.astype(np.float64) / np.linalg.norm(gradient) for gradient in gradients)
+    return np.abs(scores[0] - scores[1]).mean(), ours @ theirs
+
+
+def assert_is_a_whole_round(outcome, folder, kernels):
+    (summary,) = outcome.data["rounds"]
+    assert summary["challenger"]["steps"] and summary["solver"]["steps"]
+    engine = json.loads((folder / "run.json").read_text())["engine"]
+    assert (engine["dtype"], engine["emulated"], list(engine["kernels"].values())) == ("bfloat16", True, kernels)
+
+
+@pytest.fixture(scope="module")
+def exact(talker):
+    return with_adapters(engines.load(talker), 1.5)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_whole_round_runs_and_its_timings_are_not_the_chips(chip, talker, tmp_path):
+    outcome = cli.run(talker, tmp_path / "run", *flags_for(chip), "--json")
+    assert_is_a_whole_round(outcome, tmp_path / "run", KERNELS[chip])
+    assert "(interpreted)" in outcome.err and ("reference stands in" in outcome.err) == (chip == "h100-1")
+
+    priced = cli.gzero("cost", *cli.stored_in(tmp_path / "run"), "--json").data
+    fitted = [option["name"] for option in priced["options"] if "this run" in option["name"]]
+    assert fitted == ["cpu (emulating) (this run)"]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_scores_and_gradients_are_near_those_of_float32(chip, talker, exact):
+    error, cosine = against_float32(load(talker, *flags_for(chip)), exact, engines.mixed_pairs())
+    assert 1e-4 < error < 0.05 and cosine > 0.99
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_two_adapters_a_shared_prompt_and_an_eviction_in_one_batch(chip, talker, exact, monkeypatch):
+    policy, prefilled_answers = load(talker, *flags_for(chip)), []
+    pack = (scheduler := type(policy.layout.scheduler([], ())))._pack
+
+    def watching(self, rows, length):
+        prefilled_answers.extend(len(job.answer) for row in rows for job in row)
+        return pack(self, rows, length)
+
+    monkeypatch.setattr(scheduler, "_pack", watching)
+    roles = [role for role in Role for _ in range(2 * policy.layout.target.lanes)]
+    requests = [engines.request(engines.tokens(80), 100, item, role=role) for item, role in enumerate(roles)]
+    samples = sample_all(policy, requests)
+
+    assert prefilled_answers.count(0) < len(requests), "no prompt was shared"
+    assert any(prefilled_answers), "nothing was evicted"
+    for request, sample in zip(requests, samples, strict=True):
+        exchange = Exchange(request.prompt, (sample.token_ids,))
+        errors = {role: np.abs(exact.score(role, [exchange])[0][0] - sample.logprobs).mean() for role in Role}
+        assert errors.pop(request.role) < 0.05 < min(errors.values())
+
+
+@pytest.mark.parametrize("name", ["v5litepod-8", "v4-16"])
+def test_the_layout_is_the_one_that_is_planned_for_the_slice(name):
+    flags = {"packed_attention": "splash", "paged_attention": "mosaic", "cache_tokens": 70_000}
+    config, model = (
+        Config().with_flags(**flags, compilation_cache=""),
+        Architecture.from_config(shapes.MODELS["smollm2_135m"]),
+    )
+    planned = size(config, model, Slice.named(name))
+    emulated = choose_layout(config.with_flags(emulate=name), model, run_limits(config, model.context))
+    assert emulated.target.mesh.shape == planned.target.mesh.shape and emulated.footprint.page == planned.footprint.page
+    for field in ("batch_sizes", "pages", "pages_per_sequence", "prefill_lengths", "row_lengths"):
+        assert getattr(emulated, field) == getattr(planned, field)
+    # One process stands for all of the hosts, so no device may be left to another replica.
+    assert emulated.replica.mesh.size == 8
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--emulate=v5litepod-3"], "--emulate: there is no v5litepod-3"),
+        (["--emulate=h100-3"], "h100 with -1"),
+        (["--emulate=h100-1", "--backend=numpy"], "--backend=numpy"),
+        (["--emulate=v5litepod-16"], "JAX_NUM_CPU_DEVICES=16"),
+        (["--emulate=h100-1", "--dtype=auto", "--packed_attention=splash"], "does not run on NVIDIA H100"),
+        (["--emulate=v5litepod-4", "--paged_attention=mosaic"], "in float32"),
+    ],
+)
+def test_what_cannot_be_emulated_is_refused(flags, cause, talker, tmp_path):
+    assert cli.run(talker, tmp_path, *flags).is_refusal(cause)
+
+
+@pytest.mark.slow
+def test_a_real_model_plays_a_round_on_a_v5e_and_stays_near_float32(real_model, tmp_path):
+    sizes = [
+        "--emulate=v5litepod-4",
+        "--dtype=auto",
+        "--decode_slots=16",
+        "--micro_batch_tokens=512",
+        "--max_prompt_tokens=192",
+        "--challenger_max_tokens=72",
+        "--solver_max_tokens=48",
+    ]
+    recipe = ["--num_rounds=1", "--challenger_steps=1", "--num_questions=16", "--dpo_max_steps=1", "--watch_prompts=0"]
+    outcome = cli.gzero("--flagfile=configs/quickstart.flags", *sizes, *recipe, *cli.stored_in(tmp_path), "--json")
+    assert_is_a_whole_round(outcome, tmp_path, KERNELS["v5litepod-4"])
+
+    chat = Chat(Pretrained.open(real_model), "auto")
+    pairs = [
+        Exchange(chat.prompt(row["prompt"]), (chat.answer_ids(row["chosen"]), chat.answer_ids(row["rejected"])))
+        for row in cli.read_rows(tmp_path / "round_1/dpo_data.jsonl")
+    ]
+    exact = with_adapters(engines.load(real_model, longest=512), 1.5)
+    error, cosine = against_float32(load(real_model, *sizes), exact, pairs)
+    print(f"\n{len(pairs)} pairs: mean error {error:.4f}, cosine {cosine:.5f}")
+    assert error < 0.05 and cosine >= 0.99
