@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Packages are compiled as they are first imported. Not keeping the result would slow every start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart install test test-slow docs
+.PHONY: quickstart install test test-slow test-installs test-versions docs
 
 quickstart: install
 	$(BIN)/python -m gzero_jax.main --flagfile=configs/quickstart.flags
@@ -18,6 +18,23 @@ test: .venv/installed-dev .venv/installed-libtpu
 
 test-slow: .venv/installed-dev .venv/installed-libtpu
 	$(BIN)/pytest -m slow
+
+# uv makes these environments, and needs Python 3.11, 3.12 and 3.13 on the path or a way to download them.
+test-installs: .venv/installed-dev
+	$(BIN)/pytest -m install
+
+test-versions: .venv/installed-dev
+	$(call test-with,3.11,lowest-direct)
+	$(call test-with,3.13,highest)
+
+# All of the quick tests, on one Python with one end of the ranges in pyproject.toml.
+define test-with
+	$(BIN)/uv venv --quiet --clear --python=$(1) .venv/$(2)
+	$(BIN)/uv pip compile --quiet --python=.venv/$(2) --resolution=$(2) pyproject.toml > .venv/$(2)/resolved.txt
+	grep --invert-match '^-r' requirements-dev.txt >> .venv/$(2)/resolved.txt
+	$(BIN)/uv pip install --quiet --python=.venv/$(2) --requirement .venv/$(2)/resolved.txt --editable .
+	.venv/$(2)/bin/pytest --numprocesses=2 --dist=loadfile
+endef
 
 docs: install
 	$(BIN)/python -c "from gzero_jax.flags.describe import as_markdown; print(as_markdown())" > docs/flags.md

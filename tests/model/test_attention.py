@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from gzero_jax.model.gpu_attention import cudnn_attention, triton_paged_attention
 from gzero_jax.model.packed_attention import blocked_attention
 from gzero_jax.model.paged_attention import Cache, paged_attention
-from gzero_jax.model.tpu_attention import paged_kernel_attention, splash_attention
+from gzero_jax.model.plain_attention import plain_packed_attention, plain_paged_attention
+from gzero_jax.model.tpu_attention import mosaic_paged_attention, splash_attention
 
 KV_HEADS, GROUP, HEAD_DIM, PAGE = 2, 2, 128, 64
 
@@ -22,8 +24,28 @@ def plain(q, k, v, mask):
     return jnp.einsum("kgts,skh->tkgh", jax.nn.softmax(scores), v)
 
 
-@pytest.mark.parametrize("attention", [blocked_attention, splash_attention])
-def test_packed_attention_and_its_gradients_match_plain_attention(attention):
+def on_two_cores(*inputs):
+    """The slower interpreter gives each core its own memory, and fails on a read out of bounds."""
+    with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(num_cores_or_threads=2)):
+        return jax.block_until_ready(mosaic_paged_attention(*inputs, megacore=True))
+
+
+PACKED = {
+    "xla": lambda *inputs: blocked_attention(*inputs, 128),
+    "splash": lambda *inputs: splash_attention(*inputs, 128, interpret=True),
+    "cudnn's reference": lambda *inputs: cudnn_attention(*inputs, reference=True),
+    "plain": plain_packed_attention,
+}
+PAGED = {
+    "mosaic": lambda *inputs: mosaic_paged_attention(*inputs, megacore=False, interpret=True),
+    "mosaic on two cores": on_two_cores,
+    "triton": lambda *inputs: triton_paged_attention(*inputs, interpret=True),
+    "plain": plain_paged_attention,
+}
+
+
+@pytest.mark.parametrize("kernel", PACKED)
+def test_packed_attention_and_its_gradients_match_plain_attention(kernel):
     # A prompt with three answers, another with one, then padding. Each answer sees its prompt and itself.
     pieces = [("a", 0, 100), ("a", 1, 150), ("a", 2, 140), ("a", 3, 20), ("b", 0, 30), ("b", 1, 60)]
     pieces += [(f"pad{n}", 0, 1) for n in range(12)]
@@ -43,13 +65,12 @@ def test_packed_attention_and_its_gradients_match_plain_attention(attention):
 
         return jax.block_until_ready(jax.jit(run)(*inputs))
 
-    with pltpu.force_tpu_interpret_mode(True):
-        actual = with_gradients(lambda q, k, v: attention(q, k, v, reach, 128))
+    actual = with_gradients(lambda q, k, v: PACKED[kernel](q, k, v, reach))
     for ours, expected in zip(actual, with_gradients(lambda q, k, v: plain(q, k, v, mask)), strict=True):
         np.testing.assert_allclose(ours, expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("kernel", [False, True])
+@pytest.mark.parametrize("kernel", ["xla", *PAGED])
 def test_paged_attention_matches_plain_attention(kernel):
     lengths, shared = np.array([130, 0, 1, 500, 129, 64], np.int32), np.array([2, 0, 0, 0, 2, 0], np.int32)
     pages = np.random.default_rng(0).permutation(48).astype(np.int32).reshape(6, 8)
@@ -58,11 +79,10 @@ def test_paged_attention_matches_plain_attention(kernel):
     cache = Cache(*(normal(seed, KV_HEADS, 48, PAGE, HEAD_DIM).astype(jnp.bfloat16) for seed in (1, 2)))
     exact = Cache(*(store.astype(jnp.float32) for store in cache))
 
-    if kernel:
-        with pltpu.force_tpu_interpret_mode(True):
-            mixed = np.asarray(paged_kernel_attention(q, cache, pages, lengths, megacore=False))
-    else:
+    if kernel == "xla":
         mixed = jax.jit(paged_attention, static_argnums=5)(q, exact, pages, lengths, shared, 4)
+    else:  # Triton's kernel rounds to the cache's dtype on the way, so only float32 shows it to be exact.
+        mixed = np.asarray(PAGED[kernel](q, exact if kernel == "triton" else cache, pages, lengths))
 
     assert not mixed[1].any()
     for slot in np.flatnonzero(lengths):

@@ -16,7 +16,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def on_hosts(count, *arguments, faults=None, own_flags=None, env=None, module="tests.faulty"):
+def on_hosts(count, *arguments, faults=None, own_flags=None, env=None):
     """Each host's outcome, and the seconds from the first exit to the last. `faults` are by host."""
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(Path(__file__).parents[2])} | (env or {})
     meeting = [f"--coordinator_address=127.0.0.1:{free_port()}", f"--num_processes={count}"]
@@ -25,7 +25,7 @@ def on_hosts(count, *arguments, faults=None, own_flags=None, env=None, module="t
         try:
             for host, folder in enumerate(folders):
                 folder.mkdir()
-                command = [sys.executable, "-m", module, *[(faults or {}).get(host, "")] * (module == "tests.faulty")]
+                command = [sys.executable, "-m", "tests.faulty", (faults or {}).get(host, "")]
                 command += [*map(str, arguments), *meeting, f"--process_id={host}", *(own_flags or {}).get(host, ())]
                 with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
                     processes.append(subprocess.Popen(command, cwd=folder, env=environment, stdout=out, stderr=err))

@@ -124,6 +124,14 @@ def test_one_hosts_mistake_is_named_on_all_before_weights_load(flags, cause, tal
 
 
 @SLOW
-def test_the_check_for_a_pods_owner_passes(random_model):
-    outcomes, _ = on_hosts(2, f"--model_name={random_model}", "--decode_slots=8", module="launch_tpu.check")
-    assert statuses(outcomes) == [0, 0] and outcomes[0].out.count("\nok ") == 4
+def test_check_passes_on_two_hosts(random_model, tmp_path):
+    flags = [f"--model_name={random_model}", *cli.SIZES, "--decode_slots=8", "--eval_tasks=", *cli.stored_in(tmp_path)]
+    outcomes, _ = on_hosts(2, "check", *flags)
+    assert statuses(outcomes) == [0, 0] and outcomes[0].out.count("\nok ") == 6
+
+
+@SLOW
+def test_two_emulated_tpu_hosts_choose_alike_and_sample_in_their_own_replicas(talker, tmp_path):
+    outcomes, _ = on_hosts(2, *cli.run_flags(talker, tmp_path, "--emulate=v4-16", "--dtype=auto", "--decode_slots=4"))
+    assert statuses(outcomes) == [0, 0]
+    assert all("in 2 sampling replicas" in each.err and "splash (interpreted)" in each.err for each in outcomes)

@@ -1,0 +1,50 @@
+"""What a user gets from `pip install`, far from the checkout. A git URL installs the last commit."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+
+from tests import tiny
+from tests.commands import cli
+
+pytestmark = pytest.mark.install
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, folder):
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")
+    }
+    done = subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def uv(*arguments, folder):
+    return run(sys.executable, "-m", "uv", "--quiet", *arguments, folder=folder)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    uv("build", "--wheel", f"--out-dir={(built := tmp_path_factory.mktemp('wheel'))}", folder=ROOT)
+    return {"wheel": next(built.glob("*.whl")), "git": f"git+{ROOT.as_uri()}"}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
+def test_a_toy_round_runs_and_exports(python, source, sources, talker, tmp_path):
+    uv("venv", f"--python={python}", "env", folder=tmp_path)
+    uv("pip", "install", "--python=env", sources[source], folder=tmp_path)
+    gzero, flags = tmp_path / "env/bin/gzero", cli.run_flags(talker, tmp_path / "run")
+
+    shipped = "--flagfile=configs/quickstart.flags"
+    (summary,) = json.loads(run(gzero, shipped, *flags, "--num_rounds=1", "--json", folder=tmp_path))["rounds"]
+    assert summary["challenger"]["steps"] and summary["solver"]["steps"]
+    run(gzero, "export", *cli.stored_in(tmp_path / "run"), "--output=adapter", folder=tmp_path)
+    exported = peft.PeftModel.from_pretrained(tiny.load_torch(talker), tmp_path / "adapter")
+    assert all(weight.any() for name, weight in exported.named_parameters() if "lora_B" in name)
