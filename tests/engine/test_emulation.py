@@ -88,6 +88,7 @@ def test_a_whole_round_runs_and_its_timings_are_not_the_chips(chip, talker, tmp_
 @pytest.mark.parametrize("chip", CHIPS)
 def test_scores_and_gradients_are_near_those_of_float32(chip, talker, exact):
     error, cosine = against_float32(load(talker, *flags_for(chip)), exact, engines.mixed_pairs())
+    print(f"\n{chip}: mean error {error:.4f}, cosine {cosine:.5f}")
     assert 1e-4 < error < 0.05 and cosine > 0.99
 
 
