@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Packages are compiled as they are first imported. Not keeping the result would slow every start.
 unexport PYTHONDONTWRITEBYTECODE
+# Most of the quick tests' time goes into compiling tiny programs. Newer JAX lacks the last flag, and aborts on it.
+QUICK_COMPILING := --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true
+OLD_EMITTERS := --xla_cpu_use_fusion_emitters=false
 
 .PHONY: quickstart install test test-slow test-installs test-versions docs
 
@@ -14,7 +17,7 @@ test: .venv/installed-dev .venv/installed-libtpu
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	XLA_FLAGS="$(QUICK_COMPILING) $(OLD_EMITTERS)" $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 test-slow: .venv/installed-dev .venv/installed-libtpu
 	$(BIN)/pytest -m slow
@@ -24,7 +27,7 @@ test-installs: .venv/installed-dev
 	$(BIN)/pytest -m install
 
 test-versions: .venv/installed-dev
-	$(call test-with,3.11,lowest-direct)
+	$(call test-with,3.11,lowest-direct,$(OLD_EMITTERS))
 	$(call test-with,3.13,highest)
 
 # All of the quick tests, on one Python with one end of the ranges in pyproject.toml.
@@ -33,7 +36,7 @@ define test-with
 	$(BIN)/uv pip compile --quiet --python=.venv/$(2) --resolution=$(2) pyproject.toml > .venv/$(2)/resolved.txt
 	grep --invert-match '^-r' requirements-dev.txt >> .venv/$(2)/resolved.txt
 	$(BIN)/uv pip install --quiet --python=.venv/$(2) --requirement .venv/$(2)/resolved.txt --editable .
-	.venv/$(2)/bin/pytest --numprocesses=2 --dist=loadfile
+	XLA_FLAGS="$(QUICK_COMPILING) $(3)" .venv/$(2)/bin/pytest --numprocesses=2 --dist=loadfile
 endef
 
 docs: install

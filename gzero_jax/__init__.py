@@ -7,7 +7,7 @@ from gzero_jax.errors import UserError
 if TYPE_CHECKING:
     from gzero_jax.api import Model, load, run
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["Model", "UserError", "load", "run"]
 
 

@@ -18,6 +18,8 @@ from gzero_jax.errors import UserError, first_line
 _PACKAGE = Path(__file__).parent
 # Each of these works only with some releases of the others, so pip has to choose them together.
 _ON_JAX = ("jax", "flax", "optax", "orbax-checkpoint")
+# These have to match JAX's version, which its extra sees to.
+_JAX_EXTRAS = {"libtpu": "tpu", "jax-cuda12-plugin": "cuda12", "jax-cuda13-plugin": "cuda13"}
 
 
 def require(*names: str) -> None:
@@ -67,5 +69,10 @@ def _distributions(module: str) -> list[str]:
 
 def _mend(names: Iterable[str]) -> str:
     names = _ON_JAX if not set(names).isdisjoint(_ON_JAX) else names
-    wanted = (str(requirements()[name]) for name in names)
+    installed = {canonicalize_name(each.name) for each in importlib.metadata.distributions() if each.name}
+    extras = ",".join(extra for plugin, extra in _JAX_EXTRAS.items() if plugin in installed)
+    wanted = (
+        f"jax[{extras}]{requirements()[name].specifier}" if name == "jax" and extras else str(requirements()[name])
+        for name in names
+    )
     return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', '--upgrade', *wanted])}"

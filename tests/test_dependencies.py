@@ -10,6 +10,7 @@ import pytest
 from packaging.utils import canonicalize_name
 
 from gzero_jax.dependencies import explaining_import_errors, requirements
+from gzero_jax.errors import UserError
 from tests.commands import cli
 
 ROOT = Path(__file__).parents[1]
@@ -50,7 +51,8 @@ def test_an_untested_version_is_refused_with_the_command_that_mends_it(name, ver
     outcome = cli.run(talker, tmp_path / "run")
     assert outcome.is_refusal(f"{name} {version} is installed") and not (tmp_path / "run").exists()
     command = shlex.split(outcome.err.partition("Run: ")[2])
-    assert command[:4] == [sys.executable, "-m", "pip", "install"] and str(requirements()[name]) in command
+    assert command[:4] == [sys.executable, "-m", "pip", "install"]
+    assert any(word.startswith(name) and word.endswith(str(requirements()[name].specifier)) for word in command)
 
 
 def test_a_library_that_fails_to_import_is_named_with_the_command_that_mends_it(talker, tmp_path):
@@ -62,7 +64,15 @@ def test_a_library_that_fails_to_import_is_named_with_the_command_that_mends_it(
         text=True,
     )
     outcome = cli.Outcome(done.returncode, done.stdout, done.stderr)
-    assert outcome.is_refusal("flax cannot be imported", "pip install", str(requirements()["jax"]))
+    assert outcome.is_refusal("flax cannot be imported", "pip install", str(requirements()["jax"].specifier))
+
+
+def test_the_command_keeps_an_accelerators_plugin_in_step_with_jax(tmp_path, monkeypatch):
+    (plugin := tmp_path / "jax_cuda13_plugin-1.dist-info").mkdir()
+    (plugin / "METADATA").write_text("Name: jax_cuda13_plugin\nVersion: 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match=r"jax\[.*cuda13\]"), explaining_import_errors():
+        raise ModuleNotFoundError("No module named 'optax'", name="optax")
 
 
 def test_an_error_of_our_own_is_not_blamed_on_a_library():

@@ -11,6 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from gzero_jax.engine.compilation_cache import compiling_for
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.engine.quiet import quieten_orbax
 from gzero_jax.engine.sharding import put
@@ -42,7 +43,9 @@ class Checkpoints:
         policy.hosts.write(remove, folder)
         policy.hosts.gather()
         try:
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+            # Orbax cuts up a repeated shard with programs on single chips, which need not be chip 0.
+            on_single_chips = compiling_for(policy.layout.target.hardware, devices=())
+            with on_single_chips, ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
                 checkpointer.save(_absolute(folder), args=items)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or str(error).partition(' "')[0][:150]

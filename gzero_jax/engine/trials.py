@@ -17,7 +17,9 @@ from gzero_jax.model.paged_attention import Cache
 from gzero_jax.model.plain_attention import plain_packed_attention, plain_paged_attention
 from gzero_jax.policy import Exchange
 
-_FEWEST_SLOTS, _MOST_SLOTS, _MOST_PAGES = 8, 32, 16
+_FEWEST_SLOTS, _MOST_PAGES = 8, 16
+# Slots times key-value heads: enough work that a timing is not that of the dispatch, and quick to make.
+_MOST_HEADS = 256
 
 Results = tuple[Array, ...]
 """Each has tokens on its first axis."""
@@ -58,7 +60,8 @@ def packed_trial(layout: Layout) -> Trial:
 def paged_trial(layout: Layout) -> Trial:
     """Slots that are idle, at a page's edge and several blocks long, on pages in no order. Two share a page."""
     hardware, (kv_heads, group, head_dim) = layout.target.hardware, layout.footprint.heads_per_device
-    slots = _FEWEST_SLOTS if hardware.emulated else min(max(_FEWEST_SLOTS, layout.batch_sizes[-1]), _MOST_SLOTS)
+    wanted = 0 if hardware.emulated else min(layout.batch_sizes[-1], _MOST_HEADS // kv_heads)
+    slots = _FEWEST_SLOTS * max(1, wanted // _FEWEST_SLOTS)
     used, random = min(layout.pages_per_sequence, _MOST_PAGES), np.random.default_rng(0)
     lengths = random.integers(PAGE + 1, used * PAGE, slots, np.int32)
     lengths[2:8] = 0, 1, 0, PAGE, PAGE + 1, used * PAGE

@@ -76,7 +76,7 @@ def exact(talker):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_whole_round_runs_and_its_timings_are_not_the_chips(chip, talker, tmp_path):
-    outcome = cli.run(talker, tmp_path / "run", *flags_for(chip), "--json")
+    outcome = cli.run(talker, tmp_path / "run", *flags_for(chip), "--watch_prompts=0", "--json")
     assert_is_a_whole_round(outcome, tmp_path / "run", KERNELS[chip])
     assert "(interpreted)" in outcome.err and ("reference stands in" in outcome.err) == (chip == "h100-1")
 

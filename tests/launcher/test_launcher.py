@@ -22,6 +22,7 @@ mkdir -p .venv/bin && cp "$FAKE_CLOUD/run" .venv/bin/python
 """
 RUN = """#!/bin/bash
 cp "${4#--flagfile=}" "$FAKE_CLOUD/seen.flags"
+echo "$2 $3" >"$FAKE_CLOUD/command"
 echo "$FAKE_HOST $HF_TOKEN" >>"$FAKE_CLOUD/starts"
 echo "working on host $FAKE_HOST"
 trap 'exit 75' TERM
@@ -97,7 +98,8 @@ def until(condition):
 def cloud(tmp_path):
     yield (cloud := Cloud(tmp_path))
     cloud.set("request.json")
-    subprocess.run([tmp_path / "gcloud", "queued-resources", "delete"], env=cloud.env, check=True)
+    # It fails if a host deletes the slice first, which powers the hosts off just as well.
+    subprocess.run([tmp_path / "gcloud", "queued-resources", "delete"], env=cloud.env, check=False)
     Path(f"/tmp/{cloud.node}.alive").unlink(missing_ok=True)
 
 
@@ -171,6 +173,12 @@ def test_without_the_launcher_the_run_goes_on_and_the_slice_deletes_itself(cloud
     cloud.unset("busy")
     until(lambda: not cloud.has_slice)
     assert cloud.outcome == "finished" and "laptop" not in {call["from"] for call in cloud.calls("delete")}
+
+
+def test_check_runs_gzero_check_on_every_host(cloud):
+    status, output = cloud.run("check", "--attach=mine")
+    assert status == 0 and "working on host 0" in output and "working on host 1" in output
+    assert cloud.text("command") == "gzero_jax.main check\n" and "Qwen3-8B-Base" in cloud.text("seen.flags")
 
 
 def test_a_second_launcher_watches_the_same_run_and_starts_nothing(cloud):
