@@ -1,5 +1,6 @@
 """The decoder in float32 NumPy, one sequence at a time, with a KV cache."""
 
+import concurrent.futures
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from scipy import special
 from gzero_jax.pretrained.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, module_path
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.pretrained.tensors import Tensors
+
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass
@@ -24,9 +27,15 @@ class Cache:
 class NumpyDecoder:
     def __init__(self, architecture: Architecture, tensors: Tensors, keep_weights: bool = True) -> None:
         """Without `keep_weights`, each pass reads them anew."""
+        shapes = architecture.tensor_shapes()
 
         def read(name: str) -> np.ndarray:
-            return tensors.read(name).astype(np.float32)
+            """In blocks on all cores: widening a large model's weights takes longer than a pass through them."""
+            weight = np.empty(shapes[name], np.float32)
+            blocks = [np.s_[start : start + _ROWS_AT_ONCE] for start in range(0, len(weight), _ROWS_AT_ONCE)]
+            with concurrent.futures.ThreadPoolExecutor() as threads:
+                list(threads.map(lambda rows: np.copyto(weight[rows], tensors.read(name, (rows,))), blocks))
+            return weight
 
         self.architecture = architecture
         self._read = functools.cache(read) if keep_weights else read

@@ -1,5 +1,6 @@
 """Random weights at a model's shape, for measuring a machine without the model."""
 
+import functools
 import zlib
 
 import ml_dtypes
@@ -19,12 +20,17 @@ class RandomTensors:
 
     def __init__(self, architecture: Architecture) -> None:
         self._shapes = architecture.tensor_shapes()
-        self._pool = np.random.default_rng(0).standard_normal(_POOL, np.float32)
 
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
         (rows, *row_shape), random = self._shapes[name], np.random.default_rng(zlib.crc32(name.encode()))
         if not row_shape:
             return random.normal(0 if name.endswith("bias") else 1, 0.1, rows).astype(ml_dtypes.bfloat16)[index]
-        (columns,) = row_shape
-        windows = sliding_window_view((self._pool * columns**-0.5).astype(ml_dtypes.bfloat16), columns)
-        return windows[random.integers(len(windows), size=rows)[index[0]]][:, *index[1:]]
+        windows = _windows(*row_shape)
+        return windows[random.integers(len(windows), size=rows)[index[0]]].view(ml_dtypes.bfloat16)[:, *index[1:]]
+
+
+@functools.cache
+def _windows(columns: int) -> np.ndarray:
+    """As integers, which NumPy copies faster than bfloat16."""
+    pool = np.random.default_rng(0).normal(0, columns**-0.5, _POOL).astype(ml_dtypes.bfloat16)
+    return sliding_window_view(pool.view(np.uint16), columns)
