@@ -28,6 +28,8 @@ def test_a_log_gets_plain_lines_with_speed_and_time_left(monkeypatch):
 
 
 def test_a_terminal_gets_a_bar_that_redraws_in_place(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")  # A fast machine's rate has more digits than fit in 80.
+    monkeypatch.setenv("LINES", "24")
     shown = shown_on(Terminal(), monkeypatch)
     assert re.search(r"\rround 1 pool: sampling .{24} 1/4, [\d,]+ tokens/s, \S+ left", shown)
     assert "\n" not in shown
