@@ -1,5 +1,6 @@
 """A model's files, from the hub or its cache."""
 
+import contextlib
 import sys
 from http import HTTPStatus
 from pathlib import Path
@@ -28,6 +29,12 @@ def download(name: str, commit: str | None, patterns: list[str]) -> Path:
             f"--model_name: {name!r} is neither a folder nor a model on the hub. For a private model, set HF_TOKEN."
         ) from None
     except (OSError, hub_errors.HTTPError) as error:
+        with contextlib.suppress(OSError):  # Older clients give up without looking in the cache.
+            cached = huggingface_hub.snapshot_download(
+                name, revision=commit, allow_patterns=patterns, local_files_only=True
+            )
+            if any(filter_repo_objects((path.name for path in Path(cached).iterdir()), allow_patterns=patterns)):
+                return Path(cached)
         reason = first_line(error.__cause__ or error)
         raise UserError(
             f"--model_name: {name!r} is not a folder, and the hub did not deliver it ({reason}). "

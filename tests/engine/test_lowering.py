@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax._src import dispatch
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from gzero_jax.accelerators import accelerator_named
 from gzero_jax.commands.limits import run_limits
@@ -56,7 +56,8 @@ def layout_on(name, model="qwen3_8b_base", **hardware_changes):
         device = AbstractDevice(hardware.kind, None, "cuda")
 
     def on_device(target):
-        mesh = AbstractMesh(target.mesh.axis_sizes, target.mesh.axis_names, abstract_device=device)
+        like_a_real_one = (AxisType.Auto,) * len(target.mesh.axis_names)
+        mesh = AbstractMesh(target.mesh.axis_sizes, target.mesh.axis_names, like_a_real_one, abstract_device=device)
         return dataclasses.replace(target, mesh=mesh)
 
     return dataclasses.replace(layout, target=on_device(layout.target), replica=on_device(layout.replica))
