@@ -3,28 +3,52 @@ import dataclasses
 import jax
 import pytest
 
-from gzero_jax.engine import compilation_cache
+from gzero_jax.config import Config
+from gzero_jax.engine.compilation_cache import compiling_for
 from gzero_jax.engine.emulation import emulated_hardware
+from gzero_jax.engine.layout import Layout
+from gzero_jax.engine.policy import JaxPolicy
+from gzero_jax.policy import Limits, sample_all
+from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.progress import Progress
+from tests import engines
 
 
-@pytest.mark.parametrize(("platform", "chip", "is_cached"), [("tpu", 0, True), ("tpu", 1, False), ("gpu", 1, True)])
-def test_a_tpu_program_without_chip_0_is_never_cached(platform, chip, is_cached):
-    hardware, device = dataclasses.replace(emulated_hardware("h100-1"), platform=platform), jax.devices()[chip]
+@pytest.fixture
+def asks_the_cache():
+    """Says whether any program that an action compiles is looked up in the cache."""
     events = []
 
     def listen(event, **_):
         events.append(event)
 
-    def asks_the_cache():
+    def during(action):
         events.clear()
-        jax.jit(lambda x: x + 1).lower(jax.device_put(1.0, device)).compile()
+        action()
         return "/jax/compilation_cache/compile_requests_use_cache" in events
 
     jax.monitoring.register_event_listener(listen)
-    try:
-        assert asks_the_cache()
-        with compilation_cache.compiling_for(hardware, [device]):
-            assert asks_the_cache() == is_cached
-        assert asks_the_cache()
-    finally:
-        jax.monitoring.unregister_event_listener(listen)
+    yield during
+    jax.monitoring.unregister_event_listener(listen)
+
+
+@pytest.mark.parametrize(("platform", "chip", "is_cached"), [("tpu", 0, True), ("tpu", 1, False), ("gpu", 1, True)])
+def test_only_a_tpu_program_without_chip_0_is_kept_from_the_cache(platform, chip, is_cached, asks_the_cache):
+    hardware, device = dataclasses.replace(emulated_hardware("h100-1"), platform=platform), jax.devices()[chip]
+
+    def compile_anew():
+        jax.jit(lambda x: x + 1).lower(jax.device_put(1.0, device)).compile()
+
+    assert asks_the_cache(compile_anew)
+    with compiling_for(hardware, [device]):
+        assert asks_the_cache(compile_anew) == is_cached
+    assert asks_the_cache(compile_anew)
+
+
+def test_a_tpu_replica_without_chip_0_samples_without_the_cache(random_model, asks_the_cache):
+    model, config = Pretrained.open(str(random_model)), Config().with_flags(dtype="float32", decode_slots=1)
+    layout = Layout.choose(config, model.architecture, Limits(8, 8), jax.devices()[1:2], emulated_hardware("v6e-1"))
+    policy = JaxPolicy(model, layout, engines.NEVER, Progress())
+    compiled = policy.compile_seconds()
+    assert not asks_the_cache(lambda: sample_all(policy, [engines.request((5,), 1)]))
+    assert policy.compile_seconds() > compiled
