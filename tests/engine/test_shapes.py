@@ -12,7 +12,7 @@ from gzero_jax.pretrained.model import Pretrained
 from tests import engines
 
 
-@pytest.mark.parametrize("mesh", ["1,1,1", "2,2,2"])
+@pytest.mark.parametrize("mesh", [pytest.param("1,1,1", marks=pytest.mark.slow), "2,2,2"])
 def test_new_lengths_and_later_steps_compile_nothing(mesh, random_model, random_adapter, caplog):
     policy = engines.load(random_model, adapter=random_adapter, mesh=mesh)
 

@@ -65,7 +65,9 @@ def test_a_checkpoint_restores_on_another_device_count(saved_on, restored_on, ra
     assert [leaf.sharding for leaf in jax.tree.leaves(restorer.adapters)] == shardings
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "mesh"), [(28, 4, "1,1,8"), (9, 3, "1,2,2")])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "mesh"), [pytest.param(28, 4, "1,1,8", marks=pytest.mark.slow), (9, 3, "1,2,2")]
+)
 def test_heads_that_the_mesh_does_not_divide_give_the_same_results(heads, kv_heads, mesh, tmp_path):
     model = tiny.save_model(
         tmp_path, "qwen2", hidden_size=8 * heads, num_attention_heads=heads, num_key_value_heads=kv_heads

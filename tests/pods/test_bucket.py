@@ -62,7 +62,8 @@ def bucket(talker):
             server.kill()
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2])
 def test_a_run_is_killed_and_resumes_with_nothing_on_a_disk(count, bucket, talker, tmp_path):
     remote = "--model_name=gs://bucket/model", "--storage_path=gs://bucket/runs", f"--tag=on_{count}"
     flags = cli.run_flags(

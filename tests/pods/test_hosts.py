@@ -37,7 +37,8 @@ def assert_matches(folder, alone):
         assert np.linalg.norm(end[role] - adapter) < 0.02 * np.linalg.norm(adapter - start[role])
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(4, marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("count", [2, 4])
 def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does(count, talker, alone, tmp_path):
     flags, last = cli.run_flags(talker, tmp_path, *FLAGS), count - 1
     outcomes, _ = on_hosts(count, *flags, faults={last: "engine.policy:JaxPolicy.dpo_update:2:SIGTERM"})
