@@ -34,7 +34,7 @@ class Workload:
 
     @functools.cached_property
     def model(self) -> Pretrained:
-        return Pretrained.open(self.model_name).or_random_weights()
+        return Pretrained.open(self.model_name)
 
     @functools.cached_property
     def chat(self) -> Chat:
@@ -88,6 +88,10 @@ class Workload:
 
 class RandomWorkload(Workload):
     """The same counts and answer lengths in random tokens, for a model that has no tokenizer."""
+
+    @functools.cached_property
+    def model(self) -> Pretrained:
+        return Pretrained.open(self.model_name).or_random_weights()
 
     def prompts(self) -> list[tuple[Tokens, int]]:
         return [(prompt, len(answer)) for prompt, answer in self._random_rows(PROMPTS)]

@@ -1,5 +1,6 @@
 """Small, awkward inputs for an attention kernel, with one device's share of the model's heads."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ class Trial(NamedTuple):
     """(a kernel's name, *inputs) -> its results."""
     inputs: tuple[Any, ...]
     expected: Callable[[], Results]
-    """Those of plain attention."""
+    """Those of plain attention, computed once for all candidates, and not at all if they are remembered."""
 
 
 def packed_trial(layout: Layout) -> Trial:
@@ -54,7 +55,8 @@ def packed_trial(layout: Layout) -> Trial:
     def run(kernel: str, *inputs: Any) -> Results:
         return with_gradients(lambda *arrays: kernels.attend_packed(kernel, hardware, *arrays), *inputs)
 
-    return Trial(run, inputs, lambda: jax.jit(with_gradients, static_argnums=0)(plain_packed_attention, *inputs))
+    plain = jax.jit(functools.partial(with_gradients, plain_packed_attention))
+    return Trial(run, inputs, functools.cache(lambda: plain(*inputs)))
 
 
 def paged_trial(layout: Layout) -> Trial:
@@ -74,7 +76,7 @@ def paged_trial(layout: Layout) -> Trial:
     return Trial(
         lambda kernel, *inputs: (kernels.attend_paged(kernel, hardware, *inputs),),
         (q, Cache(*(kernels.as_cached(hardware, store) for store in cache)), pages, lengths, shared),
-        lambda: (jax.jit(plain_paged_attention)(q, cache, pages[:, :used], lengths),),
+        functools.cache(lambda: (jax.jit(plain_paged_attention)(q, cache, pages[:, :used], lengths),)),
     )
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gzero_jax.model.packed_attention import visible
+from gzero_jax.model.packed_attention import dense_mask
 from gzero_jax.model.paged_attention import Cache
 
 # One page of keys and one of values, twice buffered, take 64 KB: any GPU from Ampere on has that much shared memory.
@@ -19,12 +19,11 @@ _WARPS = 4
 
 def cudnn_attention(q_TKGH: Array, k_TKH: Array, v_TKH: Array, reach_T: Array, reference: bool = False) -> Array:
     """`blocked_attention` by cuDNN. It has no interpreter, so without a GPU JAX's `reference` has to stand in."""
-    index_T = jnp.arange(len(reach_T))
     mixed_TNH = jax.nn.dot_product_attention(
         q_TKGH.reshape(len(q_TKGH), -1, q_TKGH.shape[-1]),
         k_TKH,
         v_TKH,
-        mask=visible(index_T, index_T, reach_T),
+        mask=dense_mask(reach_T),
         scale=1.0,
         is_causal=True,  # The mask says so too, but only this lets cuDNN skip the upper half.
         implementation="xla" if reference else "cudnn",

@@ -22,6 +22,12 @@ def visible(query_index_Q: Array, key_index_S: Array, reach_S: Array) -> Array:
     return (key_index_S <= query_index_Q[:, None]) & (query_index_Q[:, None] < reach_S)
 
 
+def dense_mask(reach_T: Array) -> Array:
+    """The whole row's, as [query, key]."""
+    index_T = jnp.arange(len(reach_T))
+    return visible(index_T, index_T, reach_T)
+
+
 def blocked_attention(q_TKGH: Array, k_TKH: Array, v_TKH: Array, reach_T: Array, block: int) -> Array:
     """Flash attention in plain XLA: memory is linear in T, and blocks that the mask hides cost nothing."""
     tokens, kv_heads, group, head_dim = q_TKGH.shape

@@ -5,13 +5,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from gzero_jax.model.matmul import contract
-from gzero_jax.model.packed_attention import MASKED, visible
+from gzero_jax.model.packed_attention import MASKED, dense_mask
 from gzero_jax.model.paged_attention import Cache
 
 
 def plain_packed_attention(q_TKGH: Array, k_TKH: Array, v_TKH: Array, reach_T: Array) -> Array:
-    index_T = jnp.arange(len(reach_T))
-    return _attend(q_TKGH, k_TKH, v_TKH, visible(index_T, index_T, reach_T))
+    return _attend(q_TKGH, k_TKH, v_TKH, dense_mask(reach_T))
 
 
 def plain_paged_attention(q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array) -> Array:

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import paged_attention as paged
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from gzero_jax.model.packed_attention import visible
+from gzero_jax.model.packed_attention import dense_mask
 from gzero_jax.model.paged_attention import Cache
 
 LANE_WIDTH = 128
@@ -23,9 +23,8 @@ def splash_attention(
     q_TKGH: Array, k_TKH: Array, v_TKH: Array, reach_T: Array, block: int, interpret: bool = False
 ) -> Array:
     """`blocked_attention` as a kernel. It too skips the blocks that the mask hides."""
-    index_T = jnp.arange(len(reach_T))
     kernel = splash.make_splash_mha_single_device(
-        visible(index_T, index_T, reach_T)[None],
+        dense_mask(reach_T)[None],
         block_sizes=splash.BlockSizes(
             block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
         ),
