@@ -11,12 +11,12 @@ import statistics
 import sys
 from pathlib import Path
 
-from gzero_jax.analysis.cost.calibration import Published
+from gzero_jax.analysis.cost.calibration import PublishedSpeeds
 from gzero_jax.main import main
 
 
 def published() -> None:
-    errors = (speeds := Published.load()).left_out_errors()
+    errors = (speeds := PublishedSpeeds.load()).left_out_errors()
     for point, error in zip(speeds.points, errors, strict=True):
         figure = point.get("tokens_per_second") or f"{point['share_of_peak']:.1%} of peak"
         print(f"{point['name']} on {point.get('chips', 1)} x {point['chip']}: {figure}, predicted {error:+.0%}")

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.memory import peak_gb
-from gzero_jax.files import write_rows
+from gzero_jax.io.files import write_rows
 
 
 def row(rng: random.Random) -> dict[str, object]:
@@ -21,10 +21,12 @@ def row(rng: random.Random) -> dict[str, object]:
 if __name__ == "__main__":
     for count in (20_000, 200_000):
         with tempfile.TemporaryDirectory() as scratch:
-            pool, rng = Path(scratch, "pool.jsonl"), random.Random(0)
+            pool = Path(scratch, "pool.jsonl")
+            rng = random.Random(0)
             write_rows(pool, (row(rng) for _ in range(count)))
             command = [sys.executable, "-m", "gzero_jax.main", "filter", f"--input={pool}", f"--output={scratch}/pairs"]
             before = sum(os.times()[2:4])
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            seconds, size = sum(os.times()[2:4]) - before, pool.stat().st_size / 1e9
+            seconds = sum(os.times()[2:4]) - before
+            size = pool.stat().st_size / 1e9
             print(f"{count:,} rows, {size:.1f} GB: {seconds:.1f} s of CPU, peak {peak_gb(of_children=True):.2f} GB")

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.workloads import RandomWorkload
-from gzero_jax.commands.dispatch import dispatch
+from gzero_jax.commands import dispatch
 from gzero_jax.errors import first_line
-from gzero_jax.files import write_json
 from gzero_jax.flags.parse import parse
+from gzero_jax.io.files import write_json
+from gzero_jax.io.rows import read_rows
 from gzero_jax.main import exit_status
-from gzero_jax.rows import read_rows
 
 QWEN3_8B = {
     "model_type": "qwen3",
@@ -33,7 +33,8 @@ QWEN3_8B = {
     "max_position_embeddings": 32768,
     "rope_theta": 1e6,
 }
-_OURS, _WORK = "gzero-jax", ("score", "sample", "dpo")
+_OURS = "gzero-jax"
+_WORK = ("score", "sample", "dpo")
 # Of the time. Ours goes mostly into compiling, which the peers do not need.
 _OUR_SHARE = 0.75
 # The likely best of each work comes first, in case the time runs out.
@@ -109,7 +110,8 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("runs/gpu"))
     arguments, flags = parser.parse_known_args()
     parse(flags)
-    started, output = time.monotonic(), arguments.output.resolve()
+    started = time.monotonic()
+    output = arguments.output.resolve()
     if not arguments.model_name:
         write_json(output / "model" / "config.json", QWEN3_8B)
     work = RandomWorkload(arguments.model_name or str(output / "model"), "", arguments.share)

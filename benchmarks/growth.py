@@ -13,8 +13,8 @@ import time
 from unittest import mock
 
 from benchmarks.memory import peak_gb
+from gzero_jax.io.progress import Progress, TokenKind
 from gzero_jax.main import main
-from gzero_jax.progress import Progress, TokenKind
 
 _POOL_ONLY = ("--num_rounds=1", "--run_phase1=false", "--full_pool")
 RUNS = {
@@ -25,7 +25,8 @@ RUNS = {
 
 
 def measure(flags: list[str], started: float) -> str:
-    count, sampled_at = Progress.count, []
+    count = Progress.count
+    sampled_at = []
 
     def note_time(progress: Progress, kind: TokenKind, tokens: int) -> None:
         if kind == "sampled":

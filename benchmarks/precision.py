@@ -11,15 +11,15 @@ import sys
 
 from scipy import stats
 
-from benchmarks.tables import set_table
+from benchmarks.context import load_context
+from gzero_jax.config import FilterConfig
 from gzero_jax.flags.parse import parse
-from gzero_jax.method.delta import measure_shifts
-from gzero_jax.method.filter import Sieve
-from gzero_jax.method.play import Table
+from gzero_jax.method.context import RoundContext
+from gzero_jax.method.delta import score_deltas
+from gzero_jax.method.filter import PairFilter
 from gzero_jax.method.pool import build_pool
-from gzero_jax.method.proposals import Proposal
-from gzero_jax.method.records import PoolRow
-from gzero_jax.policy import Exchange
+from gzero_jax.method.records import PoolEntry
+from gzero_jax.policy import SequenceGroup
 
 TRIPLES = 200
 FLAGS = (
@@ -31,29 +31,34 @@ FLAGS = (
 )
 
 
-def rescored(table: Table, pool: list[PoolRow]) -> list[PoolRow]:
+def rescored(context: RoundContext, pool: list[PoolEntry]) -> list[PoolEntry]:
     halves = []
-    for row in pool:
-        messages = row.question, Proposal(row.question, row.hint).hinted_question
-        plain, hinted = (Exchange(table.chat.prompt(message), (row.a_hard_ids or (),)) for message in messages)
+    for entry in pool:
+        messages = entry.question, entry.proposal.hinted_question
+        plain, hinted = (SequenceGroup(context.chat.prompt(message), (entry.a_hard_ids or (),)) for message in messages)
         halves.append((plain, hinted))
-    shifts = measure_shifts(table.policy, halves)
-    return [dataclasses.replace(row, delta=shift.delta) for row, shift in zip(pool, shifts, strict=True)]
+    scores = score_deltas(context.policy, halves)
+    return [dataclasses.replace(entry, delta=score.delta) for entry, score in zip(pool, scores, strict=True)]
+
+
+def in_window(pool: list[PoolEntry], config: FilterConfig) -> set[int]:
+    pair_filter = PairFilter(pool, config)
+    return {index for index, entry in enumerate(pool) if pair_filter.in_window(entry)}
 
 
 def main() -> None:
     config, _ = parse([*FLAGS, *sys.argv[1:]])
-    _, table = set_table(config.with_flags(dtype="bfloat16"))
-    as_in_a_run = build_pool(table)[:TRIPLES]
-    both_scored = rescored(table, as_in_a_run)
-    _, table = set_table(config.with_flags(dtype="float32"))
-    exact = rescored(table, as_in_a_run)
+    context = load_context(config.with_flags(dtype="bfloat16"))
+    as_in_a_run = build_pool(context)[:TRIPLES]
+    both_scored = rescored(context, as_in_a_run)
+    context = load_context(config.with_flags(dtype="float32"))
+    exact = rescored(context, as_in_a_run)
 
-    kept = set(Sieve(exact, config.filter).inside(exact))
+    kept = in_window(exact, config.filter)
     for name, pool in (("as in a run", as_in_a_run), ("both halves scored", both_scored)):
-        correlation = stats.spearmanr([row.delta for row in pool], [row.delta for row in exact]).statistic
-        same = len(kept.intersection(Sieve(pool, config.filter).inside(pool)))
-        error = max(abs(row.delta - other.delta) for row, other in zip(pool, exact, strict=True))
+        correlation = stats.spearmanr([entry.delta for entry in pool], [entry.delta for entry in exact]).statistic
+        same = len(kept & in_window(pool, config.filter))
+        error = max(abs(entry.delta - other.delta) for entry, other in zip(pool, exact, strict=True))
         print(
             f"{name}, {len(pool)} triples: rank correlation {correlation:.4f}, "
             f"window keeps {same} of the same {len(kept)}, largest error {error:.4f}"

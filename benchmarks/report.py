@@ -13,11 +13,13 @@ from pathlib import Path
 
 from playwright import sync_api
 
-from gzero_jax.files import write_rows
+from gzero_jax.io.files import write_rows
+from gzero_jax.io.rows import read_rows
 from gzero_jax.main import main
-from gzero_jax.rows import read_rows
 
-ROUNDS, PAIRS, TOKENS = 3, 2000, 1000
+ROUNDS = 3
+PAIRS = 2000
+TOKENS = 1000
 _QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -36,10 +38,12 @@ def grow(run: Path, grown: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, sync_api.sync_playwright() as playwright:
         grow(Path(sys.argv[1]), Path(scratch, "grown"))
-        started, path = time.perf_counter(), Path(scratch, "grown/report.html")
+        started = time.perf_counter()
+        path = Path(scratch, "grown/report.html")
         assert main(["report", f"--storage_path={scratch}", "--tag=grown"]) == 0
         print(f"made in {time.perf_counter() - started:.1f} s, {path.stat().st_size / 1e6:.0f} MB")
-        browser, seconds = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_QUIET), []
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_QUIET)
+        seconds = []
         for _ in range(5):
             with browser.new_page(offline=True) as page:
                 started = time.perf_counter()

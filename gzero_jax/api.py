@@ -1,27 +1,32 @@
 """The Python interface. Keyword arguments are the command line's flags, and results are its rows."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gzero_jax.commands import sample, score
-from gzero_jax.commands.dispatch import dispatch
-from gzero_jax.commands.workbench import Workbench
+from gzero_jax.commands import dispatch
+from gzero_jax.commands.sample import answer_rows
+from gzero_jax.commands.score import score_rows
 from gzero_jax.config import Config
-from gzero_jax.dependencies import explaining_import_errors
 from gzero_jax.errors import UserError, explaining_memory_errors
 from gzero_jax.flags.declare import spell
 from gzero_jax.flags.parse import parse
-from gzero_jax.hosts import Hosts
-from gzero_jax.rows import Row
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.rows import Row
+from gzero_jax.policy import Policy, TokenLimits
+from gzero_jax.session.dependencies import explaining_import_errors
+from gzero_jax.session.inference import load_policy
+from gzero_jax.session.model import open_model
 
 
 class Model:
-    """Made by `load`. Its weights are read at the first call, and then stay."""
+    """A model to sample and score with, made by `load`. Its weights are read at the first call, and then stay."""
 
     def __init__(self, config: Config) -> None:
         with explaining_import_errors():
-            self._bench = Workbench(config, Hosts())
+            self._source = open_model(config)
+        self._loaded: tuple[TokenLimits, Policy] | None = None
 
     def sample(
         self,
@@ -31,22 +36,30 @@ class Model:
         temperature: float | None = None,
         seed: int | None = None,
     ) -> list[dict[str, Any]]:
-        """One row per prompt: `prompt`, `text`, `token_ids`, `logprobs` and `finish_reason`."""
+        """Returns a row per prompt: `prompt`, `text`, `token_ids`, `logprobs` and `finish_reason`."""
         if isinstance(prompts, str):
             raise UserError("sample takes a list of prompts, not one text.")
         flags = {"solver_max_tokens": max_tokens, "solver_sample_temperature": temperature, "seed": seed}
-        config = self._bench.config.with_flags(**{name: value for name, value in flags.items() if value is not None})
+        config = self._source.config.with_flags(**{name: value for name, value in flags.items() if value is not None})
+        model = dataclasses.replace(self._source, config=config)
         rows = [Row({"prompt": prompt}, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
         with explaining_import_errors(), explaining_memory_errors():
-            return sample.answer(self._bench, rows, config) if rows else []
+            return answer_rows(model, rows, self._policy) if rows else []
 
     def score(self, triples: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """Each `{question, hint, a_hard}` with `logp_q`, `logp_qh` and `delta` added."""
+        """Returns each `{question, hint, a_hard}` with `logp_q`, `logp_qh` and `delta` added."""
         rows = [Row(triple, f"triples[{index}]") for index, triple in enumerate(triples)]
         if wrong := next((row for row in rows if not isinstance(row.fields, Mapping)), None):
             raise wrong.error("each must be a dictionary with question, hint and a_hard.")
         with explaining_import_errors(), explaining_memory_errors():
-            return score.score(self._bench, rows) if rows else []
+            return score_rows(self._source, rows, self._policy) if rows else []
+
+    def _policy(self, limits: TokenLimits) -> Policy:
+        """Loads the weights, unless they are loaded for limits that cover these."""
+        if not (self._loaded and self._loaded[0].covers(limits)):
+            self._loaded = None  # Two copies might not fit.
+            self._loaded = limits, load_policy(self._source, Hosts(), limits)
+        return self._loaded[1]
 
 
 def load(model_name: str | os.PathLike[str], **flags: Any) -> Model:
@@ -59,7 +72,7 @@ def run(**flags: Any) -> dict[str, Any]:
 
 
 def _config(flags: Mapping[str, Any]) -> Config:
-    """Through the command line's parser, which checks types and ranges. A `flagfile` is read first."""
+    """Keyword arguments as a config, checked by the command line's parser. A `flagfile` is read first."""
     ordered = sorted(flags.items(), key=lambda flag: flag[0] != "flagfile")
     values = ((name, tuple(map(str, value)) if isinstance(value, list | tuple) else value) for name, value in ordered)
     return parse([f"--{name}={spell(value)}" for name, value in values if value is not None])[0]

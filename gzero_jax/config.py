@@ -7,14 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from gzero_jax.accelerators import accelerator_named
 from gzero_jax.errors import UserError
-from gzero_jax.files import as_path
 from gzero_jax.flags.declare import check_ranges, flag
+from gzero_jax.hardware.accelerators import accelerator_named
+from gzero_jax.io.files import as_path
 
 RENDERERS = ("auto", "qwen3", "qwen3_instruct", "qwen3_disable_thinking", "llama3", "llama3_instruct", "role_colon")
-EVAL_TASKS = ("aime24", "aime25", "ifeval", "alpaca")
+PAPER_BENCHMARKS = ("aime24", "aime25", "ifeval", "alpaca")
+BENCHMARKS = (*PAPER_BENCHMARKS,)
+"""Every benchmark. Each has a module of its name in `evals/benchmarks/`."""
+ROUND_GROUPS = ("lora", "proposals", "answers", "grpo", "pool", "filter", "dpo")
+"""The groups of flags that describe a round."""
 FAMILIES = ("writing", "explanation", "advice", "code", "maths", "other")
+CHECK_MODEL = "Qwen/Qwen3-0.6B-Base"
+"""The model that `check` takes if none is named: a quick download, with the same heads as the paper's."""
 JUDGE_KEY_VARIABLES = ("G_ZERO_JUDGE_KEY", "OPENAI_API_KEY")
 
 
@@ -41,42 +47,57 @@ class ModelConfig:
     """Model"""
 
     model_name: str = flag(
-        "Qwen/Qwen3-8B-Base", "A Hugging Face hub id, or a folder (local or gs://) with safetensors weights."
+        "Qwen/Qwen3-8B-Base",
+        "The base model: a Hugging Face hub id, or a folder (local or gs://) with safetensors weights.",
     )
     adapter: str = flag("", "A PEFT LoRA folder that the Solver starts from.")
-    renderer_name: str = flag("auto", "The chat format; auto reads it off the tokenizer.", choices=RENDERERS)
-    max_prompt_tokens: int = flag(2048, "The longest prompt, with its hint and chat format.", at_least=1)
-    seed: int = flag(0, "Every random choice derives from this.", at_least=0)
+    renderer_name: str = flag(
+        "auto", "The chat format. auto reads it from the tokenizer's chat template.", choices=RENDERERS
+    )
+    max_prompt_tokens: int = flag(2048, "The most tokens in a prompt, with its hint and chat format.", at_least=1)
+    seed: int = flag(0, "The seed from which every random choice derives.", at_least=0)
 
 
 @dataclass(frozen=True)
 class EngineConfig:
     """Engine"""
 
-    backend: str = flag("jax", "numpy samples and scores without JAX, and cannot train.", choices=("jax", "numpy"))
+    backend: str = flag(
+        "jax",
+        "The library that computes. numpy samples and scores without JAX, and cannot train.",
+        choices=("jax", "numpy"),
+    )
     dtype: str = flag(
         "auto",
-        "Precision of the base weights; auto is bfloat16 where the hardware multiplies it natively.",
+        "The precision of the base weights. auto is bfloat16 where the hardware multiplies it natively.",
         choices=("auto", "float32", "bfloat16"),
     )
-    mesh: str = flag("", "Devices on each axis, as in data=1,fsdp=2,tensor=4. Chosen for you when empty.")
-    decode_slots: int = flag(0, "Sequences decoded at once, over all devices. Chosen for you when 0.", at_least=0)
-    cache_tokens: int = flag(0, "Tokens that the KV cache holds, over all devices. Chosen for you when 0.", at_least=0)
+    mesh: str = flag(
+        "", "The devices on each axis of the mesh, as in data=1,fsdp=2,tensor=4. Chosen for you when empty."
+    )
+    decode_slots: int = flag(
+        0, "How many sequences are decoded at once, over all devices. Chosen for you when 0.", at_least=0
+    )
+    cache_tokens: int = flag(
+        0, "How many tokens the KV cache holds, over all devices. Chosen for you when 0.", at_least=0
+    )
     micro_batch_tokens: int = flag(
-        0, "Length of the shortest packed row in scoring and training. Chosen for you when 0.", at_least=0
+        0, "The length of the shortest packed sequence in scoring and training. Chosen for you when 0.", at_least=0
     )
     packed_attention: str = flag(
         "auto",
-        "The kernel for prefill, scoring and training; auto takes the fastest that proves right at start-up.",
+        "The attention kernel for prefill, scoring and training. auto takes the fastest that proves right at start-up.",
         choices=("auto", "xla", "splash", "cudnn"),
     )
     paged_attention: str = flag(
-        "auto", "The kernel for decoding, chosen likewise.", choices=("auto", "xla", "mosaic", "triton")
+        "auto",
+        "The attention kernel for decoding. auto takes the fastest that proves right at start-up.",
+        choices=("auto", "xla", "mosaic", "triton"),
     )
     emulate: str = flag("", "On the CPU, take the code path of this accelerator, such as v5litepod-8 or h100-1.")
     compilation_cache: str = flag(
         "~/.cache/gzero-jax",
-        "Folder (local or gs://) that keeps compiled programs; empty for none. Default: $G_ZERO_CACHE if set.",
+        "The folder (local or gs://) that keeps compiled programs; empty for none. Default: $G_ZERO_CACHE if set.",
     )
     profile: bool = flag(False, "Write JAX traces of each stage's first steps to <storage_path>/<tag>/profile.")
 
@@ -92,7 +113,7 @@ class StorageConfig:
     """Run folder"""
 
     storage_path: str = flag("runs", "The folder (local or gs://) that holds runs. Default: $G_ZERO_STORAGE if set.")
-    tag: str = flag("g_zero_demo", "This run's folder inside the storage path; may contain /.")
+    tag: str = flag("g_zero_demo", "The run's name, which is its folder inside --storage_path. It may contain /.")
 
     def __post_init__(self) -> None:
         tag = PurePath(self.tag)
@@ -110,19 +131,25 @@ class StorageConfig:
 class ResumeConfig:
     """Resuming"""
 
-    redo: bool = flag(False, "Let changed flags discard finished training, or a finished pool.")
+    redo: bool = flag(False, "Allow changed flags to discard finished training or a finished pool.")
     deterministic: bool = flag(
-        False, "Sample in fixed units, so that a resumed run equals an unbroken one bit for bit."
+        False, "Sample in fixed chunks, so that a resumed run equals an unbroken one bit for bit. It is slower."
     )
-    save_seconds: float = flag(20.0, "How often an unfinished stage saves its work.", at_least=0)
+    save_seconds: float = flag(20.0, "The seconds between two saves of an unfinished stage.", at_least=0)
 
 
 @dataclass(frozen=True)
 class BudgetConfig:
     """Budget"""
 
-    max_hours: float = flag(0.0, "Save and stop once the run has used this long, over all starts; 0 never.", at_least=0)
-    max_cost: float = flag(0.0, "The same, in US dollars.", at_least=0)
+    max_hours: float = flag(
+        0.0,
+        "Save and stop once the run has used this many hours, over all of its starts. 0 means no limit.",
+        at_least=0,
+    )
+    max_cost: float = flag(
+        0.0, "Save and stop once the run has cost this many US dollars. 0 means no limit.", at_least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -131,7 +158,7 @@ class PricesConfig:
 
     prices: str = flag("", "A TOML file whose values replace the shipped prices, specifications and assumptions.")
     price_per_hour: float = flag(
-        0.0, "US dollars for all of the machine that runs, or ran. At 0, its chips' listed price.", at_least=0
+        0.0, "What an hour of the whole machine costs, in US dollars. 0 takes its chips' listed price.", at_least=0
     )
 
 
@@ -139,9 +166,11 @@ class PricesConfig:
 class CostConfig:
     """Estimates"""
 
-    from_flags: bool = flag(False, "Price the flags, even if their run has a ledger.")
+    from_flags: bool = flag(
+        False, "Price the workload that the flags describe, even if a run with a ledger lies under --tag."
+    )
     pilot: str = flag(
-        "", "Another run or a check, by tag or folder, whose ledger calibrates the estimate for its hardware."
+        "", "The tag or folder of another run, or of a check, whose timings calibrate the estimate for its hardware."
     )
 
 
@@ -149,7 +178,7 @@ class CostConfig:
 class ReportConfig:
     """Report"""
 
-    compare: tuple[str, ...] = flag((), "Other runs to show beside this one: tags, or folders.")
+    compare: tuple[str, ...] = flag((), "The tags or folders of other runs to show beside this one.")
 
 
 @dataclass(frozen=True)
@@ -157,13 +186,14 @@ class HostsConfig:
     """Many hosts (found by themselves on a TPU slice)"""
 
     num_processes: int = flag(
-        0, "Processes that run this command. Alone, it asks Slurm or MPI for the rest.", at_least=0
+        0, "How many processes run this command. Without --process_id, their ranks come from Slurm or MPI.", at_least=0
     )
-    process_id: int = flag(-1, "This process's rank, from 0.", at_least=-1)
-    coordinator_address: str = flag("", "host:port of process 0.")
+    process_id: int = flag(-1, "This process's rank among --num_processes, from 0.", at_least=-1)
+    coordinator_address: str = flag("", "The host:port at which process 0 waits for the others.")
 
     def __post_init__(self) -> None:
-        address, told = self.coordinator_address, self.process_id >= 0
+        address = self.coordinator_address
+        told = self.process_id >= 0
         if address and not re.fullmatch(r".+:\d{1,5}", address):
             raise UserError(f"--coordinator_address must look like host:port, not {address!r}.")
         if (address or told) and not (self.num_processes == 1 or (address and self.num_processes)):
@@ -177,41 +207,43 @@ class PlanConfig:
     """Planning"""
 
     accelerator: str = flag(
-        "", "A TPU slice, such as v4-32, v5litepod-16 or v5p-8. cost also takes GPUs, as in h100-8."
+        "", "The TPU slice to plan for, such as v4-32, v5litepod-16 or v5p-8. cost also takes GPUs, as in h100-8."
     )
-    estimate: bool = flag(False, "Estimate the memory at once, instead of compiling.")
+    estimate: bool = flag(False, "Estimate the memory at once, instead of compiling the programs.")
 
 
 @dataclass(frozen=True)
 class RoundsConfig:
     """Rounds"""
 
-    num_rounds: int = flag(1, "Rounds to run. Raise it to extend a finished run.", at_least=1)
+    num_rounds: int = flag(1, "How many rounds to run. Raise it to extend a finished run.", at_least=1)
 
 
 @dataclass(frozen=True)
 class LoraConfig:
     """LoRA"""
 
-    lora_rank: int = flag(32, "Rank of a fresh adapter.", at_least=1)
-    lora_alpha: float = flag(32.0, "A fresh adapter's update is scaled by alpha / rank.", above=0)
+    lora_rank: int = flag(32, "The rank of a new LoRA adapter.", at_least=1)
+    lora_alpha: float = flag(32.0, "A new LoRA adapter's update is scaled by this over --lora_rank.", above=0)
 
 
 @dataclass(frozen=True)
 class AnswerConfig:
     """The Solver's answers"""
 
-    solver_max_tokens: int = flag(8192, "The longest answer.", at_least=1)
-    solver_sample_temperature: float = flag(0.7, "Sampling temperature; 0 is greedy.", at_least=0)
+    solver_max_tokens: int = flag(8192, "The most tokens in one of the Solver's answers.", at_least=1)
+    solver_sample_temperature: float = flag(
+        0.7, "The temperature at which the Solver's answers are sampled. 0 is greedy.", at_least=0
+    )
 
 
 @dataclass(frozen=True)
 class ProposalConfig:
-    """Proposals"""
+    """The Proposer's proposals"""
 
-    challenger_max_tokens: int = flag(8192, "The longest proposal.", at_least=1)
+    challenger_max_tokens: int = flag(8192, "The most tokens in one of the Proposer's proposals.", at_least=1)
     challenger_prompt_file: str = flag(
-        "", "Replaces the Proposer's request: a text file, or a .json list of {role, content} turns."
+        "", "A file that replaces the request for a proposal: plain text, or a .json list of {role, content} turns."
     )
 
 
@@ -219,23 +251,40 @@ class ProposalConfig:
 class GrpoConfig:
     """Phase 1: GRPO on the Proposer"""
 
-    run_phase1: bool = flag(True, "Train the Proposer. If false, the base model proposes.")
-    challenger_steps: int = flag(6, "GRPO steps in a round.", at_least=0)
-    challenger_lr: float = flag(4e-5, "Adam's rate.", at_least=0)
-    challenger_batch_size: int = flag(8, "Groups in a step.", at_least=1)
-    challenger_group_size: int = flag(16, "Proposals in a group.", at_least=2)
-    delta_clip_min: float = flag(-5.0, "The lowest δ that a reward counts.")
-    hint_length_target_chars: int = flag(200, "Hint length past which the reward falls.", at_least=0)
-    hint_length_penalty_lambda: float = flag(0.03, "Reward lost per 100 characters past that length.", at_least=0)
-    bleu_distance_threshold: float = flag(0.5, "Clusters merge while 1 - BLEU is below this.", at_least=0, at_most=1)
+    run_phase1: bool = flag(True, "Train the Proposer with GRPO. If false, the base model proposes.")
+    challenger_steps: int = flag(6, "The number of GRPO steps in a round.", at_least=0)
+    challenger_lr: float = flag(4e-5, "The Proposer's learning rate.", at_least=0)
+    challenger_batch_size: int = flag(8, "The number of groups of proposals in a GRPO step.", at_least=1)
+    challenger_group_size: int = flag(
+        16, "The number of proposals in a GRPO group, whose mean reward is their baseline.", at_least=2
+    )
+    delta_clip_min: float = flag(-5.0, "The Proposer's reward counts any lower δ as this value.")
+    hint_length_target_chars: int = flag(
+        200, "The Proposer's reward falls for a hint of more than this many characters.", at_least=0
+    )
+    hint_length_penalty_lambda: float = flag(
+        0.03, "The reward that a hint loses for each 100 characters past --hint_length_target_chars.", at_least=0
+    )
+    bleu_distance_threshold: float = flag(
+        0.5,
+        "For the diversity penalty, clusters of questions merge while 1 - BLEU is below this.",
+        at_least=0,
+        at_most=1,
+    )
     shortness_penalty: float = flag(
-        0.0, "Reward lost per unit of log(unhinted / hinted answer length), where that is positive.", at_least=0
+        0.0,
+        "The reward that a proposal loses per unit of log(unhinted / hinted answer length), where that is positive.",
+        at_least=0,
     )
     novelty_penalty: float = flag(
-        0.0, "Reward lost per unit of BLEU with earlier rounds' nearest question.", at_least=0
+        0.0,
+        "The reward that a proposal loses per unit of BLEU with the nearest question of earlier rounds.",
+        at_least=0,
     )
     copying_penalty: float = flag(
-        0.0, "Reward lost per share of the hinted answer's 4-grams that the hint has.", at_least=0
+        0.0,
+        "The reward that a proposal loses, times the share of its hinted answer's 4-grams that are in the hint.",
+        at_least=0,
     )
 
 
@@ -243,37 +292,55 @@ class GrpoConfig:
 class PoolConfig:
     """Phase 2: the pool"""
 
-    num_questions: int = flag(2000, "Proposals sampled for the pool.", at_least=1)
-    full_pool: bool = flag(False, "Sample a hinted answer for every row, not only for those that DPO will read.")
+    num_questions: int = flag(2000, "How many proposals are sampled for a round's pool.", at_least=1)
+    full_pool: bool = flag(
+        False, "Sample a hinted answer for every question in the pool, not only for the pairs that DPO will read."
+    )
 
 
 @dataclass(frozen=True)
 class FilterConfig:
     """Phase 2: the filter"""
 
-    pct_low: float = flag(0.0, "Lower percentile of the δ window.", at_least=0, at_most=100)
-    pct_high: float = flag(50.0, "Upper percentile of the δ window.", at_least=0, at_most=100)
-    chosen_min_chars: int = flag(100, "Drop a shorter chosen answer.", at_least=0)
-    chosen_max_chars: int = flag(10000, "Drop a longer chosen answer.", at_least=1)
-    chosen_rejected_ratio_max: float = flag(2.5, "Drop a pair with a higher chosen / rejected length ratio.", above=0)
+    pct_low: float = flag(
+        0.0, "Keep only the questions whose δ is at or above this percentile of the pool.", at_least=0, at_most=100
+    )
+    pct_high: float = flag(
+        50.0, "Keep only the questions whose δ is at or below this percentile of the pool.", at_least=0, at_most=100
+    )
+    chosen_min_chars: int = flag(100, "Drop a pair whose chosen answer has fewer characters than this.", at_least=0)
+    chosen_max_chars: int = flag(10000, "Drop a pair whose chosen answer has more characters than this.", at_least=1)
+    chosen_rejected_ratio_max: float = flag(
+        2.5, "Drop a pair whose chosen answer is more than this many times as long as the rejected one.", above=0
+    )
     chosen_repetition_zlib_threshold: float = flag(
-        0.15, "Drop a chosen answer that zlib shrinks below this share.", at_least=0, at_most=1
+        0.15,
+        "Drop a pair whose chosen answer zlib compresses to less than this share of its size.",
+        at_least=0,
+        at_most=1,
     )
     chosen_prompt_prefix_overlap: int = flag(
-        30, "Drop a chosen answer that starts with this many characters of the question; 0 never does.", at_least=0
+        30,
+        "Drop a pair whose chosen answer starts with this many characters of the question. 0 turns the rule off.",
+        at_least=0,
     )
     chosen_role_marker_prefixes: tuple[str, ...] = flag(
-        ("Assistant:", "AI:", "Bot:", "User:", "Human:"), "Drop a chosen answer that starts with one of these."
+        ("Assistant:", "AI:", "Bot:", "User:", "Human:"),
+        "Drop a pair whose chosen answer starts with one of these texts.",
     )
     length_floor_percentile: float = flag(
         0.0,
-        "This percentile of the base model's answer lengths replaces --chosen_min_chars; 0 never.",
+        "Replace --chosen_min_chars by this percentile of the base model's answer lengths. 0 turns it off.",
         at_least=0,
         at_most=100,
     )
-    per_family: bool = flag(False, "Take the δ window's percentiles within each task family.")
-    family_windows: tuple[str, ...] = flag((), "Families with a window of their own, as in code:0-25,maths:50-100.")
-    max_maths_share: float = flag(1.0, "The most that maths may be of the pairs.", at_least=0, at_most=1)
+    per_family: bool = flag(False, "Take the percentiles of --pct_low and --pct_high within each task family.")
+    family_windows: tuple[str, ...] = flag(
+        (), "Task families with δ percentiles of their own, as in code:0-25,maths:50-100."
+    )
+    max_maths_share: float = flag(
+        1.0, "The largest share of the pairs that may be maths questions.", at_least=0, at_most=1
+    )
 
     def __post_init__(self) -> None:
         parse_family_windows(self.family_windows, "--family_windows")
@@ -286,35 +353,48 @@ class FilterConfig:
 class DpoConfig:
     """Phase 3: DPO on the Solver"""
 
-    dpo_beta: float = flag(2.0, "Scale of the length-normalised margin.", above=0)
-    dpo_lr: float = flag(1e-5, "Adam's first rate; it falls linearly.", at_least=0)
-    dpo_batch_size: int = flag(8, "Pairs in a step.", at_least=1)
-    dpo_max_steps: int = flag(50, "The most steps in a round; 0 lifts the cap.", at_least=0)
-    dpo_num_epochs: int = flag(1, "The most passes over the pairs.", at_least=1)
-    dpo_nll_weight: float = flag(
-        0.0, "Weight of the chosen answer's mean negative log-likelihood in the loss.", at_least=0
+    dpo_beta: float = flag(2.0, "DPO's β, which scales the length-normalised margin.", above=0)
+    dpo_lr: float = flag(
+        1e-5, "The Solver's learning rate at a round's first step. It then falls linearly.", at_least=0
     )
-    dpo_weight_decay: float = flag(0.0, "Each step shrinks LoRA's B by exp(-rate * this).", at_least=0)
-    dpo_freeze_a: bool = flag(False, "Train only LoRA's B, so that later rounds take no larger steps than the first.")
+    dpo_batch_size: int = flag(8, "The number of pairs in a DPO step.", at_least=1)
+    dpo_max_steps: int = flag(50, "The most DPO steps in a round. 0 means no limit.", at_least=0)
+    dpo_num_epochs: int = flag(1, "The most passes that DPO makes over the pairs.", at_least=1)
+    dpo_nll_weight: float = flag(
+        0.0, "The weight in DPO's loss of the chosen answer's mean negative log-likelihood.", at_least=0
+    )
+    dpo_weight_decay: float = flag(0.0, "Each DPO step multiplies LoRA's B by exp(-learning rate * this).", at_least=0)
+    dpo_freeze_a: bool = flag(
+        False, "Have DPO train only LoRA's B, so that later rounds take no larger steps than the first."
+    )
 
 
 @dataclass(frozen=True)
 class WatchConfig:
-    """The watch"""
+    """Monitoring"""
 
     watch_prompts: int = flag(
-        32, "Fixed prompts that the Solver is probed on after each round.", at_least=0, at_most=32
+        32,
+        "How many fixed prompts the Solver is probed on after each round, to detect a collapse.",
+        at_least=0,
+        at_most=32,
     )
-    stop_on_warning: bool = flag(False, "End the run after a round with a warning.")
+    stop_on_warning: bool = flag(False, "End the run after a round in which the monitor warns of a collapse.")
 
 
 @dataclass(frozen=True)
 class SweepConfig:
     """Sweep"""
 
-    sweep_windows: tuple[str, ...] = flag((), "δ windows, each with any families' own, as in 0-50,50-100+code:0-25.")
-    sweep_pool_sizes: tuple[str, ...] = flag((), "Counts of proposals, up to --num_questions.")
-    sweep_seeds: tuple[str, ...] = flag((), "Seeds for the order of the pool and the Solver's first adapter.")
+    sweep_windows: tuple[str, ...] = flag(
+        (), "The δ windows to compare, as in 0-50,50-100. After a +, a family has its own: 0-50+code:0-25."
+    )
+    sweep_pool_sizes: tuple[str, ...] = flag(
+        (), "The pool sizes to compare, as numbers of proposals up to --num_questions."
+    )
+    sweep_seeds: tuple[str, ...] = flag(
+        (), "The seeds to repeat each setting with. Each shuffles the pool and starts the Solver's adapter."
+    )
 
     def __post_init__(self) -> None:
         for common, *by_family in (window.split("+") for window in self.sweep_windows):
@@ -330,10 +410,15 @@ class SweepConfig:
 class CalibrationConfig:
     """Calibration"""
 
-    delta_bins: int = flag(3, "Bins of δ, each with the same share of the pool.", at_least=1, at_most=100)
-    pairs_per_bin: int = flag(100, "Pairs drawn from each.", at_least=1)
-    sheet: str = flag("", "In place of a judge: the blind CSV sheet to write, for people to fill in.")
-    labels: str = flag("", "A sheet that has been filled in.")
+    delta_bins: int = flag(
+        3,
+        "The number of bins into which the pool is cut by δ, each with the same share of it.",
+        at_least=1,
+        at_most=100,
+    )
+    pairs_per_bin: int = flag(100, "How many pairs are drawn from each bin of δ.", at_least=1)
+    sheet: str = flag("", "Write a blind CSV sheet to this file, for people to fill in, instead of asking a judge.")
+    labels: str = flag("", "Read the verdicts from this filled-in sheet, instead of asking a judge.")
 
 
 @dataclass(frozen=True)
@@ -341,29 +426,40 @@ class EvalConfig:
     """Evaluation"""
 
     eval_tasks: tuple[str, ...] = flag(
-        EVAL_TASKS, "Benchmarks, and your own files of {prompt, answer}; empty for none."
+        PAPER_BENCHMARKS,
+        "The benchmarks to evaluate on, and your own files of {prompt, answer}. Empty turns evaluation off.",
     )
-    eval_data: str = flag("", "A file or folder with the benchmarks' data, in place of the hub.")
-    eval_limit: int = flag(0, "Take a fixed subset of this many problems from each task; 0 takes all.", at_least=0)
-    eval_max_tokens: int = flag(16384, "The longest answer; AlpacaEval stops at 8,192.", at_least=1)
-    aime_samples: int = flag(32, "Answers to each AIME problem.", at_least=1)
-    aime_temperature: float = flag(0.7, "Sampling temperature on AIME.", at_least=0)
+    eval_data: str = flag("", "A file or folder with the benchmarks' data, to read instead of the hub.")
+    eval_limit: int = flag(
+        0, "Evaluate on a fixed subset of this many problems from each task. 0 takes all.", at_least=0
+    )
+    eval_max_tokens: int = flag(
+        16384, "The most tokens in an answer during evaluation. AlpacaEval stops at 8,192.", at_least=1
+    )
+    aime_samples: int = flag(32, "How many answers are sampled for each AIME problem.", at_least=1)
+    aime_temperature: float = flag(0.7, "The temperature at which AIME answers are sampled.", at_least=0)
 
     def __post_init__(self) -> None:
         for task in self.eval_tasks:
-            if task not in EVAL_TASKS and not PurePath(task).suffix:
-                raise UserError(f"--eval_tasks must be one of {', '.join(EVAL_TASKS)}, or a file; not {task!r}.")
+            if task not in BENCHMARKS and not PurePath(task).suffix:
+                raise UserError(f"--eval_tasks must be one of {', '.join(BENCHMARKS)}, or a file; not {task!r}.")
 
 
 @dataclass(frozen=True)
 class JudgeConfig:
     """The judge"""
 
-    judge_url: str = flag("", "An OpenAI-compatible endpoint. Its key is $G_ZERO_JUDGE_KEY, or else $OPENAI_API_KEY.")
-    alpaca_judge_model: str = flag("Qwen/Qwen3-235B-A22B-Instruct-2507", "The model to ask that endpoint for.")
-    eval_concurrency: int = flag(32, "Calls to it at once.", at_least=1)
-    judge_timeout: float = flag(120.0, "Seconds to wait for one of its replies.", above=0)
-    judge_model: str = flag("", "In place of an endpoint: a hub id or folder, run on this engine.")
+    judge_url: str = flag(
+        "", "The judge's OpenAI-compatible endpoint. Its key is $G_ZERO_JUDGE_KEY, or else $OPENAI_API_KEY."
+    )
+    alpaca_judge_model: str = flag(
+        "Qwen/Qwen3-235B-A22B-Instruct-2507", "The name of the model to ask --judge_url for."
+    )
+    eval_concurrency: int = flag(32, "How many requests to send to the judge at once.", at_least=1)
+    judge_timeout: float = flag(120.0, "How many seconds to wait for one reply of the judge.", above=0)
+    judge_model: str = flag(
+        "", "A hub id or folder of a model to run as the judge on this machine, instead of --judge_url."
+    )
 
     def __post_init__(self) -> None:
         if self.judge_url and self.judge_model:
@@ -371,20 +467,24 @@ class JudgeConfig:
         if self.judge_url and not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", self.judge_url):
             raise UserError("--judge_url must look like https://host/v1. Keep its key in $G_ZERO_JUDGE_KEY.")
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self.judge_url or self.judge_model)
+
 
 @dataclass(frozen=True)
 class GradingConfig:
     """Grading without a model"""
 
-    responses: str = flag("", "Rows of {prompt, response} to grade.")
+    responses: str = flag("", "A file of {prompt, response} rows to grade, instead of sampling from a model.")
 
 
 @dataclass(frozen=True)
-class ChoiceConfig:
+class RoundChoiceConfig:
     """Which round"""
 
     round: int = flag(
-        0, "A finished round of the run; 0 is the last, or the last good one of a run that stopped itself.", at_least=0
+        0, "The finished round to use. 0 is the last, or the last good one of a run that stopped itself.", at_least=0
     )
 
 
@@ -392,22 +492,22 @@ class ChoiceConfig:
 class ExportConfig:
     """Export"""
 
-    merge: bool = flag(False, "Write a whole model instead of an adapter. In float32, unless --dtype=bfloat16.")
+    merge: bool = flag(False, "Export a whole model instead of an adapter. It is in float32, unless --dtype=bfloat16.")
 
 
 @dataclass(frozen=True)
 class HostedConfig:
-    """Flags of the hosted reference (accepted and ignored)"""
+    """Flags of the authors' hosted code (accepted and ignored)"""
 
-    base_url: str = flag("", "The hosted service's address.")
-    alpaca_judge_renderer: str = flag("", "The hosted judge's chat format.")
+    base_url: str = flag("", "The address of the hosted service that the authors' code runs on. It is ignored.")
+    alpaca_judge_renderer: str = flag("", "The chat format of the hosted judge in the authors' code. It is ignored.")
 
 
 @dataclass(frozen=True)
 class InputConfig:
     """Input"""
 
-    input: str = flag("", "The rows to read: JSON Lines, a JSON array, CSV or TSV.")
+    input: str = flag("", "The file of rows to read: JSON Lines, a JSON array, CSV or TSV.")
 
 
 @dataclass(frozen=True)
@@ -415,7 +515,7 @@ class OutputConfig:
     """Output"""
 
     output: str = flag(
-        "", "The JSON Lines file to write; for eval, export and calibrate a folder, and for report the page."
+        "", "Where to write the result: a JSON Lines file; a folder for eval, export and calibrate; a page for report."
     )
 
 
@@ -452,11 +552,11 @@ class Config:
     eval: EvalConfig = EvalConfig()
     judge: JudgeConfig = JudgeConfig()
     grading: GradingConfig = GradingConfig()
-    choice: ChoiceConfig = ChoiceConfig()
+    round: RoundChoiceConfig = RoundChoiceConfig()
     export: ExportConfig = ExportConfig()
     hosted: HostedConfig = HostedConfig()
-    source: InputConfig = InputConfig()
-    sink: OutputConfig = OutputConfig()
+    input: InputConfig = InputConfig()
+    output: OutputConfig = OutputConfig()
     printing: PrintConfig = PrintConfig()
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
     """The flags that the user named, even at their default."""
@@ -468,8 +568,11 @@ class Config:
     def groups(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.compare}
 
-    def flags(self) -> dict[str, Any]:
-        return {name: value for group in self.groups().values() for name, value in vars(group).items()}
+    def flags(self, *names: str) -> dict[str, Any]:
+        """The values of all flags, or of those that `names` give: each is a group's name or a flag's."""
+        groups = {name: vars(group) for name, group in self.groups().items()}
+        values = {name: value for group in groups.values() for name, value in group.items()}
+        return {flag: values[flag] for name in names or groups for flag in groups.get(name, [name])}
 
     def with_flags(self, **values: Any) -> "Config":
         """A copy with some flags changed, each named as on the command line."""

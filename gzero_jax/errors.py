@@ -11,11 +11,11 @@ class UserError(Exception):
 
 
 class DamagedCheckpoint(UserError):
-    """A run answers this by going back to an earlier one."""
+    """A checkpoint that cannot be read. A run answers this by going back to an earlier one."""
 
 
 class Stopped(KeyboardInterrupt):
-    """All hosts stop at this same point, so they can still save together."""
+    """A stop that was asked for. All hosts raise it at the same point, so they can still save together."""
 
 
 def first_line(error: BaseException) -> str:

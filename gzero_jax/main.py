@@ -8,14 +8,13 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gzero_jax import __version__
-from gzero_jax.commands import COMMANDS
-from gzero_jax.commands.dispatch import dispatch
-from gzero_jax.config import Config
+from gzero_jax.commands import COMMANDS, dispatch
 from gzero_jax.errors import STOPPED_STATUS, UserError
 from gzero_jax.flags.describe import as_help
 from gzero_jax.flags.parse import parse
 
-_MISTAKE, _READER_GONE = 2, 141
+_MISTAKE = 2
+_READER_GONE = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -60,7 +59,7 @@ def _execute(arguments: Sequence[str]) -> int:
         raise UserError(f"Unexpected argument {stray[0]!r}. Flags look like --name=value.")
     for flag, value in vars(config.hosted).items():
         if value:
-            print(f"Note: --{flag} belongs to the hosted reference, and is ignored.", file=sys.stderr)
+            print(f"Note: --{flag} belongs to the authors' hosted code, and is ignored.", file=sys.stderr)
     result = dispatch(name, config)
     stream = sys.stderr if result.data.get("output") == "/dev/stdout" else sys.stdout  # Keeps piped rows clean.
     print(json.dumps(result.data) if config.printing.json else result.text, file=stream)
@@ -70,7 +69,7 @@ def _execute(arguments: Sequence[str]) -> int:
 def _help(name: str | None) -> str:
     usage = f"Usage: gzero {name or '[COMMAND]'} [--flagfile=FILE] [--flag=value ...]\n"
     if name:
-        return f"{usage}\n{COMMANDS[name].summary}\n{as_help(getattr(Config(), g) for g in COMMANDS[name].groups)}"
+        return f"{usage}\n{COMMANDS[name].summary}\n{as_help(COMMANDS[name].flags)}"
     commands = "\n".join(f"  {name:<11}{command.summary}" for name, command in COMMANDS.items())
     return (
         f"{usage}\nCommands:\n{commands}\n\n`gzero COMMAND --help` lists a command's flags. "

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import huggingface_hub
 
-from gzero_jax.config import EVAL_TASKS, JUDGE_KEY_VARIABLES, Config
+from gzero_jax.config import BENCHMARKS, JUDGE_KEY_VARIABLES, Config
 from gzero_jax.errors import UserError
-from gzero_jax.files import as_path, in_bucket
 from gzero_jax.flags.files import render
+from gzero_jax.io.files import as_path, in_bucket
 from launch_tpu.options import Options
 
 _HERE = Path(__file__).resolve().parent
@@ -21,7 +21,7 @@ _IDLE_POLLS = 60
 
 
 def startup_script(options: Options, deadline: float) -> str:
-    """Runs as each host boots, so the slice is guarded even if the launcher never reaches it."""
+    """The script that each host runs as it boots, so the slice is guarded even if the launcher never reaches it."""
     return f"#!/bin/bash\n{_script(options, deadline)}\nguard >/dev/null 2>&1 &\n"
 
 
@@ -39,7 +39,9 @@ def write_bundle(options: Options, deadline: float, path: Path) -> None:
             bundle.add(source, name, filter=lambda entry: None if "__pycache__" in entry.name else entry)
         for name, text in texts.items():
             entry = tarfile.TarInfo(name)
-            entry.size, entry.mode = len(content := text.encode(errors="surrogateescape")), 0o600
+            content = text.encode(errors="surrogateescape")
+            entry.size = len(content)
+            entry.mode = 0o600
             bundle.addfile(entry, io.BytesIO(content))
 
 
@@ -48,11 +50,13 @@ def portable(config: Config) -> tuple[Config, dict[str, Path]]:
     files: dict[str, Path] = {}
 
     def carried(name: str) -> str:
-        if not name or in_bucket(path := as_path(name)):
+        path = as_path(name)
+        if not name or in_bucket(path):
             return name
         if not path.exists():
             raise UserError(f"There is no file or folder {name}.")
-        files[place := f"inputs/{len(files)}/{path.resolve().name}"] = path
+        place = f"inputs/{len(files)}/{path.resolve().name}"
+        files[place] = path
         return place
 
     for name in (config.model.model_name, config.judge.judge_model):
@@ -69,7 +73,7 @@ def portable(config: Config) -> tuple[Config, dict[str, Path]]:
         challenger_prompt_file=carried(config.proposals.challenger_prompt_file),
         prices=carried(config.prices.prices),
         eval_data=carried(config.eval.eval_data),
-        eval_tasks=tuple(task if task in EVAL_TASKS else carried(task) for task in config.eval.eval_tasks),
+        eval_tasks=tuple(task if task in BENCHMARKS else carried(task) for task in config.eval.eval_tasks),
     )
     return changed, files
 
@@ -79,7 +83,7 @@ def _script(options: Options, deadline: float) -> str:
         "NODE": options.node,
         "ZONE": options.zone,
         "PROJECT": options.project,
-        "MAIL": options.mail,
+        "LOG_FOLDER": options.log_folder,
         "OWNED": "" if options.attach else "yes",
         "KEEP": "yes" if options.keep else "",
         "DEADLINE": str(int(deadline)),

@@ -47,7 +47,7 @@ supervise() {
         status=$?
         echo "gzero exited with status $status"
         if [[ $OWNED ]] && ((status != 0 && $(date +%s) >= DEADLINE)); then
-            gcloud storage cp run.log "$MAIL/$(hostname).log" --quiet
+            gcloud storage cp run.log "$LOG_FOLDER/$(hostname).log" --quiet
             kill "$beating"
             return # The guard has reported, and deletes the slice.
         fi
@@ -56,7 +56,7 @@ supervise() {
         ((status == 0 || status == 2 || ++crashes > MAX_RESTARTS)) && break
         sleep "$POLL"
     done
-    gcloud storage cp run.log "$MAIL/$(hostname).log" --quiet
+    gcloud storage cp run.log "$LOG_FOLDER/$(hostname).log" --quiet
     if ((status == 0)); then report finished; else report "failed with status $status"; fi
     kill "$beating"
     if [[ $OWNED && ! $KEEP ]]; then
@@ -87,11 +87,11 @@ guard() {
 
 report() {
     echo "$1" >outcome
-    gcloud storage cp outcome "$MAIL/outcome" --quiet
+    gcloud storage cp outcome "$LOG_FOLDER/outcome" --quiet
 }
 
 report_unless_ended() {
-    gcloud storage cat "$MAIL/outcome" --quiet || report "$1"
+    gcloud storage cat "$LOG_FOLDER/outcome" --quiet || report "$1"
 }
 
 # Tries until this host is gone. An image's gcloud may be too old to know queued resources.

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from gzero_jax.commands.dispatch import dispatch
+from gzero_jax.commands import dispatch
 from gzero_jax.errors import UserError
-from gzero_jax.progress import say
+from gzero_jax.io.progress import say
 from launch_tpu import bundle
 from launch_tpu.gcloud import RUN_LABEL, Failed, Gcloud
 from launch_tpu.options import Options
@@ -21,9 +21,11 @@ _LOG_LINES = 200
 
 class Launch:
     def __init__(self, options: Options, scratch: Path) -> None:
-        self._options, self._scratch, self._gcloud = options, scratch, Gcloud(options)
+        self._options = options
+        self._scratch = scratch
+        self._gcloud = Gcloud(options)
         self._deadline = time.time() + 3600 * options.deadline_hours
-        self._outcome = f"{options.mail}/outcome"
+        self._outcome = f"{options.log_folder}/outcome"
         self._guarded_by_us = False
         """Whether a slice of ours may exist, with no run on it that would delete it."""
 
@@ -50,7 +52,7 @@ class Launch:
         if not options.attach and not (options.keep and time.time() < self._deadline):
             self._delete()
         if not options.dry_run:
-            say(f"The run in {options.run_folder}: {outcome}. Logs of a run that ended are in {options.mail}")
+            say(f"The run in {options.run_folder}: {outcome}. Logs of a run that ended are in {options.log_folder}")
         return 0 if outcome == "finished" else 1
 
     def status(self) -> int:
@@ -67,7 +69,7 @@ class Launch:
         try:
             text = self._gcloud.ssh(f"tail --lines={_LOG_LINES} {_FOLDER}/run.log", self._options.worker)
         except Failed:
-            kept = self._gcloud.read(f"{self._options.mail}/*-{self._options.worker}.log")
+            kept = self._gcloud.read(f"{self._options.log_folder}/*-{self._options.worker}.log")
             if kept is None:
                 raise
             text = "".join(kept.splitlines(keepends=True)[-_LOG_LINES:])
@@ -104,10 +106,11 @@ class Launch:
         bundle.portable(options.config)
         if options.config.plan.accelerator or not options.attach:
             say(f"{options.slice.name}: {options.slice.chips} chips on {options.slice.hosts} host(s)")
-        (probe := self._scratch / "probe").write_text("probe")
+        probe = self._scratch / "probe"
+        probe.write_text("probe")
         try:
-            self._gcloud.upload(probe, f"{options.mail}/probe")
-            self._gcloud.remove(f"{options.mail}/probe")
+            self._gcloud.upload(probe, f"{options.log_folder}/probe")
+            self._gcloud.remove(f"{options.log_folder}/probe")
         except Failed as error:
             raise UserError(f"Cannot write to {options.config.storage.storage_path}. {error}") from None
         if options.config.plan.accelerator and not (options.skip_plan or options.dry_run):
@@ -124,17 +127,21 @@ class Launch:
         return request
 
     def _require_node(self) -> None:
-        if (state := _state(self._gcloud.node())) != "READY" and not self._options.dry_run:
+        state = _state(self._gcloud.node())
+        if state != "READY" and not self._options.dry_run:
             raise UserError(f"--attach: {self._options.node} in {self._options.zone} is {state}, not READY.")
 
     def _create(self) -> None:
-        (script := self._scratch / "startup.sh").write_text(bundle.startup_script(self._options, self._deadline))
+        script = self._scratch / "startup.sh"
+        script.write_text(bundle.startup_script(self._options, self._deadline))
         self._gcloud.remove(self._outcome)
         self._guarded_by_us = True
         self._gcloud.create(script, max(1, int(self._deadline - time.time())))
 
     def _watch(self) -> str:
-        options, started, shown = self._options, False, ""
+        options = self._options
+        started = False
+        shown = ""
         while options.attach or time.time() < self._deadline + 4 * options.poll_seconds:
             try:
                 state = _state(self._gcloud.node() if options.attach else self._gcloud.request())
@@ -147,7 +154,8 @@ class Launch:
             if outcome:
                 return outcome.strip()
             if state != shown:
-                say(f"{options.node}: {(shown := state)}")
+                say(f"{options.node}: {state}")
+                shown = state
             if state in ("ACTIVE", "READY") and not started:
                 started = self._start()
             elif state in _PREEMPTED and not options.attach:
@@ -161,7 +169,7 @@ class Launch:
         return "stopped at the deadline"
 
     def _start(self) -> bool:
-        """False if the slice was preempted meanwhile."""
+        """Installs and starts the run. Returns False if the slice was preempted meanwhile."""
         options = self._options
         with contextlib.suppress(Failed):
             self._gcloud.ssh(_on_host("is_running"))
@@ -187,7 +195,8 @@ class Launch:
         return True
 
     def _install(self) -> None:
-        bundle.write_bundle(self._options, self._deadline, path := self._scratch / _BUNDLE)
+        path = self._scratch / _BUNDLE
+        bundle.write_bundle(self._options, self._deadline, path)
         self._gcloud.copy_to_hosts(path)
         unpack = f"mkdir -p -m 700 {_FOLDER} && tar -xzf {_BUNDLE} -C {_FOLDER} && rm {_BUNDLE}"
         self._gcloud.ssh(f"{unpack} && {_on_host('install')}")
@@ -198,6 +207,6 @@ def _on_host(function: str) -> str:
 
 
 def _state(described: dict[str, Any] | None) -> str:
-    """Of a queued resource, or of a TPU VM."""
+    """The state of a queued resource, or of a TPU VM."""
     state = (described or {"state": "absent"}).get("state", {})
     return state if isinstance(state, str) else state.get("state", "unknown")

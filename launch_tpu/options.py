@@ -6,12 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gzero_jax.commands.check import SMALL_MODEL
-from gzero_jax.config import Config
-from gzero_jax.digest import digest
+from gzero_jax.config import CHECK_MODEL, Config
 from gzero_jax.errors import UserError
 from gzero_jax.flags.parse import parse
-from gzero_jax.slices import Slice
+from gzero_jax.hardware.slices import Slice
+from gzero_jax.io.digest import digest
 
 ACTIONS = {
     "up": "create a slice, run on it, and delete it (the default); the same command goes on watching",
@@ -56,25 +55,26 @@ class Options:
 
     @property
     def node(self) -> str:
-        """Also the name of the queued resource."""
+        """The name of the slice, and of its queued resource."""
         words = re.sub(r"[^a-z0-9]+", "-", self.config.storage.tag.lower())[:30].strip("-")
         return self.attach or self.name or "-".join(filter(None, ("gzero", words, self.run_id)))
 
     @property
-    def mail(self) -> str:
-        """Where hosts leave their logs and the outcome, which outlive the slice."""
+    def log_folder(self) -> str:
+        """The folder in which hosts leave their logs and the outcome, which outlive the slice."""
         return f"{self.config.storage.storage_path.rstrip('/')}/launches/{self.node}"
 
 
 def parse_options(arguments: Sequence[str]) -> Options:
     own, rest = _parser().parse_known_args(arguments)
-    config, (action, *stray) = (parsed := parse(rest))[0], parsed[1] or ["up"]
+    config, words = parse(rest)
+    action, *stray = words or ["up"]
     if action not in ACTIONS or stray:
         raise UserError(f"Unexpected argument {(stray or [action])[0]!r}. The actions are {', '.join(ACTIONS)}.")
     if config.engine.emulate:
         raise UserError("--emulate runs on a CPU, and would leave the slice idle. Leave it out.")
     if action == "check" and "model_name" not in config.given:  # The hosts get every flag, as if it were given.
-        config = config.with_flags(model_name=SMALL_MODEL)
+        config = config.with_flags(model_name=CHECK_MODEL)
     options = Options(action, config, **vars(own))
     if not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", options.zone):
         raise UserError(f"--zone must name a zone, such as us-central2-b, not {options.zone!r}.")
@@ -106,18 +106,23 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--zone", default="")
-    add("--project", default="", help="default: gcloud's")
-    add("--name", default="", help="of the slice; default: made from the run folder")
+    add("--zone", default="", help="the zone of the slice, such as us-central2-b")
+    add("--project", default="", help="the Google Cloud project; default: gcloud's")
+    add("--name", default="", help="the name of the slice; default: made from the run folder")
     add("--attach", default="", metavar="NAME", help="use this existing TPU VM, and never delete it")
-    add("--spot", action="store_true")
-    add("--reservation", default="", metavar="NAME")
-    add("--service_account", default="", metavar="EMAIL", help="must be allowed to use the bucket, and to delete TPUs")
-    add("--runtime_version", default="", help="default: the usual one for the chip")
+    add("--spot", action="store_true", help="rent the slice at the spot price, and resume after a preemption")
+    add("--reservation", default="", metavar="NAME", help="take the slice from this reservation")
+    add(
+        "--service_account",
+        default="",
+        metavar="EMAIL",
+        help="the hosts' account, which must be allowed to use the bucket and to delete TPUs",
+    )
+    add("--runtime_version", default="", help="the TPU VM image; default: the usual one for the chip")
     add("--keep", action="store_true", help="leave the slice up after the run, until the deadline")
     add("--deadline_hours", type=float, default=24, help="delete the slice this long from now at the latest (24)")
-    add("--max_restarts", type=int, default=3, help="after crashes in a row, before the run has failed for good (3)")
-    add("--poll_seconds", type=float, default=30, help="how often the launcher and the hosts look round (30)")
+    add("--max_restarts", type=int, default=3, help="how often to restart a run that keeps crashing (3)")
+    add("--poll_seconds", type=float, default=30, help="how often the launcher and the hosts check on each other (30)")
     add("--worker", type=int, default=0, help="the host whose log to print (0)")
     add("--skip_plan", action="store_true", help="do not first check that the run fits")
     add("--dry_run", action="store_true", help="print every command, and run none")

@@ -1,16 +1,21 @@
-"""Fixtures for all tests. JAX gets eight CPU devices, and never looks for a TPU."""
+"""Fixtures for all tests. JAX never looks for a TPU, and has eight CPU devices here and one in child processes."""
 
+import fcntl
 import os
+import pickle
 import signal
 from pathlib import Path
 
-os.environ.update(JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS") or "cpu", JAX_NUM_CPU_DEVICES="8")
+from tests.fake_policy import faking_the_engine
+
+os.environ.update(JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS") or "cpu", JAX_NUM_CPU_DEVICES="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # On tiny models, torch's threads only wait for each other.
 # libtpu only compiles here. Without these it would ask the cloud's metadata server which slice this is.
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0"
 )
 
+import jax
 import pytest
 
 from gzero_jax.engine.compilation_cache import keep_compiled_programs
@@ -20,13 +25,36 @@ from tests.judges import server  # noqa: F401  (a fixture)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """A folder that all workers of one pytest run see."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def build_once(shared_folder):
+    """Calls `build(folder)` in whichever worker first needs its result, and hands that to the others."""
+
+    def result_of(name, build):
+        kept = shared_folder / f"{name}.pickle"
+        with (shared_folder / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not kept.exists():
+                kept.write_bytes(pickle.dumps(build(shared_folder / name)))
+        return pickle.loads(kept.read_bytes())
+
+    return result_of
+
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_compilation_cache(tmp_path_factory):
+def _private_compilation_cache(shared_folder):
     """Most of the tests' time is compilation, so all workers of one pytest run share what they compile."""
-    own = tmp_path_factory.getbasetemp()
-    os.environ["G_ZERO_CACHE"] = cache = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
-    keep_compiled_programs(cache)
+    os.environ["G_ZERO_CACHE"] = str(shared_folder / "compiled")
+    keep_compiled_programs(os.environ["G_ZERO_CACHE"])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,15 +73,15 @@ def reference_data():
 
 
 @pytest.fixture(scope="session")
-def random_model(tmp_path_factory):
+def random_model(build_once):
     """The folder of a tiny random Qwen3."""
-    return tiny.save_model(tmp_path_factory.mktemp("random"), "qwen3")
+    return build_once("random_model", lambda folder: tiny.save_model(folder, "qwen3"))
 
 
 @pytest.fixture(scope="session")
-def talker(tmp_path_factory):
+def talker(build_once):
     """The folder of a tiny model that mostly writes valid proposals for `request.txt`, and answers them."""
-    return tiny.save_talker(tmp_path_factory.mktemp("talker"))
+    return build_once("talker", tiny.save_talker)
 
 
 @pytest.fixture(scope="session")
@@ -62,17 +90,35 @@ def real_model():
 
 
 @pytest.fixture(scope="session")
-def random_adapter(random_model, tmp_path_factory):
+def random_adapter(random_model, build_once):
     """The folder of a PEFT adapter for `random_model`."""
-    folder = tmp_path_factory.mktemp("adapter")
-    tiny.with_random_lora(tiny.load_torch(random_model)).save_pretrained(folder, save_embedding_layers=False)
-    return folder
+    return build_once("random_adapter", lambda folder: tiny.save_random_lora(random_model, folder))
 
 
 @pytest.fixture(scope="session")
-def two_rounds(talker, tmp_path_factory):
-    """A finished run's folder, and what the command printed. Tests only read it."""
-    folder = tmp_path_factory.mktemp("runs") / "two"
-    outcome = cli.run(talker, folder, "--num_rounds=2")
-    assert outcome.status == 0, outcome.err
-    return folder, outcome
+def build_run(talker, build_once):
+    """Gives a finished run's folder, and what the command printed. Tests only read it."""
+
+    def build(folder, *flags):
+        outcome = cli.run(talker, folder, *flags)
+        assert outcome.status == 0, outcome.err
+        return folder, outcome
+
+    return lambda name, *flags: build_once(name, lambda folder: build(folder, *flags))
+
+
+@pytest.fixture(scope="session")
+def two_rounds(build_run):
+    return build_run("two_rounds", "--num_rounds=2")
+
+
+@pytest.fixture(scope="session")
+def two_fake_rounds(build_run):
+    with faking_the_engine():
+        return build_run("two_fake_rounds", "--num_rounds=2")
+
+
+@pytest.fixture
+def fake_engine():
+    with faking_the_engine():
+        yield

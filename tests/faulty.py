@@ -9,7 +9,9 @@ import pkgutil
 import signal
 import sys
 
-from gzero_jax.main import main
+sys.modules["torch"] = None  # transformers would import it, which takes seconds.
+
+from gzero_jax.main import main  # noqa: E402
 
 
 def signal_at(target, count, name):

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from gzero_jax.evals import endpoint
+from gzero_jax.evals.judges import endpoint
 
 KEY = "sk-not-a-real-key"
 

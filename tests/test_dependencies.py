@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from packaging.utils import canonicalize_name
 
-from gzero_jax.dependencies import explaining_import_errors, requirements
 from gzero_jax.errors import UserError
+from gzero_jax.session.dependencies import explaining_import_errors, requirements
 from tests.commands import cli
 
 ROOT = Path(__file__).parents[1]

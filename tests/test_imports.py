@@ -5,52 +5,31 @@ from pathlib import Path
 
 import pytest
 
+from gzero_jax.commands import COMMANDS
+
 PACKAGE = Path(__file__).parents[1] / "gzero_jax"
-BASICS = {
-    "__version__",
-    "errors",
-    "files",
-    "progress",
-    "config",
-    "flags",
-    "digest",
-    "hosts",
-    "rows",
-    "slices",
-    "accelerators",
-    "dependencies",
-    "machine",
-}
+BASICS = {"__version__", "errors", "config", "flags", "io", "hardware"}
 # What each part may import, besides itself and the basics.
 MAY_IMPORT = {
-    "__init__": {"api"},
+    "__init__": {"api", "session"},
     **{name: set() for name in BASICS},
     "policy": set(),
     "pretrained": set(),
     "text": {"policy", "pretrained"},
     "method": {"policy", "text"},
     "runs": {"method", "policy"},
+    "monitor": {"runs", "method", "policy", "text"},
     "model": {"pretrained"},
     "engine": {"model", "policy", "pretrained"},
     "fallback": {"policy", "pretrained"},
     "check": {"runs", "policy", "engine", "model", "fallback", "pretrained"},
-    "commands": {
-        "check",
-        "method",
-        "runs",
-        "policy",
-        "engine",
-        "fallback",
-        "text",
-        "pretrained",
-        "evals",
-        "analysis",
-    },
-    "analysis": {"runs", "method", "policy", "pretrained", "evals"},
     "evals": {"policy", "text"},
-    "api": {"commands"},
+    "analysis": {"runs", "method", "policy", "pretrained", "evals"},
+    "session": {"analysis", "evals", "runs", "method", "text", "policy", "engine", "fallback", "pretrained"},
+    "api": {"commands", "session", "policy"},
     "main": {"commands"},
 }
+MAY_IMPORT["commands"] = MAY_IMPORT["session"] | {"session", "check", "monitor"}
 SOURCES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 
@@ -70,7 +49,11 @@ def test_imports_point_one_way(module):
 
 
 def test_all_but_the_engine_and_the_model_import_without_jax_or_torch():
-    modules = [f"gzero_jax.{name}" for name in SOURCES if not name.startswith(("engine.", "model.", "check.work"))]
+    modules = [
+        f"gzero_jax.{name}"
+        for name in SOURCES
+        if not name.startswith(("engine.", "model.", "check.measurements", "check.timing"))
+    ]
     program = (
         "import importlib, sys\n"
         "from importlib.machinery import PathFinder\n"
@@ -83,3 +66,13 @@ def test_all_but_the_engine_and_the_model_import_without_jax_or_torch():
         [sys.executable, "-c", program, *modules], cwd=PACKAGE.parent, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_commands_holds_one_module_for_each_command_and_nothing_else():
+    assert {path.stem for path in (PACKAGE / "commands").glob("*.py")} == {"__init__", *COMMANDS}
+
+
+def test_the_method_reads_and_writes_no_files():
+    assert [
+        name for name, path in SOURCES.items() if name.startswith("method.") and "io.files" in path.read_text()
+    ] == []

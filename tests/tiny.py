@@ -1,11 +1,11 @@
 """Tiny models, made and saved by transformers, so that they owe nothing to our code."""
 
-import random
-
 import peft
 import tokenizers
 import torch
 import transformers
+
+from tests.dialogues import REQUEST, training_data
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -14,21 +14,6 @@ CHATML = (
 VOCAB = 400
 END_OF_TEXT, IM_START, IM_END = 0, 1, 2
 MATRICES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
-REQUEST = "Propose."
-_WORDS = ["rain", "maps", "tea", "owls", "salt", "jazz", "moss", "kites", "bells", "sand", "wool", "ice"]
-
-
-def _dialogues(count):
-    rng = random.Random(0)
-
-    def words(fewest, most):
-        return " ".join(rng.choices(_WORDS, k=rng.randint(fewest, most)))
-
-    for _ in range(count):
-        question, hint = f"Describe {words(1, 3)}?", f"Mention {words(1, 2)}."
-        proposal = f"<question>{question}</question><hint>{hint}</hint>" if rng.random() < 0.9 else "No."
-        yield from [(REQUEST, proposal), (question, f"Well {words(1, 14)}.")]
-        yield f"{question}\n\nHint: {hint}", f"Sure {words(1, 14)}."
 
 
 def _as_chatml(user, reply):
@@ -42,7 +27,7 @@ def make_tokenizer(chat_template=CHATML, special=("<|endoftext|>", "<|im_start|>
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=VOCAB, special_tokens=list(special), initial_alphabet=byte_level.alphabet(), show_progress=False
     )
-    backend.train_from_iterator((f"user\n{user}\nassistant\n{reply}" for user, reply in _dialogues(50)), trainer)
+    backend.train_from_iterator((f"user\n{user}\nassistant\n{reply}" for user, reply in training_data(50)), trainer)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=special[0], chat_template=chat_template
     )
@@ -83,7 +68,7 @@ def save_talker(folder):
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, 200)
     for _ in range(2):
-        texts = [_as_chatml(*dialogue) for dialogue in _dialogues(400)]
+        texts = [_as_chatml(*dialogue) for dialogue in training_data(400)]
         for start in range(0, len(texts), 12):
             batch = tokenizer(texts[start : start + 12], padding=True, return_tensors="pt")
             model(batch.input_ids, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
@@ -111,6 +96,11 @@ def with_random_lora(model, **settings):
             if "lora_B" in name:
                 parameter.normal_(0, 0.05)
     return model
+
+
+def save_random_lora(model_folder, folder):
+    with_random_lora(load_torch(model_folder)).save_pretrained(folder, save_embedding_layers=False)
+    return folder
 
 
 def torch_logprobs(model, prompt, answer):

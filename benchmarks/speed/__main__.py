@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.workloads import Workload
-from gzero_jax.files import write_rows
-from gzero_jax.progress import say
-from gzero_jax.rows import read_rows
+from gzero_jax.io.files import write_rows
+from gzero_jax.io.progress import say
+from gzero_jax.io.rows import read_rows
 
 Settings = Mapping[str, Any]
 Figures = Mapping[str, float]
@@ -41,7 +41,8 @@ class Contender:
     needs: str = "gzero_jax"
 
 
-_F32, _BF16 = {"dtype": "float32"}, {"dtype": "bfloat16"}
+_F32 = {"dtype": "float32"}
+_BF16 = {"dtype": "bfloat16"}
 # Where a processor lacks bfloat16, a whole trial in it takes very long. So torch's peers start from a quick probe.
 _TORCH = Contender("torch", "on_torch.multiply", _F32, [_BF16])
 WORK = {
@@ -103,7 +104,8 @@ class Log:
         if known := [past for past in self._turns if past["turn"] == turn]:
             return known[0]["figures"]
         with tempfile.TemporaryDirectory() as scratch:
-            output, started = Path(scratch, "figures.json"), time.perf_counter()
+            output = Path(scratch, "figures.json")
+            started = time.perf_counter()
             command = [sys.executable, "-m", "benchmarks.speed.turn", json.dumps(turn), str(output)]
             if limit:
                 command = ["timeout", str(limit), *command]  # It also ends the server that a turn may have started.
@@ -127,12 +129,14 @@ def best_settings(log: Log, peer: Contender, trial: Workload) -> Settings:
         assert figures
         tried = log.turn(peer, {**best, **change}, trial, 0, limit=1.2 * figures["wall"])
         if tried and tried["seconds"] < figures["seconds"]:
-            best, figures = {**best, **change}, tried
+            best = {**best, **change}
+            figures = tried
     return best
 
 
 def compare(log: Log, name: str, work: Workload, arguments: argparse.Namespace) -> list[str]:
-    (ours, peers), repeats = WORK[name], arguments.repeats
+    ours, peers = WORK[name]
+    repeats = arguments.repeats
     settings = {contender.name: contender.settings for contender in ours}
     present = []
     for peer in peers:
@@ -179,7 +183,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--log", type=Path, default=Path("runs/speed.jsonl"), help="delete it to measure anew")
     arguments = parser.parse_args()
-    work, log = Workload(arguments.model_name, arguments.data, arguments.share, arguments.llama_cpp), Log(arguments.log)
+    work = Workload(arguments.model_name, arguments.data, arguments.share, arguments.llama_cpp)
+    log = Log(arguments.log)
     for name in arguments.work:
         print(*compare(log, name, work, arguments), sep="\n", flush=True)
 

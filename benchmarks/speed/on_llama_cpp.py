@@ -43,7 +43,8 @@ def converted(work: Workload, dtype: str) -> Path:
     gguf = Path(tempfile.gettempdir(), f"gzero-{work.model.revision}-{dtype}.gguf")
     if not gguf.exists():
         work.model.tensors  # noqa: B018  (downloads the weights)
-        converter, draft = Path(work.llama_cpp, "convert_hf_to_gguf.py"), gguf.with_suffix(".partial")
+        converter = Path(work.llama_cpp, "convert_hf_to_gguf.py")
+        draft = gguf.with_suffix(".partial")
         subprocess.run(
             [sys.executable, converter, work.model.folder, "--outtype", dtype, "--outfile", draft], check=True
         )

@@ -13,7 +13,7 @@ import transformers
 from benchmarks.speed.workloads import TEMPERATURE, Workload
 from gzero_jax.config import Config, DpoConfig
 from gzero_jax.method.dpo import count_steps
-from gzero_jax.policy import Exchange, Tokens
+from gzero_jax.policy import SequenceGroup, Tokens
 from gzero_jax.pretrained.architecture import MATRIX_AXES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -77,10 +77,10 @@ def generate(
     return answers
 
 
-def answer_logprobs(model: Any, exchanges: Sequence[Exchange]) -> list[torch.Tensor]:
+def answer_logprobs(model: Any, groups: Sequence[SequenceGroup]) -> list[torch.Tensor]:
     """One batch of single answers. Left padding puts them last, so that only their logits are computed."""
-    answers = [exchange.answers[0] for exchange in exchanges]
-    inputs = left_padded([exchange.prompt + exchange.answers[0][:-1] for exchange in exchanges])
+    answers = [group.answers[0] for group in groups]
+    inputs = left_padded([group.prompt + group.answers[0][:-1] for group in groups])
     positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
     logits = model(**inputs, position_ids=positions, logits_to_keep=max(map(len, answers)), use_cache=False).logits
     return [
@@ -90,22 +90,23 @@ def answer_logprobs(model: Any, exchanges: Sequence[Exchange]) -> list[torch.Ten
 
 
 @torch.no_grad()
-def mean_logprobs(model: Any, exchanges: Sequence[Exchange], batch: int) -> list[float]:
-    means = [0.0] * len(exchanges)
-    for indices in sorted_batches([len(each.prompt) + len(each.answers[0]) for each in exchanges], batch):
-        for index, logprobs in zip(indices, answer_logprobs(model, [exchanges[i] for i in indices]), strict=True):
+def mean_logprobs(model: Any, groups: Sequence[SequenceGroup], batch: int) -> list[float]:
+    means = [0.0] * len(groups)
+    for indices in sorted_batches([len(each.prompt) + len(each.answers[0]) for each in groups], batch):
+        for index, logprobs in zip(indices, answer_logprobs(model, [groups[i] for i in indices]), strict=True):
             means[index] = logprobs.mean().item()
     return means
 
 
-def train_with_dpo(model: Any, pairs: Sequence[Exchange], config: DpoConfig, batch: int) -> None:
+def train_with_dpo(model: Any, pairs: Sequence[SequenceGroup], config: DpoConfig, batch: int) -> None:
     """The active adapter of a PEFT model, against its base, with `batch` pairs in a forward pass."""
-    trained, steps = [p for p in model.parameters() if p.requires_grad], count_steps(len(pairs), config)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    steps = count_steps(len(pairs), config)
     optimizer = torch.optim.Adam(trained, config.dpo_lr, betas=(0.9, 0.95))
     for step in range(steps):
         own = pairs[step * config.dpo_batch_size :][: config.dpo_batch_size]
         for indices in sorted_batches([len(pair.prompt) + max(map(len, pair.answers)) for pair in own], batch):
-            halves = [Exchange(own[index].prompt, (answer,)) for index in indices for answer in own[index].answers]
+            halves = [SequenceGroup(own[index].prompt, (answer,)) for index in indices for answer in own[index].answers]
             with model.disable_adapter():
                 reference = torch.tensor(mean_logprobs(model, halves, len(halves)), device=DEVICE)
             gains = torch.stack([logprobs.mean() for logprobs in answer_logprobs(model, halves)]) - reference
@@ -123,7 +124,8 @@ def multiply(_: Workload, dtype: str) -> Figures:
 
 def sample(work: Workload, dtype: str, batch: int, batch_tokens: int = 0) -> Figures:
     """With `batch_tokens`, transformers' continuous batching."""
-    model, (prompts, limits) = load(work, dtype), zip(*work.prompts(), strict=True)
+    model = load(work, dtype)
+    prompts, limits = zip(*work.prompts(), strict=True)
     if not batch_tokens:
         return timed(lambda: generate(model, prompts, limits, TEMPERATURE, [], batch))
 
@@ -143,13 +145,15 @@ def sample(work: Workload, dtype: str, batch: int, batch_tokens: int = 0) -> Fig
 
 
 def score(work: Workload, dtype: str, batch: int) -> Figures:
-    model, triples = load(work, dtype), work.triples()
+    model = load(work, dtype)
+    triples = work.triples()
     return timed(lambda: mean_logprobs(model, triples, batch))
 
 
 def peft_dpo(work: Workload, dtype: str, batch: int) -> Figures:
     """For where TRL is absent."""
-    model, pairs = peft.get_peft_model(load(work, dtype), lora_config()), work.pairs()
+    model = peft.get_peft_model(load(work, dtype), lora_config())
+    pairs = work.pairs()
     try:
         return timed(lambda: train_with_dpo(model, pairs, Config().dpo, batch))
     finally:

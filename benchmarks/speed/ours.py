@@ -7,26 +7,27 @@ from typing import Any
 
 import jax
 
+from benchmarks.context import train
 from benchmarks.speed.workloads import LONGEST, TEMPERATURE, Workload
 from gzero_jax.commands import run
-from gzero_jax.commands.limits import limits_for
 from gzero_jax.config import Config
-from gzero_jax.engine.peak_rates import matmul_rate
 from gzero_jax.engine.policy import JaxPolicy
-from gzero_jax.engine.start import choose_layout, start_policy
-from gzero_jax.hosts import Hosts
-from gzero_jax.method.dpo import train_solver
-from gzero_jax.policy import Key, Limits, Request, Role, StopRule, sample_all
-from gzero_jax.progress import Progress
+from gzero_jax.engine.profiling.peak_rates import matmul_rate
+from gzero_jax.engine.start import plan_execution, start_policy
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import Progress
+from gzero_jax.method.dpo import DpoTrainer
+from gzero_jax.policy import Request, RngKey, Role, StopRule, TokenLimits, sample_all
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stopwatch import ACTIVITIES
+from gzero_jax.session.limits import limits_for
 
 Figures = dict[str, float]
 _LONGEST_SEQUENCE = Config().model.max_prompt_tokens + LONGEST
 
 
 def sample(work: Workload, **flags: Any) -> Figures:
-    return _sample(_policy(work, Limits(_LONGEST_SEQUENCE, _LONGEST_SEQUENCE), flags), work)
+    return _sample(_policy(work, TokenLimits(_LONGEST_SEQUENCE, _LONGEST_SEQUENCE), flags), work)
 
 
 def score(work: Workload, **flags: Any) -> Figures:
@@ -40,7 +41,7 @@ def dpo(work: Workload, **flags: Any) -> Figures:
 def all_on_one_policy(work: Workload, **flags: Any) -> Iterator[tuple[str, Figures]]:
     """For a model that is slow to load. The adapter is zero, and so costs nothing, until DPO."""
     limits = limits_for(work.triples() + work.pairs())
-    policy = _policy(work, Limits(_LONGEST_SEQUENCE, limits.exchange), flags, Role.SOLVER)
+    policy = _policy(work, TokenLimits(_LONGEST_SEQUENCE, limits.group), flags, Role.SOLVER)
     for name, turn in {"score": _score, "sample": _sample, "dpo": _dpo}.items():
         yield name, turn(policy, work)
 
@@ -51,14 +52,15 @@ def whole_round(work: Workload, **flags: Any) -> Figures:
         config = work.round_config().with_flags(storage_path=storage, compilation_cache="", **flags)
         started = time.perf_counter()
         run.execute(config, Hosts())
-        seconds, entries = time.perf_counter() - started, RunFolder.existing(config, Hosts()).ledger.entries()
+        seconds = time.perf_counter() - started
+        entries = RunFolder.existing(config, Hosts()).ledger.entries()
     return {"seconds": seconds} | {name: sum(entry.seconds[name] for entry in entries) for name in ACTIVITIES}
 
 
 def _sample(policy: JaxPolicy, work: Workload) -> Figures:
     requests = [
         # The scheduler serves in order and takes pages as it goes, so a limit only stops, as a stop token would.
-        Request(Role.SOLVER, prompt, length, TEMPERATURE, Key(0, 0, "benchmark", item))
+        Request(Role.SOLVER, prompt, length, TEMPERATURE, RngKey(0, 0, "benchmark", item))
         for item, (prompt, length) in enumerate(work.prompts())
     ]
     figures = _measure(policy, lambda: sample_all(policy, requests))
@@ -74,27 +76,28 @@ def _score(policy: JaxPolicy, work: Workload) -> Figures:
 def _dpo(policy: JaxPolicy, work: Workload) -> Figures:
     pairs = work.pairs()
     prompts = sum(len(pair.prompt) - 1 for pair in pairs)
-    return _measure(policy, lambda: list(train_solver(policy, pairs, Config().dpo)), 3 * prompts)
+    return _measure(policy, lambda: train(DpoTrainer(policy, pairs, Config().dpo)), 3 * prompts)
 
 
-def _policy(work: Workload, limits: Limits, flags: dict[str, Any], *trained: Role) -> JaxPolicy:
+def _policy(work: Workload, limits: TokenLimits, flags: dict[str, Any], *trained: Role) -> JaxPolicy:
     config = Config().with_flags(**flags | {"compilation_cache": ""})
-    layout = choose_layout(config, work.model.architecture, limits)
-    return start_policy(config, work.model, layout, StopRule(frozenset()), Progress(), trained=trained)
+    plan = plan_execution(config, work.model.architecture, limits)
+    return start_policy(config, work.model, plan, StopRule(frozenset()), Progress(), trained=trained)
 
 
 def _measure(policy: JaxPolicy, action: Callable[[], object], prompt_passes: int = 0) -> Figures:
     """Seconds without compilation, and the share of the matmul rate that the base's matrices got."""
     policy.sampler.progress.tokens.clear()
-    started, compiled = time.perf_counter(), policy.compile_seconds()
+    started = time.perf_counter()
+    compiled = policy.compile_seconds()
     action()
     jax.block_until_ready(policy.adapters)
     compiling = policy.compile_seconds() - compiled
     seconds = time.perf_counter() - started - compiling
 
-    sizes, tokens = policy.decoder.architecture.sizes, policy.sampler.progress.tokens
+    sizes, tokens = policy.architecture.sizes, policy.sampler.progress.tokens
     # A trained token goes forward and backward. Padding, LoRA, attention and recomputation do not count as useful.
     answer_passes = tokens["sampled"] + tokens["scored"] + 2 * tokens["trained"]
     useful = sizes.body * (answer_passes + tokens["prefilled"] + prompt_passes) + sizes.head * answer_passes
-    share = 2 * useful / seconds / matmul_rate(policy.layout.target.mesh, policy.layout.target.dtype)
+    share = 2 * useful / seconds / matmul_rate(policy.plan.mesh_context.mesh, policy.plan.mesh_context.dtype)
     return {"seconds": seconds, "compile_seconds": compiling, "matmul_share": share}

@@ -10,18 +10,21 @@ from benchmarks.speed import on_torch
 from benchmarks.speed.workloads import Workload
 from gzero_jax.method import reward
 from gzero_jax.method.diversity import cluster_shares
+from gzero_jax.method.dpo import encode_pairs
 from gzero_jax.method.filter import select_pairs
 from gzero_jax.method.proposals import DEFAULT_REQUEST, Proposal, parse_proposal
-from gzero_jax.method.records import PoolRow
-from gzero_jax.method.round import as_exchange
-from gzero_jax.policy import Exchange, Tokens
+from gzero_jax.method.records import PoolEntry
+from gzero_jax.policy import SequenceGroup, Tokens
 
-_SCORE_BATCH, _TRAIN_BATCH = 4, 2
+_SCORE_BATCH = 4
+_TRAIN_BATCH = 2
 
 
 class PlainRound:
     def __init__(self, work: Workload, dtype: str, batch: int) -> None:
-        self.config, self.chat, self.batch = work.round_config(), work.chat, batch
+        self.config = work.round_config()
+        self.chat = work.chat
+        self.batch = batch
         self.request = self.chat.render(DEFAULT_REQUEST)
         self.model: Any = peft.get_peft_model(on_torch.load(work, dtype), on_torch.lora_config(), "proposer")
         self.model.add_adapter("solver", on_torch.lora_config())
@@ -36,17 +39,18 @@ class PlainRound:
         return samples, [parse_proposal(self.chat.answer_text(sample)) for sample in samples]
 
     def answer(self, messages: Iterable[str]) -> list[Tokens]:
-        prompts, config = list(map(self.chat.prompt, messages)), self.config.answers
+        prompts = list(map(self.chat.prompt, messages))
+        config = self.config.answers
         return self.generate("solver", prompts, config.solver_max_tokens, config.solver_sample_temperature)
 
     def measure(self, proposals: Sequence[Proposal]) -> tuple[list[Tokens], list[float]]:
         answers = self.answer(proposal.question for proposal in proposals)
-        exchanges = [
-            Exchange(self.chat.prompt(message), (answer,))
+        groups = [
+            SequenceGroup(self.chat.prompt(message), (answer,))
             for proposal, answer in zip(proposals, answers, strict=True)
             for message in (proposal.question, proposal.hinted_question)
         ]
-        means = on_torch.mean_logprobs(self.model, exchanges, _SCORE_BATCH)
+        means = on_torch.mean_logprobs(self.model, groups, _SCORE_BATCH)
         return answers, [plain - hinted for plain, hinted in zip(means[::2], means[1::2], strict=True)]
 
     def adam(self, adapter: str, rate: float) -> torch.optim.Optimizer:
@@ -64,26 +68,29 @@ class PlainRound:
                 reward.valid_reward(next(deltas), p.hint, share, config) if p else reward.invalid_reward(share)
                 for p, share in zip(proposals, shares, strict=True)
             ]
-            advantages = reward.advantages(rewards, config.challenger_group_size)
+            advantages = reward.compute_advantages(rewards, config.challenger_group_size)
             self.model.set_adapter("proposer")
             for indices in on_torch.sorted_batches(list(map(len, samples)), _TRAIN_BATCH):
-                scores = on_torch.answer_logprobs(self.model, [Exchange(self.request, (samples[i],)) for i in indices])
+                scores = on_torch.answer_logprobs(
+                    self.model, [SequenceGroup(self.request, (samples[i],)) for i in indices]
+                )
                 terms = (-(s - s.detach()).exp().sum() * advantages[i] for s, i in zip(scores, indices, strict=True))
                 torch.stack(list(terms)).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
 
-    def pairs(self) -> list[Exchange]:
+    def pairs(self) -> list[SequenceGroup]:
         proposals = list(filter(None, self.propose(self.config.pool.num_questions)[1]))
         hard, deltas = self.measure(proposals)
-        assisted, text = self.answer(proposal.hinted_question for proposal in proposals), self.chat.answer_text
+        assisted = self.answer(proposal.hinted_question for proposal in proposals)
+        text = self.chat.answer_text
         pool = [
-            PoolRow(p.question, p.hint, text(a), text(b), None, None, delta, a, b)
+            PoolEntry(p.question, p.hint, text(a), text(b), None, None, delta, a, b)
             for p, a, b, delta in zip(proposals, hard, assisted, deltas, strict=True)
         ]
-        return [as_exchange(pair, self.chat) for pair in select_pairs(pool, self.config.filter).pairs]
+        return encode_pairs(select_pairs(pool, self.config.filter).pairs, self.chat)
 
-    def dpo(self, pairs: list[Exchange]) -> None:
+    def dpo(self, pairs: list[SequenceGroup]) -> None:
         self.model.set_adapter("solver")
         on_torch.train_with_dpo(self.model, pairs, self.config.dpo, batch=1)
 

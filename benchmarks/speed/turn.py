@@ -9,7 +9,8 @@ from benchmarks.memory import peak_gb
 from benchmarks.speed.workloads import Workload
 
 if __name__ == "__main__":
-    turn, output = json.loads(sys.argv[1]), Path(sys.argv[2])
+    turn = json.loads(sys.argv[1])
+    output = Path(sys.argv[2])
     module, function = turn["function"].split(".")
     contender = getattr(importlib.import_module(f"benchmarks.speed.{module}"), function)
     figures = contender(Workload(**turn["workload"]), **turn["settings"])

@@ -10,14 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from gzero_jax.config import Config
+from gzero_jax.io.rows import read_rows
 from gzero_jax.method.proposals import Proposal
-from gzero_jax.policy import Exchange, Tokens
-from gzero_jax.pretrained.model import Pretrained
-from gzero_jax.rows import read_rows
+from gzero_jax.policy import SequenceGroup, Tokens
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 
-PROMPTS, TRIPLES, PAIRS = 256, 256, 32
-SHORTEST, LONGEST = 16, 512
+PROMPTS = 256
+TRIPLES = 256
+PAIRS = 32
+SHORTEST = 16
+LONGEST = 512
 TEMPERATURE = 0.7
 _PROMPT_TOKENS = 32, 128
 _HINT = "Go through the requirements one at a time, and check the answer against each."
@@ -33,8 +36,8 @@ class Workload:
     llama_cpp: str = ""
 
     @functools.cached_property
-    def model(self) -> Pretrained:
-        return Pretrained.open(self.model_name)
+    def model(self) -> PretrainedModel:
+        return PretrainedModel.open(self.model_name)
 
     @functools.cached_property
     def chat(self) -> Chat:
@@ -44,18 +47,18 @@ class Workload:
         """Each with its answer's length, which a contender may use to stop and for nothing else."""
         return [(self.chat.prompt(prompt), length) for prompt, _, length in self._rows(PROMPTS)]
 
-    def triples(self) -> list[Exchange]:
+    def triples(self) -> list[SequenceGroup]:
         """Both halves of δ, one after the other."""
         return [
-            Exchange(self.chat.prompt(message), (self._answer(response, length),))
+            SequenceGroup(self.chat.prompt(message), (self._answer(response, length),))
             for prompt, response, length in self._rows(TRIPLES)
             for message in (prompt, Proposal(prompt, _HINT).hinted_question)
         ]
 
-    def pairs(self) -> list[Exchange]:
+    def pairs(self) -> list[SequenceGroup]:
         rows = self._rows(2 * PAIRS)
         return [
-            Exchange(self.chat.prompt(first[0]), (self._answer(*first[1:]), self._answer(*second[1:])))
+            SequenceGroup(self.chat.prompt(first[0]), (self._answer(*first[1:]), self._answer(*second[1:])))
             for first, second in zip(rows[::2], rows[1::2], strict=False)
         ]
 
@@ -90,26 +93,28 @@ class RandomWorkload(Workload):
     """The same counts and answer lengths in random tokens, for a model that has no tokenizer."""
 
     @functools.cached_property
-    def model(self) -> Pretrained:
-        return Pretrained.open(self.model_name).or_random_weights()
+    def model(self) -> PretrainedModel:
+        return PretrainedModel.open(self.model_name).or_random_weights()
 
     def prompts(self) -> list[tuple[Tokens, int]]:
         return [(prompt, len(answer)) for prompt, answer in self._random_rows(PROMPTS)]
 
-    def triples(self) -> list[Exchange]:
+    def triples(self) -> list[SequenceGroup]:
         rows = self._random_rows(TRIPLES)
         hint = rows[0][1][:SHORTEST]
-        return [Exchange(prompt, (answer,)) for question, answer in rows for prompt in (question, question + hint)]
+        return [SequenceGroup(prompt, (answer,)) for question, answer in rows for prompt in (question, question + hint)]
 
-    def pairs(self) -> list[Exchange]:
+    def pairs(self) -> list[SequenceGroup]:
         rows = self._random_rows(2 * PAIRS)
-        return [Exchange(first[0], (first[1], second[1])) for first, second in zip(rows[::2], rows[1::2], strict=False)]
+        return [
+            SequenceGroup(first[0], (first[1], second[1])) for first, second in zip(rows[::2], rows[1::2], strict=False)
+        ]
 
     def _random_rows(self, count: int) -> list[tuple[Tokens, Tokens]]:
         random = np.random.default_rng(0)
 
         def tokens(length: int) -> Tokens:
-            return tuple(random.integers(self.model.architecture.vocab, size=length).tolist())
+            return tuple(random.integers(self.model.architecture.vocab_size, size=length).tolist())
 
         lengths = _lengths(count)[: int(count * self.share)]
         return [(tokens(int(random.integers(*_PROMPT_TOKENS))), tokens(length)) for length in lengths]

@@ -10,14 +10,14 @@ import numpy as np
 from scipy import stats
 
 from gzero_jax.config import Config, parse_window
-from gzero_jax.evals.intervals import Spread
+from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.summary import as_change
-from gzero_jax.policy import Key
+from gzero_jax.policy import RngKey
 
 
 class Arm(NamedTuple):
     window: str
-    """As in `--sweep_windows`."""
+    """The δ window, as `--sweep_windows` spells it."""
     size: int
     seed: int
 
@@ -25,18 +25,19 @@ class Arm(NamedTuple):
     def all_of(cls, config: Config) -> list["Arm"]:
         flags, own = config.sweep, config.filter
         windows = flags.sweep_windows or ["+".join([f"{own.pct_low:g}-{own.pct_high:g}", *own.family_windows])]
-        sizes, seeds = flags.sweep_pool_sizes or [config.pool.num_questions], flags.sweep_seeds or [config.model.seed]
+        sizes = flags.sweep_pool_sizes or [config.pool.num_questions]
+        seeds = flags.sweep_seeds or [config.model.seed]
         return list(dict.fromkeys(itertools.starmap(cls, itertools.product(windows, map(int, sizes), map(int, seeds)))))
 
     @property
     def name(self) -> str:
         return f"{self.window.replace(':', '_')}_pool{self.size}_seed{self.seed}"
 
-    def config(self, of_the_sweep: Config) -> Config:
+    def config(self, sweep_config: Config) -> Config:
         common, *by_family = self.window.split("+")
         low, high = parse_window(common, "--sweep_windows")
-        return of_the_sweep.with_flags(
-            tag=f"{of_the_sweep.storage.tag}/sweep/{self.name}",
+        return sweep_config.with_flags(
+            tag=f"{sweep_config.storage.tag}/sweep/{self.name}",
             pct_low=low,
             pct_high=high,
             family_windows=tuple(by_family),
@@ -46,18 +47,18 @@ class Arm(NamedTuple):
             run_phase1=False,
         )
 
-    def rows(self, count: int, of_the_sweep: Config) -> list[int]:
-        """Which of the pool's rows, in what order. With the sweep's own seed, the order is an ordinary run's."""
-        random = np.random.default_rng(Key(self.seed, 1, "sweep", 0).entropy())
-        order = range(count) if self.seed == of_the_sweep.model.seed else random.permutation(count).tolist()
-        return list(order[: round(count * self.size / of_the_sweep.pool.num_questions)])
+    def pool_indices(self, count: int, sweep_config: Config) -> list[int]:
+        """The pool's entries that the arm takes. With the sweep's own seed, their order is an ordinary run's."""
+        random = np.random.default_rng(RngKey(self.seed, 1, "sweep", 0).entropy())
+        order = range(count) if self.seed == sweep_config.model.seed else random.permutation(count).tolist()
+        return list(order[: round(count * self.size / sweep_config.pool.num_questions)])
 
 
 class Outcome(NamedTuple):
     pairs: int
-    """Those that were trained on."""
-    choosing: Spread | None
-    reporting: Spread | None
+    """The pairs that were trained on."""
+    choosing: BootstrapEstimate | None
+    reporting: BootstrapEstimate | None
     """The change from the base on each half of the problems."""
 
 
@@ -71,19 +72,22 @@ def tabulate(outcomes: Mapping[Arm, Outcome]) -> dict[str, Any]:
 
 
 def _row(by_seed: Mapping[Arm, Outcome]) -> dict[str, Any]:
-    (window, size, _), outcomes = next(iter(by_seed)), by_seed.values()
+    window, size, _ = next(iter(by_seed))
+    outcomes = by_seed.values()
     row = {"window": window, "pool_size": size, "arms": [arm.name for arm in by_seed]}
     row["pairs"] = statistics.fmean(outcome.pairs for outcome in outcomes)
-    choosing, reporting = [o.choosing for o in outcomes if o.choosing], [o.reporting for o in outcomes if o.reporting]
+    choosing = [o.choosing for o in outcomes if o.choosing]
+    reporting = [o.reporting for o in outcomes if o.reporting]
     if not (choosing and reporting):
         return row
-    row |= {"change": as_change(*_over_seeds(reporting)), "by_seed": [100 * spread.value for spread in reporting]}
-    return row | {"chosen_on": 100 * Spread.mean(choosing).value}
+    row |= {"change": as_change(*_over_seeds(reporting)), "by_seed": [100 * estimate.value for estimate in reporting]}
+    return row | {"chosen_on": 100 * BootstrapEstimate.mean(choosing).value}
 
 
-def _over_seeds(changes: Sequence[Spread]) -> tuple[float, float, float]:
+def _over_seeds(changes: Sequence[BootstrapEstimate]) -> tuple[float, float, float]:
     """The mean, with the spread over problems and the spread over seeds added as independent errors."""
-    mean, between = Spread.mean(changes), 0.0
+    mean = BootstrapEstimate.mean(changes)
+    between = 0.0
     if len(changes) > 1:
         between = stats.t.ppf(0.975, len(changes) - 1) * stats.sem([change.value for change in changes])
     below, above = (math.hypot(end - mean.value, between) for end in mean.interval)
@@ -93,7 +97,8 @@ def _over_seeds(changes: Sequence[Spread]) -> tuple[float, float, float]:
 def sweep_cells(summary: Mapping[str, Any]) -> list[list[str]]:
     cells = [["window", "pool", "seeds", "pairs", "change, in points", "by seed", ""]]
     for index, row in enumerate(summary["rows"]):
-        change, remarks = row.get("change"), ["winner"] * (index == summary["winner"])
+        change = row.get("change")
+        remarks = ["winner"] * (index == summary["winner"])
         remarks += (
             ["not trained"] if not row["pairs"] else ["within noise"] if change and change["within_noise"] else []
         )

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gzero_jax.fallback.decoder import NumpyDecoder
-from gzero_jax.policy import Exchange, LogProbs, Policy, Preference, Role, Update
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.policy import Example, LogProbs, Policy, Role, SequenceGroup, UpdateResult
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 
 # On the mean difference in a token's log-probability. A wrong mask or position gives tenths.
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 _SCORED_SAMPLES = 8
 
-Sampled = Sequence[tuple[Exchange, LogProbs]]
+Sampled = Sequence[tuple[SequenceGroup, LogProbs]]
 
 
 class Comparison(NamedTuple):
@@ -27,10 +27,13 @@ class Comparison(NamedTuple):
         return self.value < self.limit  # NaN fails.
 
 
-def compare_training(preferences: Sequence[Preference], updates: Sequence[Update], dtype: str) -> list[Comparison]:
-    """The first update starts from the weights that scored the pairs, and the second shows what it did."""
+def compare_training(examples: Sequence[Example], updates: Sequence[UpdateResult], dtype: str) -> list[Comparison]:
+    """Compares two updates with the scorer.
+
+    The first starts from the scored weights, and the second shows its effect.
+    """
     first, second = updates
-    scored = [preference.reference for preference in preferences]
+    scored = [example.ref_logprobs for example in examples]
     return [
         Comparison("trainer against scorer", _difference(first.logprobs, scored), _TOLERANCE[dtype]),
         Comparison("loss after a DPO step", second.loss, first.loss),
@@ -38,25 +41,26 @@ def compare_training(preferences: Sequence[Preference], updates: Sequence[Update
 
 
 def compare_sampling(
-    policy: Policy, model: Pretrained, adapter: PeftAdapter, batches: Mapping[str, Sampled], dtype: str
+    policy: Policy, model: PretrainedModel, adapter: PeftAdapter, batches: Mapping[str, Sampled], dtype: str
 ) -> list[Comparison]:
-    """NumPy is slow, so it checks one sample. The scorer, which that vouches for, checks some from all over a batch."""
+    """Compares the sampler with the scorer all over each batch, and both with NumPy on one sample, as that is slow."""
     differences = {}
     for name, batch in batches.items():
         spread = np.unique(np.linspace(0, len(batch) - 1, _SCORED_SAMPLES, dtype=int))
-        exchanges, sampled = zip(*(batch[index] for index in spread), strict=True)
-        scored = [answers[0] for answers in policy.score(Role.SOLVER, exchanges)]
+        groups, sampled = zip(*(batch[index] for index in spread), strict=True)
+        scored = [answers[0] for answers in policy.score(Role.SOLVER, groups)]
         differences[f"{name} against scorer"] = _difference(sampled, scored)
-    exact = _numpy_logprobs(model, adapter, exchanges[-1])
+    exact = _numpy_logprobs(model, adapter, groups[-1])
     differences["sampler against NumPy"] = _difference(sampled[-1], exact)
     differences["scorer against NumPy"] = _difference(scored[-1], exact)
     return [Comparison(name, difference, _TOLERANCE[dtype]) for name, difference in differences.items()]
 
 
-def _numpy_logprobs(model: Pretrained, adapter: PeftAdapter, exchange: Exchange) -> np.ndarray:
-    """In one pass that keeps no weights, so a model of any size fits the host."""
-    decoder, (answer,) = NumpyDecoder(model.architecture, model.tensors, keep_weights=False), exchange.answers
-    tokens = exchange.prompt + answer[:-1]
+def _numpy_logprobs(model: PretrainedModel, adapter: PeftAdapter, group: SequenceGroup) -> np.ndarray:
+    """NumPy's log-probabilities, from one pass that keeps no weights, so that a model of any size fits the host."""
+    decoder = NumpyDecoder(model.architecture, model.tensors, keep_weights=False)
+    (answer,) = group.answers
+    tokens = group.prompt + answer[:-1]
     hidden_TD = decoder.extend(decoder.new_cache(len(tokens)), tokens, adapter)
     return decoder.logprobs(hidden_TD[-len(answer) :], adapter)[np.arange(len(answer)), list(answer)]
 

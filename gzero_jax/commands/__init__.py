@@ -1,8 +1,16 @@
 """The commands. Each is a module with `execute(config, hosts) -> Result`, imported only when it is run."""
 
+import contextlib
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from gzero_jax.config import ROUND_GROUPS, Config
+from gzero_jax.errors import explaining_memory_errors
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.session.dependencies import explaining_import_errors
+from gzero_jax.session.processes import start_processes
 
 
 @dataclass(frozen=True)
@@ -17,53 +25,63 @@ class Result:
 @dataclass(frozen=True)
 class Command:
     summary: str
-    groups: tuple[str, ...]
-    """The config groups that it reads, which its `--help` lists."""
+    flags: tuple[str, ...]
+    """The flags that it reads, by name or by group. Its `--help` lists them."""
+
+    @property
+    def uses_devices(self) -> bool:
+        return "hosts" in self.flags
 
 
-_MODEL = ("model", "engine", "hosts", "printing")
-_ROUND = ("lora", "proposals", "answers", "grpo", "pool", "filter", "dpo")
-_METHOD = (*_ROUND, "eval", "judge")
-_WORKLOAD = ("model", "engine", "rounds", *_ROUND, "watch", "eval", "printing")
+_ON_DEVICES = ("model", "engine", "lora_rank", "deterministic", "storage", "hosts", "printing")
+_TRAINING = ("storage", "resume", "budget", "prices")
+_SELF_PLAY = (*_TRAINING, *ROUND_GROUPS, "eval", "judge")
+_WORKLOAD = ("model", "engine", "rounds", *ROUND_GROUPS, "watch", "eval", "printing")
+_TOKEN_LIMITS = ("challenger_max_tokens", "solver_max_tokens", "eval_tasks", "eval_max_tokens")
 
 COMMANDS = {
     "run": Command(
         "Run rounds of G-Zero: GRPO, pool, filter, DPO, evaluation. This is the default.",
-        ("storage", "resume", "budget", "prices", "rounds", *_METHOD, "watch", "hosted", *_MODEL),
+        ("rounds", *_SELF_PLAY, "watch", "hosted", *_ON_DEVICES),
     ),
-    "sample": Command("Answer rows of {prompt}.", ("source", "sink", "answers", *_MODEL)),
-    "score": Command("Measure delta for rows of {question, hint, a_hard}.", ("source", "sink", *_MODEL)),
+    "sample": Command("Answer rows of {prompt}.", ("input", "output", "answers", *_ON_DEVICES)),
+    "score": Command("Measure delta for rows of {question, hint, a_hard}.", ("input", "output", *_ON_DEVICES)),
     "filter": Command(
-        "Turn a raw pool into preference pairs. Loads no model.", ("source", "sink", "filter", "printing")
+        "Turn a raw pool into preference pairs. Loads no model.", ("input", "output", "filter", "printing")
     ),
     "dpo": Command(
-        "Train the Solver on rows of {prompt, chosen, rejected}.",
-        ("source", "storage", "resume", "budget", "prices", "lora", "dpo", *_MODEL),
+        "Train the Solver on rows of {prompt, chosen, rejected}.", ("input", *_TRAINING, "lora", "dpo", *_ON_DEVICES)
     ),
     "eval": Command(
         "Evaluate a model, a run or given responses, with intervals.",
-        ("eval", "judge", "grading", "storage", "choice", "sink", *_MODEL),
+        ("eval", "judge", "grading", "storage", "round", "output", "save_seconds", *_ON_DEVICES),
     ),
     "export": Command(
         "Write a run's Solver as a PEFT adapter, or as a whole model.",
-        ("storage", "choice", "export", "sink", "printing"),
+        ("storage", "round", "export", "output", "model_name", "dtype", "printing"),
     ),
-    "check": Command("Check parity with NumPy and measure speed on the devices at hand.", ("storage", "lora", *_MODEL)),
+    "check": Command(
+        "Check parity with NumPy and measure speed on the devices at hand.", (*_ON_DEVICES, *_TOKEN_LIMITS)
+    ),
     "plan": Command(
         "Compile a run for a TPU slice without having it, and say whether it fits, how long it takes and its price.",
         ("plan", "prices", *_WORKLOAD),
     ),
     "cost": Command(
         "Price a run, or flags, on TPUs, GPUs and the hosted service.",
-        ("storage", "cost", "prices", "plan", *_WORKLOAD),
+        ("storage", "cost", "prices", "accelerator", *_WORKLOAD),
     ),
-    "report": Command("Show a run, or several, on one HTML page.", ("storage", "report", "sink", "printing")),
-    "sweep": Command(
-        "Compare delta windows, pool sizes and seeds on one pool.",
-        ("sweep", "storage", "resume", "budget", "prices", *_METHOD, *_MODEL),
-    ),
+    "report": Command("Show a run, or several, on one HTML page.", ("storage", "report", "output", "printing")),
+    "sweep": Command("Compare delta windows, pool sizes and seeds on one pool.", ("sweep", *_SELF_PLAY, *_ON_DEVICES)),
     "calibrate": Command(
         "Check delta against the quality that a judge, or people, see.",
-        ("calibration", "judge", "storage", "choice", "source", "sink", *_MODEL),
+        ("calibration", "judge", "storage", "round", "input", "output", "answers", "save_seconds", *_ON_DEVICES),
     ),
 }
+
+
+def dispatch(name: str, config: Config) -> Result:
+    """Runs a command, on one host or on many."""
+    processes = start_processes(name, config) if COMMANDS[name].uses_devices else contextlib.nullcontext(Hosts())
+    with explaining_import_errors(), processes as hosts, explaining_memory_errors():
+        return importlib.import_module(f"{__name__}.{name}").execute(config, hosts)

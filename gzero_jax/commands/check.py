@@ -7,21 +7,19 @@ from typing import Any
 from gzero_jax.check.describe import describe_parity, describe_speed
 from gzero_jax.check.parity import compare_sampling, compare_training
 from gzero_jax.commands import Result
-from gzero_jax.commands.limits import run_limits
-from gzero_jax.config import Config
-from gzero_jax.dependencies import require
+from gzero_jax.config import CHECK_MODEL, Config
 from gzero_jax.errors import UserError
-from gzero_jax.files import as_path, check_writable, write_json
-from gzero_jax.hosts import Hosts
+from gzero_jax.io.files import as_path
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import Progress, say
 from gzero_jax.policy import Role, StopRule
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
-from gzero_jax.progress import Progress, say
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.ledger import Entry
+from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.session.dependencies import require
+from gzero_jax.session.limits import run_limits
 
-SMALL_MODEL = "Qwen/Qwen3-0.6B-Base"
-"""Checked where no model is named: a quick download, with the heads of the paper's."""
 _PARITY_FAILED = 1
 
 
@@ -30,52 +28,56 @@ def execute(config: Config, hosts: Hosts) -> Result:
     if config.engine.backend == "numpy":
         raise UserError("check compares JAX with NumPy. Leave out --backend=numpy.")
     require("jax", "flax")
-    from gzero_jax.check.work import SHORTEST_SEQUENCE, Work, random_adapter
+    from gzero_jax.check.measurements import SHORTEST_SEQUENCE, Measurements, random_adapter
+    from gzero_jax.check.timing import Timer
     from gzero_jax.engine.compilation_cache import uncached
-    from gzero_jax.engine.peak_rates import matmul_rate, memory_bandwidth
-    from gzero_jax.engine.start import choose_layout, load_policy
-    from gzero_jax.engine.timing import Timer
+    from gzero_jax.engine.profiling.peak_rates import matmul_rate, memory_bandwidth
+    from gzero_jax.engine.start import load_base_policy, plan_execution
 
-    # Nothing is recalled: the kernels have to prove themselves now, and compiling is part of what is measured.
-    name = config.model.model_name if "model_name" in config.given else SMALL_MODEL
+    # Nothing is cached: the kernels have to prove themselves now, and compiling is part of what is measured.
+    name = config.model.model_name if "model_name" in config.given else CHECK_MODEL
     config = config.with_flags(model_name=name, compilation_cache="")
-    folder = RunFolder(config.storage.folder, config, hosts).check
-    check_writable(folder.ledger.path)
-    model = Pretrained.open(name).or_random_weights()
+    folder = RunFolder.at(config, hosts).check
+    folder.ledger.file.check_writable()
+    model = PretrainedModel.open(name).or_random_weights()
     if config.model.adapter:
         adapter = PeftAdapter.open(as_path(config.model.adapter), model.architecture)
     else:
         adapter = random_adapter(model.architecture, config.lora.lora_rank)
-    limits = run_limits(config, model.architecture.context)
+    limits = run_limits(config, model.architecture.context_length)
     limits = dataclasses.replace(limits, sequence=max(limits.sequence, SHORTEST_SEQUENCE))
 
     with uncached():
-        layout, progress = choose_layout(config, model.architecture, limits, hosts), Progress()
+        plan = plan_execution(config, model.architecture, limits, hosts)
+        progress = Progress()
         timer = Timer(config.storage.folder / "profile" if config.engine.profile else None, progress)
-        policy = load_policy(model, layout, StopRule(frozenset()), progress, timer, hosts)
+        policy = load_base_policy(model, plan, StopRule(frozenset()), progress, timer, hosts)
         policy.set_adapter(Role.SOLVER, adapter.factors, adapter.scale)
-        start, work = Entry.start(layout.machine, time.monotonic() - started), Work(policy, timer, limits.sequence)
+        start = LedgerEntry.start(plan.machine, time.monotonic() - started)
+        measurements = Measurements(policy, timer, limits.sequence)
 
         # In order of growing memory, since a device reports only its highest peak.
-        preferences, dtype = work.score(), layout.target.dtype
-        comparisons = compare_training(preferences, work.train(preferences), dtype)
+        examples = measurements.score()
+        dtype = plan.mesh_context.dtype
+        comparisons = compare_training(examples, measurements.train(examples), dtype)
         policy.set_adapter(Role.SOLVER, adapter.factors, adapter.scale)
-        sizes = {"decode": layout.batch_sizes[-1], "tail decode": layout.batch_sizes[0]}
-        batches = {name: work.decode(name, size) for name, size in sizes.items()}
-        bandwidth, flops = memory_bandwidth(layout.target.mesh), matmul_rate(layout.target.mesh, dtype)
+        sizes = {"decode": plan.batch_sizes[-1], "tail decode": plan.batch_sizes[0]}
+        batches = {name: measurements.decode(name, size) for name, size in sizes.items()}
+        bandwidth = memory_bandwidth(plan.mesh_context.mesh)
+        flops = matmul_rate(plan.mesh_context.mesh, dtype)
         say("Comparing with NumPy")
         comparisons += compare_sampling(policy, model, adapter, batches, dtype)
 
     data: dict[str, Any] = {
         "model": model.name,
         "random_weights": model.random_weights,
-        **layout.as_json(),
+        **plan.as_json(),
         "bandwidth": bandwidth,
         "matmul_rate": flops,
         "speed": {
             name: each
             | {"bandwidth_share": each["bytes_per_second"] / bandwidth, "matmul_share": each["flop_per_second"] / flops}
-            for name, each in work.figures.items()
+            for name, each in measurements.figures.items()
         },
         "parity": {
             each.name: {"value": each.value, "limit": each.limit, "passed": each.passed} for each in comparisons
@@ -83,14 +85,13 @@ def execute(config: Config, hosts: Hosts) -> Result:
         "passed": all(each.passed for each in comparisons),
         "run_folder": str(folder.path),
     }
-    about = {"name": model.name, "commit": model.commit, "sizes": model.architecture.sizes._asdict()}
-    folder.begin(about, {"command": "check"}, layout.as_json())
-    hosts.write(folder.ledger.write, [start, *work.entries])
-    hosts.write(write_json, folder.path / "summary.json", data)
+    folder.begin(model.as_json(), {"command": "check"}, plan.as_json())
+    folder.ledger.write([start, *measurements.entries])
+    (folder.path / "summary.json").write_json(data)
     lines = [
-        f"{model.name}{' with random weights' * model.random_weights} on {layout.describe()}",
-        f"Attention: {layout.target.kernels.describe(layout.target.hardware.emulated)}",
-        *(f"Left out: {kernel}, because {why}" for kernel, why in layout.kernels_left_out.items()),
+        f"{model.name}{' with random weights' * model.random_weights} on {plan.describe()}",
+        f"Attention: {plan.mesh_context.kernels.describe(plan.mesh_context.hardware.emulated)}",
+        *(f"Left out: {kernel}, because {why}" for kernel, why in plan.kernels_left_out.items()),
         f"\n{describe_speed(data)}\n\n{describe_parity(data)}",
         f"The ledger is in {folder.path}. `gzero cost` takes that folder as its --pilot.",
     ]

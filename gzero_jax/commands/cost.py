@@ -4,24 +4,24 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from gzero_jax.accelerators import GPU_COUNTS
+from gzero_jax.analysis.cost.catalogue import Pilot
 from gzero_jax.analysis.cost.comparison import compare
 from gzero_jax.analysis.cost.describe import describe_comparison
-from gzero_jax.analysis.cost.market import Pilot
 from gzero_jax.analysis.cost.prices import Prices
 from gzero_jax.analysis.cost.workload import Workload
 from gzero_jax.commands import Result
-from gzero_jax.commands.sizing import market_for
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.files import exists
-from gzero_jax.hosts import Hosts
+from gzero_jax.hardware.accelerators import GPU_COUNTS
+from gzero_jax.hardware.slices import Slice
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import say
 from gzero_jax.pretrained.architecture import Sizes
-from gzero_jax.pretrained.model import Pretrained
-from gzero_jax.progress import say
-from gzero_jax.runs.folder import RunFolder, Stage
-from gzero_jax.runs.ledger import Entry
-from gzero_jax.slices import Slice
+from gzero_jax.pretrained.model import PretrainedModel
+from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.stages import POOL
+from gzero_jax.session.sizing import catalogue_for
 
 # These say which run to price, and how. Any other flag describes a workload.
 _ABOUT_A_RUN = {"storage_path", "tag", "model_name", "accelerator", "prices", "price_per_hour", "pilot", "json"}
@@ -30,28 +30,32 @@ _ABOUT_A_RUN = {"storage_path", "tag", "model_name", "accelerator", "prices", "p
 def execute(config: Config, hosts: Hosts) -> Result:
     prices = Prices.load(config.prices.prices)
     named = _machine_name(config.plan.accelerator, prices)
-    run, entries = RunFolder(config.storage.folder, config, hosts), list[Entry]()
+    run = RunFolder.at(config, hosts)
+    entries = list[LedgerEntry]()
     if _means_the_run(run):
-        config, entries = _with_recorded_flags(run), _recorded_work(run, may_predate=True)
-    model = Pretrained.open(config.model.model_name)
+        config = _with_recorded_flags(run)
+        entries = _recorded_work(run, may_predate=True)
+    model = PretrainedModel.open(config.model.model_name)
     workload = (
-        Workload.recorded(entries) if entries else Workload.assumed(config, prices.assumed, model.architecture.context)
+        Workload.recorded(entries)
+        if entries
+        else Workload.assumed(config, prices.assumed, model.architecture.context_length)
     )
 
     pilots = _pilots(run, entries, is_the_workload=True) if entries else []
     if config.cost.pilot:
         pilot = RunFolder.named(config.cost.pilot, "--pilot", config, hosts, or_check=True)
         pilots += _pilots(pilot, _recorded_work(pilot), is_the_workload=False)
-    market = market_for(config, model.architecture, prices, named, pilots)
+    catalogue = catalogue_for(config, model.architecture, prices, named, pilots)
     data: dict[str, Any] = {"model": model.name, "source": "ledger" if entries else "flags"}
-    data |= compare(market, workload, named)
+    data |= compare(catalogue, workload, named)
     if named and all(option["name"] != named for option in data["options"]):
         say(f"Note: the run does not fit {named}, so that is left out.")
     return Result(data, describe_comparison(data))
 
 
 def _machine_name(accelerator: str, prices: Prices) -> str:
-    gpus = [name for name, offer in prices.offers.items() if not offer.is_tpu]
+    gpus = [name for name, chip_price in prices.chip_prices.items() if not chip_price.is_tpu]
     chip, _, count = accelerator.lower().partition("-")
     if chip in gpus and (count or "1") in map(str, GPU_COUNTS):
         return f"{chip}-{count or 1}"
@@ -77,19 +81,21 @@ def _means_the_run(run: RunFolder) -> bool:
 
 def _with_recorded_flags(run: RunFolder) -> Config:
     """The run's own flags. Only the model may be another."""
-    config, recorded = run.config, run.recorded_config()
-    mine, theirs = config.flags(), recorded.flags()
+    config = run.config
+    recorded = run.recorded_config()
+    mine = config.flags()
+    theirs = recorded.flags()
     if changed := sorted(name for name in config.given - _ABOUT_A_RUN if mine[name] != theirs[name]):
         say(f"Note: the run in {run.path} is priced as it ran, without --{changed[0]}. --from_flags prices the flags.")
     own = {name: mine[name] for name in config.given & {"model_name", "price_per_hour"}}
     return dataclasses.replace(recorded.with_flags(**own), cost=config.cost)
 
 
-def _recorded_work(run: RunFolder, may_predate: bool = False) -> list[Entry]:
+def _recorded_work(run: RunFolder, may_predate: bool = False) -> list[LedgerEntry]:
     entries = run.ledger.entries()
-    if any(entry.tally.batches for entry in entries):
+    if any(entry.usage.batches for entry in entries):
         return entries
-    if may_predate and not exists(run.ledger.path) and run.finished(Stage(1, "pool")):
+    if may_predate and not run.ledger.file.exists() and run.stage(1, POOL).record():
         say(f"Note: the run in {run.path} was made without a ledger, so its flags are priced.")
         return []
     raise UserError(
@@ -97,7 +103,7 @@ def _recorded_work(run: RunFolder, may_predate: bool = False) -> list[Entry]:
     )
 
 
-def _pilots(run: RunFolder, entries: Sequence[Entry], is_the_workload: bool) -> list[Pilot]:
+def _pilots(run: RunFolder, entries: Sequence[LedgerEntry], is_the_workload: bool) -> list[Pilot]:
     if not (sizes := run.manifest()["model"].get("sizes")):  # As when only `eval` has added to an old run.
         return []
     return Pilot.all_in(entries, Sizes(**sizes), is_the_workload)

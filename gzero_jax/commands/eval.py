@@ -3,108 +3,120 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from pathlib import Path
+from typing import NamedTuple
 
 from gzero_jax.commands import Result
-from gzero_jax.commands.evaluating import prepare_evaluator, prepare_judge
-from gzero_jax.commands.workbench import Workbench
 from gzero_jax.config import Config
-from gzero_jax.digest import digest
 from gzero_jax.errors import UserError
-from gzero_jax.evals.alpaca import is_judged
-from gzero_jax.evals.catalogue import load_tasks, task_names
 from gzero_jax.evals.evaluator import Evaluator, Grader
+from gzero_jax.evals.judges.pairwise import is_judged
+from gzero_jax.evals.loading import load_tasks, task_names
 from gzero_jax.evals.responses import given_responses
 from gzero_jax.evals.summary import Evaluation, describe_evaluation, summarise
-from gzero_jax.files import as_path, check_writable, write_json
-from gzero_jax.hosts import Hosts
+from gzero_jax.io.digest import digest
+from gzero_jax.io.files import as_path
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.policy import Policy
-from gzero_jax.runs.folder import RunFolder, Stage
-from gzero_jax.runs.lease import lease
+from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.lock import lock_folder
+from gzero_jax.runs.stages import EVAL
 from gzero_jax.runs.summary import summarise_rounds
+from gzero_jax.session.evaluation import prepare_evaluator, prepare_judge
+from gzero_jax.session.inference import resumable_solver
+from gzero_jax.session.model import ModelSource, open_model
+
+
+class _Outcome(NamedTuple):
+    title: str
+    evaluation: Evaluation
+    folder: SharedPath | None
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    evaluate = _given if config.grading.responses else _run if _means_a_run(config, hosts) else _model
-    title, evaluation, folder = evaluate(config, hosts)
+    if config.grading.responses:
+        title, evaluation, folder = _grade_responses(config, hosts)
+    elif _means_a_run(config, hosts):
+        title, evaluation, folder = _evaluate_run(config, hosts)
+    else:
+        title, evaluation, folder = _evaluate_model(config, hosts)
     kept = f"\nThe responses and verdicts are in {folder}" if folder else ""
     return Result(evaluation.summary, f"{title}\n{describe_evaluation(evaluation.summary)}{kept}")
 
 
 def _means_a_run(config: Config, hosts: Hosts) -> bool:
-    """A named model wins over a run that merely lies under the default tag."""
+    """Whether the flags mean a run. A named model wins over a run that merely lies under the default tag."""
     default = Config()
     names_a_model = (config.model.model_name, config.model.adapter) != (default.model.model_name, "")
     names_a_run = config.storage.tag != default.storage.tag
-    if config.choice.round or (names_a_run and not names_a_model):
+    if config.round.round or (names_a_run and not names_a_model):
         return True
-    return (names_a_run or not names_a_model) and bool(RunFolder(config.storage.folder, config, hosts).manifest())
+    return (names_a_run or not names_a_model) and bool(RunFolder.at(config, hosts).manifest())
 
 
-def _given(config: Config, hosts: Hosts) -> tuple[str, Evaluation, Path | None]:
-    if len(names := task_names(config.eval)) != 1:
+def _grade_responses(config: Config, hosts: Hosts) -> _Outcome:
+    names = task_names(config.eval)
+    if len(names) != 1:
         raise UserError("--responses are graded on one task. Name it in --eval_tasks.")
     (task,) = load_tasks(names, config.eval)
     responses, unknown = given_responses(task, as_path(config.grading.responses))
-    needs_judge = task.kind == "alpaca" and not all(is_judged(row) for rows in responses for row in rows)
+    needs_judge = task.benchmark.needs_judge and not all(is_judged(row) for rows in responses for row in rows)
     judge = prepare_judge(config, hosts) if needs_judge else None
-    folder = _folder(config, "responses") if judge or config.sink.output else None
-    with lease(folder, hosts) if folder else contextlib.nullcontext():
-        evaluation = summarise(
-            {task.name: Grader(judge, config.model.seed, hosts).grade(task, responses, folder, unknown)}
-        )
+    folder = _output_folder(config, hosts, "responses") if judge or config.output.output else None
+    with lock_folder(folder) if folder else contextlib.nullcontext():
+        evaluation = summarise({task.name: Grader(judge, config.model.seed).grade(task, responses, folder, unknown)})
         if folder:
-            hosts.write(write_json, folder / "summary.json", evaluation.summary)
-    return config.grading.responses, evaluation, folder
+            (folder / "summary.json").write_json(evaluation.summary)
+    return _Outcome(config.grading.responses, evaluation, folder)
 
 
-def _model(config: Config, hosts: Hosts) -> tuple[str, Evaluation, Path]:
-    bench = Workbench(config, hosts)
-    evaluator, weights = _evaluator(bench), digest(bench.identity())[:12]
-    folder = _folder(config, weights)
-    with lease(folder, hosts):
-        solver = functools.partial(
-            bench.answering, "eval", config.eval.eval_max_tokens, folder / "unfinished" / weights
-        )
-        evaluation = evaluator.evaluate(folder, solver)
-    return bench.model.name, evaluation, folder
+def _evaluate_model(config: Config, hosts: Hosts) -> _Outcome:
+    model = open_model(config)
+    evaluator = _evaluator(model, hosts)
+    weights = digest(model.identity)[:12]
+    folder = _output_folder(config, hosts, weights)
+    unfinished = folder / "unfinished" / weights
+    solver = functools.partial(resumable_solver, model, EVAL.name, config.eval.eval_max_tokens, unfinished)
+    with lock_folder(folder):
+        return _Outcome(model.pretrained.name, evaluator.evaluate(folder, solver), folder)
 
 
-def _run(config: Config, hosts: Hosts) -> tuple[str, Evaluation, Path]:
+def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
     run = RunFolder.existing(config, hosts)
-    number, bench = run.choose_round(config.choice.round), Workbench(run.config, hosts, run)
-    run.check_inputs(bench.identity())
-    evaluator = _evaluator(bench)
+    chosen = run.choose_round(config.round.round)
+    model = open_model(run.config, run.pinned_commit())
+    run.check_inputs(model.identity)
+    evaluator = _evaluator(model, hosts)
 
     @contextlib.contextmanager
-    def solver_of(each: int) -> Iterator[Policy]:
-        checkpoint = run.checkpoint(Stage(each, "solver")) if each else None
-        with bench.answering(
-            "eval", config.eval.eval_max_tokens, run.unfinished(Stage(each, "eval")), checkpoint
-        ) as policy:
+    def solver_of(number: int) -> Iterator[Policy]:
+        unfinished = run.stage(number, EVAL).unfinished
+        checkpoint = run.solver_checkpoint(number)
+        with resumable_solver(model, EVAL.name, config.eval.eval_max_tokens, unfinished, checkpoint) as policy:
             yield policy
-            hosts.write(run.ledger.record, policy.entry(each, "eval"))
+            run.ledger.record(policy.ledger_entry(number, EVAL.name))
 
-    with lease(run.path, hosts):
-        hosts.read(run.ledger.entries)
+    with lock_folder(run.path):
+        run.ledger.entries()  # Damage there must not show only after the sampling.
         base = evaluator.evaluate(run.evaluation(0), functools.partial(solver_of, 0))
-        solver = functools.partial(solver_of, number)
-        evaluation = evaluator.evaluate(folder := run.evaluation(number), solver, base)
+        evaluation = evaluator.evaluate(run.evaluation(chosen), functools.partial(solver_of, chosen), base)
         summarise_rounds(run)
-    if config.sink.output:
-        hosts.write(write_json, as_path(config.sink.output) / "summary.json", evaluation.summary)
-    return f"Round {number} of {run.path}", evaluation, folder
+    if config.output.output:
+        SharedPath(as_path(config.output.output) / "summary.json", hosts).write_json(evaluation.summary)
+    return _Outcome(f"Round {chosen} of {run.path}", evaluation, run.evaluation(chosen))
 
 
-def _evaluator(bench: Workbench) -> Evaluator:
-    if not (evaluator := prepare_evaluator(bench)):
+def _evaluator(model: ModelSource, hosts: Hosts) -> Evaluator:
+    evaluator = prepare_evaluator(model, hosts)
+    if not evaluator:
         raise UserError("No task is left. Name some in --eval_tasks; alpaca needs --judge_url or --judge_model.")
     return evaluator
 
 
-def _folder(config: Config, name: str) -> Path:
-    folder = (
-        as_path(config.sink.output) if config.sink.output else as_path(config.storage.storage_path) / "evals" / name
+def _output_folder(config: Config, hosts: Hosts, name: str) -> SharedPath:
+    path = (
+        as_path(config.output.output) if config.output.output else as_path(config.storage.storage_path) / "evals" / name
     )
-    check_writable(folder / "summary.json")
+    folder = SharedPath(path, hosts)
+    (folder / "summary.json").check_writable()
     return folder

@@ -7,28 +7,29 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gzero_jax.commands import Result
-from gzero_jax.commands.paths import input_path, input_rows, output_path
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.files import in_bucket, is_stream, reading_bytes, write_rows
-from gzero_jax.hosts import Hosts
-from gzero_jax.method.filter import Sieve, with_length_floor
-from gzero_jax.method.records import PoolRow, as_json
-from gzero_jax.runs.summary import describe_families, describe_selection
+from gzero_jax.io.files import in_bucket, is_stream, reading_bytes
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.method.filter import PairFilter, with_length_floor
+from gzero_jax.method.records import PoolEntry, as_json
+from gzero_jax.runs.describe import describe_families, describe_selection
+from gzero_jax.session.inputs import input_path, input_rows, output_file
 
 
-def execute(config: Config, _: Hosts) -> Result:
-    source, output = input_path(config), output_path(config)
+def execute(config: Config, hosts: Hosts) -> Result:
+    source = input_path(config.input)
+    output = output_file(config.output, hosts)
     with _rereadable(source) as readable:
 
-        def pool() -> Iterator[PoolRow]:
-            return map(PoolRow.from_row, input_rows(config, PoolRow.keys(), readable))
+        def pool() -> Iterator[PoolEntry]:
+            return map(PoolEntry.from_row, input_rows(config.input, PoolEntry.keys(), readable))
 
-        sieve = Sieve(pool(), with_length_floor(config.filter, (row.a_hard for row in pool())))
-        if _same_file(source, output):
+        pair_filter = PairFilter(pool(), with_length_floor(config.filter, (entry.a_hard for entry in pool())))
+        if _same_file(source, output.path):
             raise UserError(f"--output={output} would replace the pool with its pairs. Name another file.")
-        write_rows(output, map(as_json, sieve.sift(pool())))
-    counts = sieve.counts()
+        output.write_rows(map(as_json, pair_filter.pairs(pool())))
+    counts = pair_filter.counts()
     outcome = f"Wrote them to {output}" if counts["pairs"] else f"No pair is left, so {output} is empty."
     text = f"{describe_selection(counts)}\nFamilies: {describe_families(counts['families'])}\n{outcome}"
     return Result({"output": str(output), **counts}, text)

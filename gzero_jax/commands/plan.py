@@ -4,23 +4,23 @@ import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from gzero_jax.analysis.cost.comparison import Quote, smallest_as_fast
+from gzero_jax.analysis.cost.comparison import CostEstimate, smallest_as_fast
 from gzero_jax.analysis.cost.describe import describe_run
 from gzero_jax.analysis.cost.prices import Prices
 from gzero_jax.analysis.cost.workload import Workload
 from gzero_jax.commands import Result
-from gzero_jax.commands.limits import run_limits
-from gzero_jax.commands.sizing import CHOSEN_FOR_YOU, market_for, size
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.hosts import Hosts
+from gzero_jax.hardware.slices import CHIPS, GIB, Slice
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import say
 from gzero_jax.pretrained.architecture import Architecture
-from gzero_jax.pretrained.model import Pretrained
-from gzero_jax.progress import say
-from gzero_jax.slices import CHIPS, GIB, Slice
+from gzero_jax.pretrained.model import PretrainedModel
+from gzero_jax.session.limits import run_limits
+from gzero_jax.session.sizing import CHOSEN_FOR_YOU, catalogue_for, plan_for_slice
 
 if TYPE_CHECKING:
-    from gzero_jax.engine.layout import Layout
+    from gzero_jax.engine.mesh.plan import ExecutionPlan
 
 _DOES_NOT_FIT = 1
 
@@ -28,18 +28,21 @@ _DOES_NOT_FIT = 1
 def execute(config: Config, _: Hosts) -> Result:
     if not config.plan.accelerator:
         raise UserError("--accelerator is missing: name a slice, such as v5litepod-16.")
-    wanted, model = Slice.named(config.plan.accelerator), Pretrained.open(config.model.model_name)
-    layout, prices = size(config, model.architecture, wanted), Prices.load(config.prices.prices)
+    wanted = Slice.named(config.plan.accelerator)
+    model = PretrainedModel.open(config.model.model_name)
+    plan = plan_for_slice(config, model.architecture, wanted)
+    prices = Prices.load(config.prices.prices)
     limit = wanted.chip.memory
-    peaks: dict[str, int | None] = dict(layout.estimate())
+    peaks: dict[str, int | None] = dict(plan.peak_bytes())
     if config.plan.estimate:
         reason = "as --estimate asks"
-    elif max(layout.resident().values()) > limit:
+    elif max(plan.resident_bytes().values()) > limit:
         reason = "since what stays resident is already too large to compile for"
     elif not importlib.util.find_spec("libtpu"):
         reason = "since libtpu is not installed; the extra `tpu` brings it"
     else:
-        reason, peaks = "", _compile(config, model, wanted)
+        reason = ""
+        peaks = _compile(config, model, wanted)
 
     fits = all(peak is not None and peak <= limit for peak in peaks.values())
     data = {
@@ -47,55 +50,59 @@ def execute(config: Config, _: Hosts) -> Result:
         "fits": fits,
         "basis": "estimated" if reason else "compiled",
         "hosts": wanted.hosts,
-        "mesh": layout.footprint.mesh._asdict(),
-        "replicas": layout.replicas,
-        "decode_slots": layout.slots,
-        "row_lengths": layout.row_lengths,
+        "mesh": plan.memory.mesh._asdict(),
+        "replicas": plan.replicas,
+        "decode_slots": plan.slots,
+        "row_lengths": plan.pack_lengths,
         "limit_gib": round(limit / GIB, 2),
-        "resident_gib": _in_gib(layout.resident()),
+        "resident_gib": _in_gib(plan.resident_bytes()),
         "peak_gib": _in_gib(peaks),
         "advice": [] if fits else list(_advise(config, model.architecture, wanted)),
     } | (_price(config, model.architecture, wanted, prices) if fits else {})
-    return Result(data, _describe(data, model.name, layout, reason), 0 if fits else _DOES_NOT_FIT)
+    return Result(data, _describe(data, model.name, plan, reason), 0 if fits else _DOES_NOT_FIT)
 
 
 def _price(config: Config, architecture: Architecture, wanted: Slice, prices: Prices) -> dict[str, Any]:
-    market = market_for(config, architecture, prices, wanted.name, fits=True)
-    workload = Workload.assumed(config, prices.assumed, architecture.context)
-    quotes = [Quote.of(option, workload) for option in market.options(prices.offers[wanted.chip.name])]
-    quote = next(quote for quote in quotes if quote.option.name == wanted.name)
-    smaller = smallest_as_fast(quotes, quote)
-    return quote.as_json() | {
-        "uncalibrated": quote.option.uncalibrated,
-        "smaller_slice": None if smaller is quote else {"accelerator": smaller.option.name, **smaller.as_json()},
+    catalogue = catalogue_for(config, architecture, prices, wanted.name, fits=True)
+    workload = Workload.assumed(config, prices.assumed, architecture.context_length)
+    estimates = [
+        CostEstimate.of(option, workload) for option in catalogue.options(prices.chip_prices[wanted.chip.name])
+    ]
+    estimate = next(estimate for estimate in estimates if estimate.option.name == wanted.name)
+    smaller = smallest_as_fast(estimates, estimate)
+    return estimate.as_json() | {
+        "uncalibrated": estimate.option.uncalibrated,
+        "smaller_slice": None if smaller is estimate else {"accelerator": smaller.option.name, **smaller.as_json()},
     }
 
 
-def _compile(config: Config, model: Pretrained, on: Slice) -> dict[str, int | None]:
+def _compile(config: Config, model: PretrainedModel, on: Slice) -> dict[str, int | None]:
     from gzero_jax.engine import ahead_of_time
-    from gzero_jax.engine.layout import Layout
+    from gzero_jax.engine.mesh.plan import ExecutionPlan
 
-    limits = run_limits(config, model.architecture.context)
-    layout = Layout.choose(config, model.architecture, limits, ahead_of_time.absent_devices(on))
+    limits = run_limits(config, model.architecture.context_length)
+    plan = ExecutionPlan.for_devices(
+        config.engine, config.lora, model.architecture, limits, ahead_of_time.absent_devices(on)
+    )
     say(f"Compiling for {on.name}, which takes a few minutes. --estimate answers at once.")
-    return {name: ahead_of_time.peak_bytes(layout, name, model.end_tokens) for name in layout.resident()}
+    return {name: ahead_of_time.compiled_peak_bytes(plan, name, model.end_tokens) for name in plan.resident_bytes()}
 
 
 def _advise(config: Config, architecture: Architecture, wanted: Slice) -> Iterator[str]:
     """Flags that would make it fit, by an estimate with room to spare."""
     automatic = config.with_flags(**CHOSEN_FOR_YOU)
-    if automatic != config and size(automatic, architecture, wanted).has_room:
+    if automatic != config and plan_for_slice(automatic, architecture, wanted).fits:
         flags = (f"--{name}" for name, value in CHOSEN_FOR_YOU.items() if getattr(config.engine, name) != value)
         yield f"leave out {', '.join(flags)}"
     for chip in sorted(CHIPS, key=lambda chip: chip is not wanted.chip):
         larger = (each for each in Slice.all_of(chip) if chip is not wanted.chip or each.chips > wanted.chips)
-        if roomy := next((each for each in larger if size(automatic, architecture, each).has_room), None):
+        if roomy := next((each for each in larger if plan_for_slice(automatic, architecture, each).fits), None):
             yield f"--accelerator={roomy.name}"
     for tokens in (4096, 2048, 1024):
         limits = dict.fromkeys(("solver_max_tokens", "challenger_max_tokens", "eval_max_tokens"), tokens)
         if (
             tokens < config.answers.solver_max_tokens
-            and size(config.with_flags(**limits), architecture, wanted).has_room
+            and plan_for_slice(config.with_flags(**limits), architecture, wanted).fits
         ):
             yield " ".join(f"--{name}={tokens}" for name in limits)
             return
@@ -105,10 +112,10 @@ def _in_gib(sizes: Mapping[str, int | None]) -> dict[str, float | None]:
     return {name: None if size is None else round(size / GIB, 2) for name, size in sizes.items()}
 
 
-def _describe(data: Mapping[str, Any], model: str, layout: "Layout", reason: str) -> str:
+def _describe(data: Mapping[str, Any], model: str, plan: "ExecutionPlan", reason: str) -> str:
     lines = [
-        f"{model} on {data['accelerator']}: {layout.describe()}",
-        f"Rows for scoring and training: {', '.join(map(str, layout.row_lengths))} tokens",
+        f"{model} on {data['accelerator']}: {plan.describe()}",
+        f"Packed sequences for scoring and training: {', '.join(map(str, plan.pack_lengths))} tokens",
         f"\nGiB per chip, {f'estimated, {reason}' if reason else 'compiled and not run'}:",
         f"  {'program':<9}{'resident':>9}{'peak':>9}{'limit':>9}",
     ]

@@ -1,26 +1,29 @@
 """`sample`: answers to prompts."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gzero_jax.commands import Result
-from gzero_jax.commands.limits import answer_limits
-from gzero_jax.commands.paths import input_rows, output_path
-from gzero_jax.commands.workbench import Workbench
 from gzero_jax.config import Config
-from gzero_jax.digest import digest
-from gzero_jax.files import write_rows
-from gzero_jax.hosts import Hosts
-from gzero_jax.policy import Key, Request, Role, sample_all
-from gzero_jax.progress import counted
-from gzero_jax.rows import Row
+from gzero_jax.io.digest import digest
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import counted
+from gzero_jax.io.rows import Row
+from gzero_jax.policy import Policy, Request, RngKey, Role, TokenLimits, sample_all
+from gzero_jax.session.inference import load_policy
+from gzero_jax.session.inputs import encode_prompt, input_rows, output_file
+from gzero_jax.session.limits import answer_limits
+from gzero_jax.session.model import ModelSource, open_model
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    rows, output = list(input_rows(config, ["prompt"])), output_path(config)
+    rows = list(input_rows(config.input, ["prompt"]))
+    output = output_file(config.output, hosts)
     hosts.check_same({"--input": digest([row.text("prompt") for row in rows])})
-    answered = answer(Workbench(config, hosts), rows, config)
-    hosts.write(write_rows, output, answered)
+    model = open_model(config)
+    answered = answer_rows(model, rows, functools.partial(load_policy, model, hosts))
+    output.write_rows(answered)
     tokens = sum(len(row["token_ids"]) for row in answered)
     cut_off = sum(row["finish_reason"] == "length" for row in answered)
     return Result(
@@ -29,22 +32,25 @@ def execute(config: Config, hosts: Hosts) -> Result:
     )
 
 
-def answer(bench: Workbench, rows: Sequence[Row], config: Config) -> list[dict[str, Any]]:
+def answer_rows(model: ModelSource, rows: Sequence[Row], load: Callable[[TokenLimits], Policy]) -> list[dict[str, Any]]:
+    """Each row with its answer. `load` is called once the rows are known to be sound."""
+    config, chat = model.config, model.chat
+    max_tokens = config.answers.solver_max_tokens
     requests = [
         Request(
             Role.SOLVER,
             prompt,
-            min(config.answers.solver_max_tokens, bench.chat.context - len(prompt)),
+            min(max_tokens, chat.context_length - len(prompt)),
             config.answers.solver_sample_temperature,
-            Key(config.model.seed, 0, "sample", item),
+            RngKey(config.model.seed, 0, "sample", item),
         )
-        for item, prompt in enumerate(bench.prompt(row, row.text("prompt")) for row in rows)
+        for item, prompt in enumerate(encode_prompt(model, row, row.text("prompt")) for row in rows)
     ]
-    policy = bench.policy(answer_limits(config, bench.chat.context, config.answers.solver_max_tokens))
+    policy = load(answer_limits(config.model, chat.context_length, max_tokens))
     return [
         {
             **row.fields,
-            "text": bench.chat.answer_text(sample.token_ids),
+            "text": chat.answer_text(sample.token_ids),
             "token_ids": list(sample.token_ids),
             "logprobs": sample.logprobs.tolist(),
             "finish_reason": sample.finish_reason,

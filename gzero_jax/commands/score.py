@@ -1,31 +1,34 @@
 """`score`: δ for given triples."""
 
+import functools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gzero_jax.commands import Result
-from gzero_jax.commands.limits import limits_for
-from gzero_jax.commands.paths import input_rows, output_path
-from gzero_jax.commands.workbench import Workbench
 from gzero_jax.config import Config
-from gzero_jax.digest import digest
-from gzero_jax.files import write_rows
-from gzero_jax.hosts import Hosts
-from gzero_jax.method.delta import measure_shifts
+from gzero_jax.io.digest import digest
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import counted
+from gzero_jax.io.rows import Row
+from gzero_jax.method.delta import score_deltas
 from gzero_jax.method.proposals import Proposal
-from gzero_jax.policy import Exchange
-from gzero_jax.progress import counted
-from gzero_jax.rows import Row
+from gzero_jax.policy import Policy, SequenceGroup, TokenLimits
+from gzero_jax.session.inference import load_policy
+from gzero_jax.session.inputs import encode_answer, encode_prompt, input_rows, output_file
+from gzero_jax.session.limits import limits_for
+from gzero_jax.session.model import ModelSource, open_model
 
-KEYS = ("question", "hint", "a_hard")
+_KEYS = ("question", "hint", "a_hard")
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    rows, output = list(input_rows(config, KEYS)), output_path(config)
-    hosts.check_same({"--input": digest([row.text(key) for row in rows for key in KEYS])})
-    scored = score(Workbench(config, hosts), rows)
-    hosts.write(write_rows, output, scored)
+    rows = list(input_rows(config.input, _KEYS))
+    output = output_file(config.output, hosts)
+    hosts.check_same({"--input": digest([row.text(key) for row in rows for key in _KEYS])})
+    model = open_model(config)
+    scored = score_rows(model, rows, functools.partial(load_policy, model, hosts))
+    output.write_rows(scored)
     mean = statistics.fmean(row["delta"] for row in scored)
     return Result(
         {"output": str(output), "rows": len(rows), "delta_mean": mean},
@@ -33,12 +36,14 @@ def execute(config: Config, hosts: Hosts) -> Result:
     )
 
 
-def score(bench: Workbench, rows: Sequence[Row]) -> list[dict[str, Any]]:
+def score_rows(model: ModelSource, rows: Sequence[Row], load: Callable[[TokenLimits], Policy]) -> list[dict[str, Any]]:
+    """Each row with its δ. `load` is called once the rows are known to be sound."""
     halves = []
     for row in rows:
         proposal = Proposal(row.text("question"), row.text("hint"))
-        hinted = bench.prompt(row, proposal.hinted_question)
-        answers = (bench.answer(row, "a_hard", hinted),)
-        halves.append((Exchange(bench.prompt(row, proposal.question), answers), Exchange(hinted, answers)))
-    shifts = measure_shifts(bench.policy(limits_for([hinted for _, hinted in halves])), halves)
-    return [{**row.fields, **vars(shift), "delta": shift.delta} for row, shift in zip(rows, shifts, strict=True)]
+        hinted = encode_prompt(model, row, proposal.hinted_question)
+        answers = (encode_answer(model.chat, row, "a_hard", hinted),)
+        unhinted = encode_prompt(model, row, proposal.question)
+        halves.append((SequenceGroup(unhinted, answers), SequenceGroup(hinted, answers)))
+    scores = score_deltas(load(limits_for([hinted for _, hinted in halves])), halves)
+    return [{**row.fields, **vars(score), "delta": score.delta} for row, score in zip(rows, scores, strict=True)]

@@ -1,78 +1,119 @@
 """`sweep`: δ windows, pool sizes and seeds, on one pool and one loaded model."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from gzero_jax.analysis.sweep import Arm, Outcome, sweep_cells, sweep_remark, tabulate
 from gzero_jax.commands import Result
-from gzero_jax.commands.playing import Game, playing
 from gzero_jax.config import Config
-from gzero_jax.digest import digest
 from gzero_jax.errors import UserError
 from gzero_jax.evals.evaluator import Evaluator
-from gzero_jax.evals.intervals import Spread
+from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.summary import primary_change
-from gzero_jax.files import write_json
-from gzero_jax.hosts import Hosts
+from gzero_jax.io.digest import digest
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import as_table, say
 from gzero_jax.method.dpo import pairs_needed
-from gzero_jax.method.records import PoolRow
-from gzero_jax.method.round import fill_pool, teach_solver
-from gzero_jax.progress import as_table, say
-from gzero_jax.runs.folder import RunFolder, Stage
-from gzero_jax.runs.journal import RunJournal
+from gzero_jax.method.records import PoolEntry
+from gzero_jax.method.round import run_round
+from gzero_jax.method.trainer import Trainer
+from gzero_jax.runs.runner import StageRunner
+from gzero_jax.runs.stages import PAIRS, POOL
 from gzero_jax.runs.summary import summarise_rounds
+from gzero_jax.session.self_play import SelfPlaySession, open_self_play
+from gzero_jax.session.training import TrainingSession
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
     if not any(vars(config.sweep).values()):
         raise UserError("Name what to vary: --sweep_windows=0-50,50-100, --sweep_pool_sizes or --sweep_seeds.")
     arms = Arm.all_of(config)
-    if max(arm.size for arm in arms) > config.pool.num_questions:
-        raise UserError(
-            f"--sweep_pool_sizes are parts of one pool. Raise --num_questions to {max(a.size for a in arms)}."
-        )
-    with playing(config, hosts) as game:
-        folder, journal, evaluator = game.folder, game.journal, game.evaluator
-        base = _Base(evaluator, folder, journal) if evaluator else None
-        journal.play(1, lambda _: _fill(game))
-        pool = journal.read_pool(1)
-        summary = tabulate({arm: _play_arm(game, arm, pool, base) for arm in arms})
-        hosts.write(write_json, folder.sweep / "summary.json", summary)
+    largest = max(arm.size for arm in arms)
+    if largest > config.pool.num_questions:
+        raise UserError(f"--sweep_pool_sizes are parts of one pool. Raise --num_questions to {largest}.")
+    with open_self_play(config, hosts, rounds=1) as session:
+        folder = session.training.folder
+        base = _BaseScores(session.evaluator, session.training) if session.evaluator else None
+        pool = _shared_pool(session)
+        summary = tabulate({arm: _run_arm(session, arm, pool, base) for arm in arms})
+        (folder.sweep / "summary.json").write_json(summary)
     text = f"{as_table(sweep_cells(summary))}\n{sweep_remark(summary)}\nThe arms are run folders in {folder.sweep}"
     return Result({"run_folder": str(folder.path), **summary}, text)
 
 
-class _Base:
+class _BaseScores:
     """The base model's evaluation, which every arm is compared with."""
 
-    def __init__(self, evaluator: Evaluator, folder: RunFolder, journal: RunJournal) -> None:
-        self._evaluator, self._whole = evaluator, evaluator.evaluate(folder.evaluation(0), journal.solver)
-        self._halves = evaluator.halves(folder.evaluation(0), journal.solver)
+    def __init__(self, evaluator: Evaluator, session: TrainingSession) -> None:
+        self._evaluator = evaluator
+        self._whole = evaluator.evaluate(session.folder.evaluation(0), session.runner.solver)
+        self._halves = evaluator.halves(session.folder.evaluation(0), session.runner.solver)
 
-    def changes(self, folder: RunFolder, journal: RunJournal) -> list[Spread | None]:
-        self._evaluator.evaluate(folder.evaluation(1), journal.solver, self._whole)
-        return list(map(primary_change, self._evaluator.halves(folder.evaluation(1), journal.solver), self._halves))
+    def changes(self, arm: TrainingSession) -> list[BootstrapEstimate | None]:
+        """Evaluates an arm, and returns its change from the base on each half of the problems."""
+        folder = arm.folder.evaluation(1)
+        self._evaluator.evaluate(folder, arm.runner.solver, self._whole)
+        return list(map(primary_change, self._evaluator.halves(folder, arm.runner.solver), self._halves))
 
 
-def _fill(game: Game) -> None:
-    fill_pool(game.journal.policy, game.table(1), game.journal)
+class _PoolIsBuilt(Exception):
+    pass
 
 
-def _play_arm(game: Game, arm: Arm, pool: list[PoolRow], base: _Base | None) -> Outcome:
-    """The hinted answers that it samples are added to `pool`, for the arms after it."""
+@dataclass(frozen=True)
+class _SplitAtPool:
+    """A runner that ends the round once its pool is built, or else takes the `given` pool instead of building one."""
+
+    runner: StageRunner
+    given: Sequence[PoolEntry] | None = None
+
+    def train(self, stage: str, trainer: Trainer) -> None:
+        self.runner.train(stage, trainer)
+
+    def compute(self, stage: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        if stage == POOL.name and self.given is not None:
+            return self.runner.compute(stage, list, self.given)
+        result = self.runner.compute(stage, function, *arguments)
+        if stage == POOL.name:
+            raise _PoolIsBuilt
+        return result
+
+
+def _shared_pool(session: SelfPlaySession) -> list[PoolEntry]:
+    runner = session.training.runner
+
+    def run_up_to_the_pool(number: int) -> None:
+        with contextlib.suppress(_PoolIsBuilt):
+            run_round(session.round_context(number), _SplitAtPool(runner))
+
+    runner.run_rounds(1, run_up_to_the_pool)
+    return session.training.folder.whole_pool(1)
+
+
+def _run_arm(session: SelfPlaySession, arm: Arm, pool: list[PoolEntry], base: _BaseScores | None) -> Outcome:
+    """Runs one arm. The hinted answers that it samples are added to `pool`, for the arms after it."""
     say(f"Arm {arm.name}")
-    config, rows = arm.config(game.folder.config), arm.rows(len(pool), game.folder.config)
-    folder = RunFolder(config.storage.folder, config, game.folder.hosts)
-    inputs = {"command": "sweep", "pool": digest([(pool[i].question, pool[i].hint, pool[i].a_hard) for i in rows])}
-    journal = game.bench.branch(game.journal, folder, inputs)
-    table, changes = dataclasses.replace(game.table(1), config=config), list[Spread | None]()
+    sweep_config = session.training.folder.config
+    config = arm.config(sweep_config)
+    indices = arm.pool_indices(len(pool), sweep_config)
+    entries = [pool[index] for index in indices]
+    inputs = {"command": "sweep", "pool": digest([(entry.question, entry.hint, entry.a_hard) for entry in entries])}
+    training = session.training.fork(config, inputs)
+    arm_session = dataclasses.replace(session, training=training)
+    changes: list[BootstrapEstimate | None] = [None, None]
 
-    def play(_: int) -> None:
-        teach_solver(journal.policy, table, journal, journal.pool(lambda: [pool[index] for index in rows]))
-        changes[:] = base.changes(folder, journal) if base else [None, None]
+    def run_and_evaluate(number: int) -> None:
+        run_round(arm_session.round_context(number), _SplitAtPool(training.runner, entries))
+        if base:
+            changes[:] = base.changes(training)
 
-    journal.play(1, play)
-    summarise_rounds(folder)
-    for index, row in zip(rows, journal.read_pool(1), strict=True):
-        pool[index] = pool[index] if row.a_assisted is None else row
-    pairs = (folder.hosts.read(folder.finished, Stage(1, "pairs")) or {})["pairs"]
+    training.runner.run_rounds(1, run_and_evaluate)
+    summary = summarise_rounds(training.folder)[0]
+    for index, entry in zip(indices, training.folder.whole_pool(1), strict=True):
+        if entry.a_assisted is not None:
+            pool[index] = entry
+    pairs = summary[PAIRS.name]["pairs"]
     return Outcome(min(pairs, pairs_needed(config.dpo) or pairs), *changes)

@@ -1,5 +1,8 @@
 """Both adapters and the optimiser in an orbax checkpoint. Every host writes its shards; any mesh restores them."""
 
+import functools
+import logging
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +15,12 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from gzero_jax.engine.compilation_cache import compiling_for
+from gzero_jax.engine.mesh.sharding import put
 from gzero_jax.engine.policy import JaxPolicy
-from gzero_jax.engine.quiet import quieten_orbax
-from gzero_jax.engine.sharding import put
-from gzero_jax.engine.training import AdamState
+from gzero_jax.engine.training.step import AdamState
 from gzero_jax.errors import DamagedCheckpoint, UserError, first_line
-from gzero_jax.files import in_bucket, read_object, remove
+from gzero_jax.io.files import in_bucket, read_object
+from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.model.lora import Adapter, Lora
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.peft import PeftAdapter
@@ -39,12 +42,12 @@ class Checkpoints:
             scales=ocp.args.JsonSave(scales),
             position=ocp.args.JsonSave({**position, "checksums": checksums}),
         )
-        quieten_orbax()
-        policy.hosts.write(remove, folder)
-        policy.hosts.gather()
+        _quieten_orbax()
+        SharedPath(folder, policy.hosts).remove()
+        policy.hosts.all_gather()
         try:
             # Orbax cuts up a repeated shard with programs on single chips, which need not be chip 0.
-            on_single_chips = compiling_for(policy.layout.target.hardware, devices=())
+            on_single_chips = compiling_for(policy.plan.mesh_context.hardware, devices=())
             with on_single_chips, ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
                 checkpointer.save(_absolute(folder), args=items)
         except (OSError, ValueError) as error:
@@ -59,16 +62,16 @@ class Checkpoints:
         A damaged checkpoint changes nothing, on any host.
         """
         policy, problem = self.policy, ""
-        policy.hosts.gather()
+        policy.hosts.all_gather()
         try:
             position, trees = _read(folder, with_optimizer=training is not None)
         except DamagedCheckpoint as error:
             problem = str(error)
-        if problem := max(policy.hosts.gather(problem)):
+        if problem := max(policy.hosts.all_gather(problem)):
             raise DamagedCheckpoint(problem)
         policy.adapters = {role: _placed(trees["adapters"][role], like) for role, like in policy.adapters.items()}
         if training and (state := trees.get("optimizer")):
-            count = put(state["count"], policy.layout.target.rules("weights").place((), ()))
+            count = put(state["count"], policy.plan.mesh_context.rules("weights").place((), ()))
             policy.optimizer = AdamState(count, *(_placed(state[m], policy.adapters[training]) for m in ("mu", "nu")))
         return position
 
@@ -76,14 +79,15 @@ class Checkpoints:
 def read_solver(folder: Path) -> PeftAdapter:
     """The Solver's adapter, on the host."""
     _, trees = _read(folder, with_optimizer=False)
-    stored, scale = trees["adapters"][Role.SOLVER], read_object(folder / "scales" / "metadata")[Role.SOLVER]
+    stored = trees["adapters"][Role.SOLVER]
+    scale = read_object(folder / "scales" / "metadata")[Role.SOLVER]
     factors = {name: (lora["a"], lora["b"]) for name, lora in stored.items()}
     return PeftAdapter(factors, scale, f"{_checksum(stored)}*{scale}")
 
 
 def _read(folder: Path, with_optimizer: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Adapters are small, so each host reads them whole and waits for no other."""
-    quieten_orbax()
+    """Reads a checkpoint's position and trees. Adapters are small, so each host reads them whole by itself."""
+    _quieten_orbax()
     try:
         position = read_object(folder / "position" / "metadata")
         checksums = position.get("checksums", {})
@@ -120,7 +124,7 @@ def _device_checksum(tree: Any) -> jax.Array:
 
 
 def _as_tree(adapter: Adapter) -> dict[str, dict[str, jax.Array]]:
-    """Plain dictionaries, so that the stored format does not depend on our classes."""
+    """An adapter as plain dictionaries, so that the stored format does not depend on our classes."""
     return {name: {"a": lora.a, "b": lora.b} for name, lora in adapter.items()}
 
 
@@ -129,3 +133,18 @@ def _placed(tree: Mapping[str, Any], like: Adapter) -> Adapter:
         name: Lora(put(tree[name]["a"], lora.a.sharding), put(tree[name]["b"], lora.b.sharding), lora.scale)
         for name, lora in like.items()
     }
+
+
+@functools.cache
+def _quieten_orbax() -> None:
+    """Stops orbax from reporting a failed read or write from each of its threads. We explain it once."""
+    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+    logging.getLogger("asyncio").addFilter(lambda record: "tensorstore" not in record.getMessage())
+    report = sys.unraisablehook
+
+    def unless_too_late(unraisable: "sys.UnraisableHookArgs") -> None:
+        # Reads that were under way finish after the failed one has closed their event loop.
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = unless_too_late

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from gzero_jax.engine.hardware import Hardware
+from gzero_jax.engine.mesh.hardware import Hardware
 
 
 def keep_compiled_programs(folder: str) -> None:
@@ -16,7 +16,7 @@ def keep_compiled_programs(folder: str) -> None:
 
 @contextlib.contextmanager
 def compiling_for(hardware: Hardware, devices: Iterable[jax.Device]) -> Iterator[None]:
-    """For programs on a part of the devices. Without a TPU's chip 0, a cached one can halt the core.
+    """Turns the cache off for programs on a part of a TPU without chip 0, where a cached one can halt the core.
 
     See https://github.com/jax-ml/jax/issues/38004.
     """
@@ -29,7 +29,7 @@ def compiling_for(hardware: Hardware, devices: Iterable[jax.Device]) -> Iterator
 
 @contextlib.contextmanager
 def uncached() -> Iterator[None]:
-    """Programs that are compiled inside are neither read from the cache nor written to it."""
+    """Turns the cache off: programs that are compiled inside are neither read from it nor written to it."""
     enabled = jax.config.values["jax_enable_compilation_cache"]
     _enable(False)
     try:

@@ -8,35 +8,43 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from gzero_jax.engine import objectives, scoring, training
-from gzero_jax.engine.compile_clock import compile_seconds
-from gzero_jax.engine.hardware import release_freed_memory
-from gzero_jax.engine.layout import Layout
-from gzero_jax.engine.losses import Objective
-from gzero_jax.engine.packing import MicroBatch, pack
-from gzero_jax.engine.sampler import Sampler
-from gzero_jax.engine.sharding import put
-from gzero_jax.engine.tracing import Tracer
+from gzero_jax.engine.mesh.hardware import release_freed_memory
+from gzero_jax.engine.mesh.plan import ExecutionPlan
+from gzero_jax.engine.mesh.sharding import put
+from gzero_jax.engine.profiling.compile_clock import compile_seconds
+from gzero_jax.engine.profiling.profiler import Profiler
+from gzero_jax.engine.sampling.sampler import Sampler
+from gzero_jax.engine.training import scoring
+from gzero_jax.engine.training.objective import Objective
+from gzero_jax.engine.training.packing import MicroBatch, pack
+from gzero_jax.engine.training.step import (
+    AdamState,
+    StepSizes,
+    adam_step,
+    add_gradient,
+    fresh_adam,
+    gradient_norm,
+    zeros_like,
+)
 from gzero_jax.errors import UserError
-from gzero_jax.hosts import Hosts
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import Progress, TokenKind
 from gzero_jax.model import lora, weights
 from gzero_jax.model.lora import Adapter, Lora
 from gzero_jax.policy import (
-    UNRESTRAINED,
-    Exchange,
+    ChunkSizes,
+    Example,
     LogProbs,
-    Preference,
+    OptimizerStep,
     Request,
-    Restraint,
     Role,
-    Rollout,
     Samples,
+    SequenceGroup,
     StopRule,
-    Units,
-    Update,
+    UpdateResult,
 )
-from gzero_jax.pretrained.model import Pretrained
-from gzero_jax.progress import Progress, TokenKind
+from gzero_jax.policy.losses import Loss
+from gzero_jax.pretrained.model import PretrainedModel
 
 _T = TypeVar("_T")
 
@@ -46,127 +54,109 @@ class JaxPolicy:
 
     def __init__(
         self,
-        model: Pretrained,
-        layout: Layout,
+        model: PretrainedModel,
+        plan: ExecutionPlan,
         stop_rule: StopRule,
         progress: Progress,
-        tracer: Tracer | None = None,
+        profiler: Profiler | None = None,
         hosts: Hosts | None = None,
     ) -> None:
         self.hosts = hosts or Hosts()
-        self.layout, self.machine, self._target = layout, layout.machine, layout.target
-        self._place = layout.target.rules("weights").place
+        self.plan = plan
+        self.architecture = model.architecture
+        self.machine = plan.machine
+        self.chunk_sizes = ChunkSizes(2 * plan.slots, 64 * plan.mesh_context.data_shards * plan.pack_lengths[0])
+        self.on_step_end: Callable[[], None] = lambda: None
+        self._mesh_context = plan.mesh_context
+        self._place = plan.mesh_context.rules("weights").place
         self._progress = progress
-        self.units = Units(2 * layout.slots, 64 * layout.target.lanes * layout.row_lengths[0])
-        self._tracer = tracer or Tracer(None, progress)
-        self.sampler = Sampler(layout, stop_rule, self.hosts, progress, self._tracer)
+        self._profiler = profiler or Profiler(None, progress)
+        self.sampler = Sampler(plan, stop_rule, self.hosts, progress, self._profiler)
+        as_bits = plan.mesh_context.hardware.weights_as_bits
         self.decoder = weights.load_decoder(
-            model.architecture, model.tensors, layout.target.dtype, self._place, layout.target.hardware.weights_as_bits
+            model.architecture, model.tensors, plan.mesh_context.dtype, self._place, as_bits
         )
         self.adapters: dict[Role, Adapter] = {}
-        """A role without one is the base model, and cannot be trained."""
-        self.optimizer: training.AdamState | None = None
+        """Each role's adapter. A role without one is the base model, and cannot be trained."""
+        self.optimizer: AdamState | None = None
 
     def set_adapter(self, role: Role, factors: Mapping[str, tuple[np.ndarray, np.ndarray]], scale: float) -> None:
-        def place(factor: np.ndarray, axes: lora.Axes) -> jax.Array:
-            return put(factor, self._place(axes, factor.shape))
-
-        self.adapters[role] = {
-            name: Lora(place(a, lora.factor_axes(name)[0]), place(b, lora.factor_axes(name)[1]), scale)
-            for name, (a, b) in factors.items()
-        }
+        adapter = {}
+        for name, (a, b) in factors.items():
+            a_axes, b_axes = lora.factor_axes(name)
+            adapter[name] = Lora(put(a, self._place(a_axes, a.shape)), put(b, self._place(b_axes, b.shape)), scale)
+        self.adapters[role] = adapter
 
     def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         release_freed_memory()
-        decoder, adapters = self.decoder, self._in_effect(roles)
-        if len(roles) == len(adapters) == 1 and self.layout.room_to_fold and weights.can_fold(decoder):
-            decoder = weights.fold(decoder, adapters.popitem()[1])
-        return self.sampler.run(decoder, adapters, queue, passes=len(roles))
+        decoder = self.decoder
+        adapters = self._nonzero_adapters(roles)
+        if len(roles) == len(adapters) == 1 and self.plan.can_merge_lora and weights.can_merge_lora(decoder):
+            decoder = weights.merge_lora(decoder, adapters.popitem()[1])
+        return self.sampler.run(decoder, adapters, queue, len(roles), self.on_step_end)
 
-    def score(self, role: Role, exchanges: Sequence[Exchange]) -> list[tuple[LogProbs, ...]]:
-        adapters = tuple(self._in_effect([role]).values())
-        return self._map(
-            "scored", exchanges, lambda batch: scoring.score(self._target, self.decoder, adapters, batch.rows)
-        )
+    def score(self, role: Role, groups: Sequence[SequenceGroup]) -> list[tuple[LogProbs, ...]]:
+        adapters = tuple(self._nonzero_adapters([role]).values())
+
+        def score_micro_batch(batch: MicroBatch) -> jax.Array:
+            return scoring.score(self._mesh_context, self.decoder, adapters, batch.packed)
+
+        return self._run_packed("scored", groups, score_micro_batch)
 
     def reset_optimizer(self) -> None:
         self.optimizer = None
 
-    def grpo_update(self, role: Role, rollouts: Sequence[Rollout], rate: float) -> Update:
-        exchanges = [rollout.exchange for rollout in rollouts]
-        return self._update(role, exchanges, lambda batch: objectives.grpo_objective(batch, rollouts), rate)
-
-    def dpo_update(
-        self,
-        role: Role,
-        preferences: Sequence[Preference],
-        beta: float,
-        rate: float,
-        restraint: Restraint = UNRESTRAINED,
-    ) -> Update:
-        exchanges = [preference.exchange for preference in preferences]
-        return self._update(
-            role,
-            exchanges,
-            lambda batch: objectives.dpo_objective(batch, preferences, beta, restraint.anchor),
-            rate,
-            restraint,
-        )
-
-    def _update(
-        self,
-        role: Role,
-        exchanges: Sequence[Exchange],
-        objective: Callable[[MicroBatch], Objective],
-        rate: float,
-        restraint: Restraint = UNRESTRAINED,
-    ) -> Update:
-        target, adapter = self._target, self.adapters[role]
-        gradient, losses = training.zeros_like(target, adapter), []
+    def update(self, role: Role, examples: Sequence[Example], loss: Loss, step: OptimizerStep) -> UpdateResult:
+        mesh_context = self._mesh_context
+        adapter = self.adapters[role]
+        gradient = zeros_like(mesh_context, adapter)
+        losses = []
 
         def accumulate(batch: MicroBatch) -> jax.Array:
             nonlocal gradient
-            save = self.layout.saves_projections(batch.rows.tokens_RT.shape[1])
-            gradient, loss, logprobs_RT = training.add_gradient(
-                target, save, self.decoder, adapter, gradient, batch.rows, objective(batch)
+            save = self.plan.saves_projections(batch.packed.tokens_BT.shape[1])
+            objective = Objective.of(loss, examples, batch)
+            gradient, value, logprobs_BT = add_gradient(
+                mesh_context, save, self.decoder, adapter, gradient, batch.packed, objective
             )
-            losses.append(loss)
-            return logprobs_RT
+            losses.append(value)
+            return logprobs_BT
 
-        logprobs = self._map("trained", exchanges, accumulate)
-        update = Update(sum(map(float, losses)), float(training.norm(gradient)), logprobs)
-        if not (math.isfinite(update.loss) and math.isfinite(update.gradient_norm)):
+        logprobs = self._run_packed("trained", [example.group for example in examples], accumulate)
+        result = UpdateResult(sum(map(float, losses)), float(gradient_norm(gradient)), logprobs)
+        if not (math.isfinite(result.loss) and math.isfinite(result.gradient_norm)):
             raise UserError(
                 "The loss or its gradient is not finite, so the update was not applied. "
                 "Lower --challenger_lr or --dpo_lr."
             )
-        step = training.Step.of(rate, restraint)
-        state = self.optimizer or training.fresh_adam(target, adapter)
-        self.adapters[role], self.optimizer = training.adam_step(target, adapter, state, gradient, step)
-        return update
+        state = self.optimizer or fresh_adam(mesh_context, adapter)
+        self.adapters[role], self.optimizer = adam_step(mesh_context, adapter, state, gradient, StepSizes.of(step))
+        return result
 
-    def _map(
-        self, kind: TokenKind, exchanges: Sequence[Exchange], program: Callable[[MicroBatch], jax.Array]
+    def _run_packed(
+        self, kind: TokenKind, groups: Sequence[SequenceGroup], program: Callable[[MicroBatch], jax.Array]
     ) -> list[tuple[LogProbs, ...]]:
-        """Runs a program that gives log-probabilities over the packed exchanges, and unpacks them."""
+        """Packs the groups, runs a program that gives log-probabilities on each micro-batch, and unpacks them."""
         release_freed_memory()
         name = "scoring" if kind == "scored" else "training"
-        results: list[list[Any]] = [[None] * len(exchange.answers) for exchange in exchanges]
+        results: list[list[Any]] = [[None] * len(group.answers) for group in groups]
         with self._progress.task(name, sum(map(len, results))) as task:
-            batches = pack(exchanges, self._target.lanes, self.layout.row_lengths)
-            for batch, output in _one_ahead((batch, self._tracer.call(name, program, batch)) for batch in batches):
-                logprobs_RT = np.asarray(output)
-                for place in batch.places:
-                    results[place.exchange][place.answer] = logprobs_RT[place.span].copy()
-                task.advance(len(batch.places))
-                self._progress.count(kind, batch.tokens)
+            batches = pack(groups, self._mesh_context.data_shards, self.plan.pack_lengths)
+            dispatched = ((batch, self._profiler.call(name, program, batch)) for batch in batches)
+            for batch, output in _one_ahead(dispatched):
+                logprobs_BT = np.asarray(output)
+                for span in batch.spans:
+                    results[span.group][span.answer] = logprobs_BT[span.shard, span.positions].copy()
+                task.advance(len(batch.spans))
+                self._progress.count(kind, batch.answer_tokens)
+                self.on_step_end()
                 self.hosts.stop_if_asked()
         return list(map(tuple, results))
 
-    def _in_effect(self, roles: Collection[Role]) -> dict[Role, Adapter]:
-        """An adapter that is still zero is left out, which saves its matrix products."""
+    def _nonzero_adapters(self, roles: Collection[Role]) -> dict[Role, Adapter]:
+        """The roles' adapters. One that is still zero is left out, which saves its matrix products."""
         chosen = {role: self.adapters[role] for role in Role if role in roles and role in self.adapters}
-        return {role: adapter for role, adapter in chosen.items() if not lora.changes_nothing(adapter)}
+        return {role: adapter for role, adapter in chosen.items() if not lora.is_zero(adapter)}
 
 
 def _one_ahead(dispatched: Iterable[_T]) -> Iterator[_T]:

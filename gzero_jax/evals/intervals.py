@@ -17,21 +17,22 @@ RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
-class Spread:
-    """A figure in [-1, 1], with the resamples for each end of its interval."""
+class BootstrapEstimate:
+    """An estimate in [-1, 1], with its resampled values for each end of its interval."""
 
     value: float
     lows: np.ndarray
     highs: np.ndarray
 
     @classmethod
-    def mean(cls, spreads: Sequence["Spread"]) -> "Spread":
-        value, lows, highs = (np.mean([vars(each)[part] for each in spreads], axis=0) for part in vars(spreads[0]))
+    def mean(cls, estimates: Sequence["BootstrapEstimate"]) -> "BootstrapEstimate":
+        value, lows, highs = (np.mean([vars(each)[part] for each in estimates], axis=0) for part in vars(estimates[0]))
         return cls(float(value), lows, highs)
 
     @property
     def interval(self) -> tuple[float, float]:
-        low, high = np.quantile(self.lows, 0.025), np.quantile(self.highs, 0.975)
+        low = np.quantile(self.lows, 0.025)
+        high = np.quantile(self.highs, 0.975)
         return min(float(low), self.value), max(float(high), self.value)
 
 
@@ -44,26 +45,28 @@ class Score:
     unseen: np.ndarray
     """The unseen problem's share of each resample."""
 
-    def level(self) -> Spread:
+    def level(self) -> BootstrapEstimate:
         seen = (1 - self.unseen) * self.resampled
-        return Spread(self.value, seen, seen + self.unseen)
+        return BootstrapEstimate(self.value, seen, seen + self.unseen)
 
-    def change_from(self, base: "Score") -> Spread:
-        """Paired: both were resampled with the same weights."""
+    def change_from(self, base: "Score") -> BootstrapEstimate:
+        """The paired change from another score, which was resampled with the same weights."""
         seen = (1 - self.unseen) * (self.resampled - base.resampled)
-        return Spread(self.value - base.value, seen - self.unseen, seen + self.unseen)
+        return BootstrapEstimate(self.value - base.value, seen - self.unseen, seen + self.unseen)
 
 
-class Resamples:
-    """A task's weights. They depend only on its name and size, so every model gets the same."""
+class Bootstrap:
+    """A task's resampling weights. They depend only on its name and size, so every model gets the same."""
 
     def __init__(self, task: str, problems: int) -> None:
         weights = np.random.default_rng(zlib.crc32(ascii(task).encode())).exponential(size=(RESAMPLES, problems + 1))
-        self.weights, self._unseen = weights[:, 1:], weights[:, 0]
+        self.weights = weights[:, 1:]
+        self._unseen = weights[:, 0]
 
     def share(self, won: npt.ArrayLike, out_of: npt.ArrayLike) -> Score:
         """Σ won / Σ out_of over the problems. One with nothing to win does not count."""
-        won, out_of = np.asarray(won, float), np.asarray(out_of, float)
+        won = np.asarray(won, float)
+        out_of = np.asarray(out_of, float)
         return self.score(won.sum() / out_of.sum(), self.weights @ won / (self.weights @ out_of), out_of > 0)
 
     def score(self, value: float, resampled: np.ndarray, counted: np.ndarray) -> Score:

@@ -1,38 +1,36 @@
 """A task's responses: given in a file, or sampled and kept."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from gzero_jax.digest import digest
 from gzero_jax.errors import UserError
-from gzero_jax.evals.catalogue import prompt_of
-from gzero_jax.evals.sources import PROMPT_KEYS
-from gzero_jax.evals.task import Responses, Task
-from gzero_jax.files import exists, write_rows
-from gzero_jax.hosts import Hosts
-from gzero_jax.policy import Key, Policy, Request, Role, Tokens, sample_all
-from gzero_jax.rows import Row, read_rows
+from gzero_jax.evals.sources import PROMPT_KEYS, prompt_of
+from gzero_jax.evals.task import Problem, Responses, Task
+from gzero_jax.io.digest import digest
+from gzero_jax.io.rows import Row, read_rows
+from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.policy import Policy, Request, RngKey, Role, Tokens, sample_all
 from gzero_jax.text.chat import Chat
 
 Solver = Callable[[], AbstractContextManager[Policy]]
-"""Loads the model, and saves its samples until the block ends. It is not called if all responses are kept."""
+"""A function that lends out the model, and saves its samples meanwhile. It is called only if a response is missing."""
 
 _KEYS = (*PROMPT_KEYS, "response", "output", "finish_reason", "preference", "model_chars", "baseline_chars")
 
 
 def given_responses(task: Task, path: Path) -> tuple[Responses, int]:
-    """Matched by prompt. Also counts the rows whose prompt the task does not have."""
+    """A file's responses, matched by prompt, and the number of its rows whose prompt the task does not have."""
     found: dict[str, list[Row]] = {problem.prompt.strip(): [] for problem in task.problems}
     unknown = 0
     for row in read_rows(path, _KEYS):
         if "response" not in row.fields and row.has("output"):
             row = row.with_defaults(response=row.text("output"))
-        if (prompt := prompt_of(row).strip()) not in found:
+        prompt = prompt_of(row).strip()
+        if prompt not in found:
             unknown += prompt not in task.left_out
-        elif found[prompt] and task.kind != "answer":
+        elif found[prompt] and not task.benchmark.takes_many_responses:
             raise row.error(f"this prompt was answered before, and {task.name} takes one response to each.")
         else:
             found[prompt].append(row)
@@ -41,73 +39,74 @@ def given_responses(task: Task, path: Path) -> tuple[Responses, int]:
     return [found[problem.prompt.strip()] for problem in task.problems], unknown
 
 
-class Responder:
+class ResponseSampler:
+    """Samples the responses that a folder lacks. A kept one needs the same weights and the same request."""
+
     def __init__(
-        self, tasks: Sequence[Task], prompts: Mapping[str, Sequence[Tokens]], chat: Chat, seed: int, hosts: Hosts
+        self,
+        tasks: Sequence[Task],
+        prompts: Mapping[str, Sequence[Tokens]],
+        chat: Chat,
+        seed: int,
+        weights: Mapping[str, str],
     ) -> None:
-        self._tasks, self._chat, self._hosts = tasks, chat, hosts
-        # No key holds the round, so all rounds draw the same random numbers, and differ by less chance.
+        """`weights` identify what the model started from. A round's own training is implied by its folder."""
+        self._tasks = tasks
+        self._chat = chat
+        self._seed = seed
+        self._weights = dict(weights)
         self._requests = {
-            task.name: [
-                [
-                    Request(
-                        Role.SOLVER,
-                        prompt,
-                        min(task.max_tokens, chat.context - len(prompt)),
-                        task.temperature,
-                        Key(seed if task.temperature else 0, 0, f"eval/{task.name}/{sample}", problem.number),
-                    )
-                    for sample in range(task.samples)
-                ]
-                for problem, prompt in zip(task.problems, prompts[task.name], strict=True)
-            ]
+            task.name: [self._requests_for(task, *both) for both in zip(task.problems, prompts[task.name], strict=True)]
             for task in tasks
         }
+        """For each task and problem, its requests by their keys in the files."""
 
-    def respond(self, folder: Path, solver: Solver, weights: object) -> dict[str, Responses]:
-        """A kept response counts only if the same `weights` made it from the same request."""
-
-        @functools.cache
-        def name(request: Request) -> str:
-            return digest((weights, request.digest()))[:32]
-
-        kept = {task.name: self._hosts.read(_read_kept, folder, task.name) for task in self._tasks}
+    def responses(self, folder: SharedPath, solver: Solver) -> dict[str, Responses]:
+        kept = {task.name: _read_kept(folder, task.name) for task in self._tasks}
         missing = [
-            (task.name, problem.prompt, request)
+            (task.name, problem.prompt, key, request)
             for task in self._tasks
             for problem, requests in zip(task.problems, self._requests[task.name], strict=True)
-            for request in requests
-            if name(request) not in kept[task.name]
+            for key, request in requests.items()
+            if key not in kept[task.name]
         ]
-
-        def store() -> None:
-            for task, rows in kept.items():
-                current = [name(request) for requests in self._requests[task] for request in requests]
-                if earlier := [rows[key] for key in sorted(rows.keys() - set(current))]:
-                    self._hosts.write(write_rows, folder / f"{task}_earlier_responses.jsonl", earlier)
-                self._hosts.write(write_rows, folder / f"{task}_responses.jsonl", [rows[key] for key in current])
-
         if not missing:
-            store()
+            self._store(folder, kept)
         else:
             with solver() as policy:  # All tasks share one queue, and so wait for one long tail.
                 samples = sample_all(policy, [request for *_, request in missing])
-                for (task, prompt, request), sample in zip(missing, samples, strict=True):
-                    kept[task][name(request)] = {
+                for (task, prompt, key, request), sample in zip(missing, samples, strict=True):
+                    kept[task][key] = {
                         "prompt": prompt,
                         "response": self._chat.answer_text(sample.token_ids),
                         "finish_reason": sample.finish_reason,
                         "prompt_tokens": len(request.prompt),
                         "tokens": len(sample.token_ids),
-                        "key": name(request),
+                        "key": key,
                     }
-                store()
+                self._store(folder, kept)  # Leaving the block removes the saved samples.
         return {
-            task: [[Row(rows[name(request)], task) for request in requests] for requests in self._requests[task]]
+            task: [[Row(rows[key], task) for key in requests] for requests in self._requests[task]]
             for task, rows in kept.items()
         }
 
+    def _requests_for(self, task: Task, problem: Problem, prompt: Tokens) -> dict[str, Request]:
+        max_tokens, samples, temperature = task.sampling
+        max_tokens = min(max_tokens, self._chat.context_length - len(prompt))
+        seed = self._seed if temperature else 0
+        # No key holds the round, so all rounds draw the same random numbers, and differ by less chance.
+        keys = (RngKey(seed, 0, f"eval/{task.name}/{sample}", problem.number) for sample in range(samples))
+        requests = (Request(Role.SOLVER, prompt, max_tokens, temperature, key) for key in keys)
+        return {digest((self._weights, request.digest()))[:32]: request for request in requests}
 
-def _read_kept(folder: Path, task: str) -> dict[str, Mapping[str, Any]]:
-    files = filter(exists, (folder / f"{task}_{kind}.jsonl" for kind in ("earlier_responses", "responses")))
-    return {row.text("key"): row.fields for path in files for row in read_rows(path)}
+    def _store(self, folder: SharedPath, kept: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> None:
+        for task, rows in kept.items():
+            current = [key for requests in self._requests[task] for key in requests]
+            if earlier := [rows[key] for key in sorted(rows.keys() - set(current))]:
+                (folder / f"{task}_earlier_responses.jsonl").write_rows(earlier)
+            (folder / f"{task}_responses.jsonl").write_rows([rows[key] for key in current])
+
+
+def _read_kept(folder: SharedPath, task: str) -> dict[str, Mapping[str, Any]]:
+    files = (folder / f"{task}_{kind}.jsonl" for kind in ("earlier_responses", "responses"))
+    return {row.text("key"): row.fields for file in files for row in file.read_rows()}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from gzero_jax.evals.intervals import Score, Spread
+from gzero_jax.evals.intervals import BootstrapEstimate, Score
 
 PAPER_FIGURES = (
     ("alpaca", "lc_win_rate"),
@@ -17,7 +17,7 @@ ABOUT_INTERVALS = (
 
 
 Scores = dict[tuple[str, str], Score]
-"""By task and figure."""
+"""Scores, keyed by task and metric."""
 
 
 class Graded(NamedTuple):
@@ -30,8 +30,8 @@ class Evaluation(NamedTuple):
     summary: dict[str, Any]
 
 
-class Reading(NamedTuple):
-    """One figure of a summary, spelled for people."""
+class ScoreLine(NamedTuple):
+    """One score of a summary, spelled for people."""
 
     label: str
     score: str
@@ -42,7 +42,7 @@ class Reading(NamedTuple):
 
 
 def summarise(tasks: Mapping[str, Graded], base: Evaluation | None = None) -> Evaluation:
-    """In percent and points. The average takes those of the paper's seven figures that were graded in whole."""
+    """The summary, in percent and points. Its average takes those of the paper's seven scores that are complete."""
     levels = {(task, name): score.level() for task, graded in tasks.items() for name, score in graded.scores.items()}
     changes = {
         (task, name): tasks[task].scores[name].change_from(base.tasks[task].scores[name])
@@ -52,43 +52,48 @@ def summarise(tasks: Mapping[str, Graded], base: Evaluation | None = None) -> Ev
     summary: dict[str, dict[str, Any]] = {}
     averaged = [figure for figure in PAPER_FIGURES if figure in levels and not tasks[figure[0]].counts["missing"]]
     if len(averaged) > 1:
-        level = {"value": Spread.mean([levels[figure] for figure in averaged])}
-        change = {"value": Spread.mean([changes[f] for f in averaged])} if changes.keys() >= set(averaged) else {}
+        level = {"value": BootstrapEstimate.mean([levels[figure] for figure in averaged])}
+        change = (
+            {"value": BootstrapEstimate.mean([changes[f] for f in averaged])} if changes.keys() >= set(averaged) else {}
+        )
         summary["average"] = _entry(level, change) | {"figures": [" ".join(figure) for figure in averaged]}
     for task, graded in tasks.items():
-        own = ({name: spread for (of, name), spread in each.items() if of == task} for each in (levels, changes))
+        own = ({name: estimate for (of, name), estimate in each.items() if of == task} for each in (levels, changes))
         summary[task] = _entry(*own) | {"complete": not graded.counts["missing"], **graded.counts}
     return Evaluation(tasks, summary)
 
 
-def primary_change(after: Scores, before: Scores) -> Spread | None:
-    """In the mean of the paper's figures; or of all others, where it has none."""
+def primary_change(after: Scores, before: Scores) -> BootstrapEstimate | None:
+    """The change in the mean of the paper's scores, or of all scores if none of them is the paper's."""
     both = [figure for figure in after if figure in before]
     figures = [figure for figure in both if figure in PAPER_FIGURES] or both
-    return Spread.mean([after[figure].change_from(before[figure]) for figure in figures]) if figures else None
+    return (
+        BootstrapEstimate.mean([after[figure].change_from(before[figure]) for figure in figures]) if figures else None
+    )
 
 
 def as_change(value: float, low: float, high: float) -> dict[str, Any]:
     return {"points": 100 * value, "interval": [100 * low, 100 * high], "within_noise": low <= 0 <= high}
 
 
-def readings(summary: Mapping[str, Any]) -> Iterator[Reading]:
+def score_lines(summary: Mapping[str, Any]) -> Iterator[ScoreLine]:
     for task, entry in summary.items():
         for name, (low, high) in entry["intervals"].items():
             count = len(entry.get("figures", ()))
             label = f"{task} {name}" if task != "average" else f"average of {count} of the paper's 7"
-            reading = Reading(label, f"{entry[name]:.2f}", f"[{low:.2f}, {high:.2f}]")
+            line = ScoreLine(label, f"{entry[name]:.2f}", f"[{low:.2f}, {high:.2f}]")
             if change := entry.get("change", {}).get(name):
-                points, (low, high) = change["points"], change["interval"]
+                points = change["points"]
+                low, high = change["interval"]
                 meaning = "within noise" if change["within_noise"] else "a gain" if points > 0 else "a loss"
-                reading = Reading(*reading[:3], f"{points:+.2f}", f"[{low:+.2f}, {high:+.2f}]", meaning)
-            yield reading
+                line = ScoreLine(*line[:3], f"{points:+.2f}", f"[{low:+.2f}, {high:+.2f}]", meaning)
+            yield line
 
 
 def describe_evaluation(summary: Mapping[str, Any]) -> str:
     lines = []
     for task, entry in summary.items():
-        for each in readings({task: entry}):
+        for each in score_lines({task: entry}):
             line = f"  {each.label:<30}{each.score:>6}  {each.interval}"
             if each.change:
                 line = f"{line:<57}{each.change:>6} from the base {each.change_interval}: {each.meaning}"
@@ -104,11 +109,11 @@ def describe_evaluation(summary: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _entry(levels: Mapping[str, Spread], changes: Mapping[str, Spread]) -> dict[str, Any]:
-    entry: dict[str, Any] = {name: 100 * spread.value for name, spread in levels.items()}
-    entry["intervals"] = {name: [100 * end for end in spread.interval] for name, spread in levels.items()}
+def _entry(levels: Mapping[str, BootstrapEstimate], changes: Mapping[str, BootstrapEstimate]) -> dict[str, Any]:
+    entry: dict[str, Any] = {name: 100 * estimate.value for name, estimate in levels.items()}
+    entry["intervals"] = {name: [100 * end for end in estimate.interval] for name, estimate in levels.items()}
     if changes:
-        entry["change"] = {name: as_change(spread.value, *spread.interval) for name, spread in changes.items()}
+        entry["change"] = {name: as_change(estimate.value, *estimate.interval) for name, estimate in changes.items()}
     return entry
 
 

@@ -30,7 +30,7 @@ class NumpyDecoder:
         shapes = architecture.tensor_shapes()
 
         def read(name: str) -> np.ndarray:
-            """In blocks on all cores: widening a large model's weights takes longer than a pass through them."""
+            """Reads a weight as float32, in blocks on all cores: widening takes longer than a pass through it."""
             weight = np.empty(shapes[name], np.float32)
             blocks = [np.s_[start : start + _ROWS_AT_ONCE] for start in range(0, len(weight), _ROWS_AT_ONCE)]
             with concurrent.futures.ThreadPoolExecutor() as threads:
@@ -61,8 +61,10 @@ class NumpyDecoder:
         return special.log_softmax(self._project(hidden_TD, HEAD, 0, adapter), axis=-1)
 
     def _attention(self, x_TD: np.ndarray, layer: int, cache: Cache, adapter: PeftAdapter | None) -> np.ndarray:
-        count, head_dim = len(x_TD), self.architecture.head_dim
-        start, end = cache.length, cache.length + count
+        count = len(x_TD)
+        head_dim = self.architecture.head_dim
+        start = cache.length
+        end = cache.length + count
         positions_T = np.arange(start, end)
         q_NTH, k_KTH, v_KTH = (
             self._project(x_TD, name, layer, adapter).reshape(count, -1, head_dim).swapaxes(0, 1)
@@ -77,8 +79,8 @@ class NumpyDecoder:
         q_KGTH = self._rotate(q_NTH, positions_T).reshape(len(k_KTH), -1, count, head_dim)
         scores_KGTS = q_KGTH @ cache.keys[layer, :, None, :end].swapaxes(-1, -2) * head_dim**-0.5
         weights_KGTS = special.softmax(np.where(np.arange(end) <= positions_T[:, None], scores_KGTS, -np.inf), axis=-1)
-        mixed_KGTH = weights_KGTS @ cache.values[layer, :, None, :end]
-        return self._project(mixed_KGTH.transpose(2, 0, 1, 3).reshape(count, -1), "o_proj", layer, adapter)
+        attn_out_KGTH = weights_KGTS @ cache.values[layer, :, None, :end]
+        return self._project(attn_out_KGTH.transpose(2, 0, 1, 3).reshape(count, -1), "o_proj", layer, adapter)
 
     def _project(self, x: np.ndarray, name: str, layer: int, adapter: PeftAdapter | None) -> np.ndarray:
         path = EMBEDDING if name == HEAD and self.architecture.tied_head else module_path(name, layer)

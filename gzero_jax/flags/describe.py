@@ -2,18 +2,22 @@
 
 import textwrap
 from collections.abc import Iterable
-from typing import Any
 
 from gzero_jax.config import Config
 from gzero_jax.flags.declare import Spec, declared, spell
 
 
-def as_help(groups: Iterable[Any]) -> str:
+def as_help(names: Iterable[str]) -> str:
+    """The help of the flags and groups that `names` give. Each group stands where its first flag is named."""
+    defaults = Config()
+    group_of = {name: group for group in defaults.groups().values() for name in vars(group)}
+    wanted = defaults.flags(*names)
     lines = []
-    for group in groups:
+    for group in dict.fromkeys(group_of[name] for name in wanted):
         lines += ["", f"{group.__doc__}:"]
         for name, default, spec in declared(group):
-            lines += [f"  --{name}={spell(default)}", textwrap.indent(textwrap.fill(_explain(spec), 90), " " * 6)]
+            if name in wanted:
+                lines += [f"  --{name}={spell(default)}", textwrap.indent(textwrap.fill(_explain(spec), 90), " " * 6)]
     return "\n".join(lines)
 
 

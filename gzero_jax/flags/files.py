@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import as_path, in_bucket, read_text
 from gzero_jax.flags.declare import declared, spell
+from gzero_jax.io.files import as_path, in_bucket, read_text
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _LINE = re.compile(r"(?P<name>--?[^\s=]+)(?:(?P<separator>=|\s+)(?P<value>.*))?")
@@ -47,7 +47,8 @@ def _quote(value: str) -> str:
 
 
 def _locate(name: str, within: tuple[Path, ...]) -> Path:
-    if in_bucket(path := as_path(name)):
+    path = as_path(name)
+    if in_bucket(path):
         return path
     if within and in_bucket(within[-1]) and not path.is_absolute() and path.parts[:1] != ("configs",):
         return within[-1].parent / name

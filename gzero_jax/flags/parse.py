@@ -56,7 +56,10 @@ def _define() -> flags.FlagValues:
 
 
 def _join_booleans(arguments: Iterable[str], values: flags.FlagValues) -> Iterator[str]:
-    """absl reads `--run_phase1 false` as true and a stray word; the reference reads it as false."""
+    """Joins `--run_phase1 false` into one argument, as the authors' code reads it.
+
+    absl would read true and a stray word.
+    """
     switches = {f"--{name}" for name in values if values[name].boolean}
     rest = list(arguments)
     while rest:

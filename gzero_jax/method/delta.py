@@ -5,18 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gzero_jax.policy import Exchange, LogProbs, Policy, Role
+from gzero_jax.policy import LogProbs, Policy, Role, SequenceGroup
 
 
 @dataclass(frozen=True)
-class Shift:
+class DeltaScore:
+    """The two halves of δ."""
+
     logp_q: float
     """mean_t log p(a_t | q, a_<t)"""
     logp_qh: float
     """mean_t log p(a_t | q, h, a_<t)"""
 
     @classmethod
-    def between(cls, unhinted: LogProbs, hinted: LogProbs) -> "Shift":
+    def between(cls, unhinted: LogProbs, hinted: LogProbs) -> "DeltaScore":
         return cls(float(unhinted.mean(dtype=np.float64)), float(hinted.mean(dtype=np.float64)))
 
     @property
@@ -24,7 +26,7 @@ class Shift:
         return self.logp_q - self.logp_qh
 
 
-def measure_shifts(policy: Policy, halves: Sequence[tuple[Exchange, Exchange]]) -> list[Shift]:
+def score_deltas(policy: Policy, halves: Sequence[tuple[SequenceGroup, SequenceGroup]]) -> list[DeltaScore]:
     """Scores both halves: an answer after its question, and after its question and hint."""
     scores = [logprobs for (logprobs,) in policy.score(Role.SOLVER, [half for both in halves for half in both])]
-    return list(map(Shift.between, scores[::2], scores[1::2]))
+    return list(map(DeltaScore.between, scores[::2], scores[1::2]))

@@ -1,4 +1,4 @@
-"""How much the same questions are, by BLEU."""
+"""How similar questions are, by BLEU."""
 
 import itertools
 import re
@@ -48,13 +48,17 @@ def highest_bleu(questions: Sequence[str], earlier: Sequence[str]) -> list[float
 
 
 def _matches(hypotheses: Sequence[Counter[str]], references: Sequence[Counter[str]]) -> np.ndarray:
-    """For all pairs at once. A gram's k-th occurrence is a feature of its own, so a product counts clipped matches."""
+    """The clipped n-gram matches of all pairs, as one sparse product.
+
+    A gram's k-th occurrence is a feature of its own.
+    """
     features: dict[tuple[str, int], int] = {}
     texts = [
         [features.setdefault((gram, k), len(features)) for gram, count in grams.items() for k in range(count)]
         for grams in (*hypotheses, *references)
     ]
-    columns, starts = np.fromiter(itertools.chain(*texts), int), np.cumsum([0, *map(len, texts)])
+    columns = np.fromiter(itertools.chain(*texts), int)
+    starts = np.cumsum([0, *map(len, texts)])
     has = sparse.csr_array((np.ones(len(columns), np.int32), columns, starts), (len(texts), len(features) + 1))
     return (has[: len(hypotheses)] @ has[len(hypotheses) :].T).toarray()
 

@@ -1,12 +1,16 @@
-"""Phase 3: length-normalised DPO on the Solver."""
+"""Phase 3: length-normalised DPO on the Solver. Its loss is `policy.losses.DpoLoss`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from gzero_jax.config import DpoConfig
-from gzero_jax.policy import Exchange, LogProbs, Preference, Restraint, Resume, Role, TrainablePolicy
+from gzero_jax.method.records import Pair
+from gzero_jax.method.trainer import Metrics
+from gzero_jax.policy import Example, LogProbs, OptimizerStep, Role, SequenceGroup, TrainablePolicy
+from gzero_jax.policy.losses import DpoLoss
+from gzero_jax.text.chat import Chat
 
 
 def pairs_needed(config: DpoConfig) -> int | None:
@@ -19,38 +23,61 @@ def count_steps(pairs: int, config: DpoConfig) -> int:
     return min(uncapped, config.dpo_max_steps or uncapped)
 
 
-def implicit_reward(logprobs: LogProbs, reference: LogProbs) -> float:
+def implicit_reward(logprobs: LogProbs, ref_logprobs: LogProbs) -> float:
     """r(a) = mean_t [log p(a_t | q) − log p_ref(a_t | q)]"""
-    return float(np.mean(logprobs - reference, dtype=np.float64))
+    return float(np.mean(logprobs - ref_logprobs, dtype=np.float64))
 
 
-def train_solver(
-    policy: TrainablePolicy, pairs: Sequence[Exchange], config: DpoConfig, resume: Resume = lambda: 0
-) -> Iterator[dict[str, float]]:
-    """Trains on (chosen, rejected) answers in their given order, and yields each step's metrics."""
-    size, steps = config.dpo_batch_size, count_steps(len(pairs), config)
-    batches = [pairs[start : start + size] for start in range(0, len(pairs), size)][:steps]
-    # The reference is the Solver as it stands now. Scoring batch by batch gives it the trainer's own rounding.
-    scored = [list(map(Preference, batch, policy.score(Role.SOLVER, batch))) for batch in batches]
+def encode_pairs(pairs: Iterable[Pair], chat: Chat) -> list[SequenceGroup]:
+    """Each pair's prompt and its answers (chosen, rejected), as token ids."""
+    return [
+        SequenceGroup(
+            chat.prompt(pair.prompt),
+            (chat.answer_ids(pair.chosen, pair.chosen_ids), chat.answer_ids(pair.rejected, pair.rejected_ids)),
+        )
+        for pair in pairs
+    ]
 
-    restraint = Restraint(config.dpo_nll_weight, config.dpo_weight_decay, config.dpo_freeze_a)
-    policy.reset_optimizer()
-    for step in range(resume(), steps):
-        batch, rate = scored[step % len(scored)], config.dpo_lr * (1 - step / steps)
-        update = policy.dpo_update(Role.SOLVER, batch, config.dpo_beta, rate, restraint)
+
+class DpoTrainer:
+    """Trains on the pairs in their given order, at a learning rate that falls linearly."""
+
+    def __init__(self, policy: TrainablePolicy, pairs: Sequence[SequenceGroup], config: DpoConfig) -> None:
+        self._policy = policy
+        self._pairs = pairs
+        self._config = config
+        self._batches: list[list[Example]] = []
+        self.num_steps = count_steps(len(pairs), config)
+
+    def prepare(self) -> None:
+        """Scores the pairs under the reference policy, which is the Solver as it stands now."""
+        size = self._config.dpo_batch_size
+        batches = [self._pairs[start : start + size] for start in range(0, len(self._pairs), size)][: self.num_steps]
+        # Batch by batch, so that these scores are rounded as the trainer's are.
+        self._batches = [list(map(Example, batch, self._policy.score(Role.SOLVER, batch))) for batch in batches]
+        self._policy.reset_optimizer()
+
+    def step(self, index: int) -> Metrics:
+        config = self._config
+        batch = self._batches[index % len(self._batches)]
+        loss = DpoLoss(config.dpo_beta, config.dpo_nll_weight)
+        learning_rate = config.dpo_lr * (1 - index / self.num_steps)
+        step = OptimizerStep(learning_rate, config.dpo_weight_decay, config.dpo_freeze_a)
+        result = self._policy.update(Role.SOLVER, batch, loss, step)
+
         rewards = [
-            list(map(implicit_reward, logprobs, preference.reference))
-            for logprobs, preference in zip(update.logprobs, batch, strict=True)
+            list(map(implicit_reward, logprobs, example.ref_logprobs))
+            for logprobs, example in zip(result.logprobs, batch, strict=True)
         ]
         chosen, rejected = config.dpo_beta * np.transpose(rewards)
-        yield {
-            "solver_dpo/step": step,
-            "solver_dpo/lr": rate,
-            "dpo_loss": update.loss,
+        return {
+            "solver_dpo/step": index,
+            "solver_dpo/lr": learning_rate,
+            "dpo_loss": result.loss,
             "accuracy": float(np.mean(chosen > rejected)),
             "margin": float(np.mean(chosen - rejected)),
             "chosen_reward": float(chosen.mean()),
             "rejected_reward": float(rejected.mean()),
-            "gradient_norm": update.gradient_norm,
+            "gradient_norm": result.gradient_norm,
             "pairs": len(batch),
         }

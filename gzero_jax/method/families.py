@@ -1,4 +1,4 @@
-"""A question's task family, by a linear model over its English words. `benchmarks.families` fits the weights."""
+"""A question's task family, by a linear model over its English words. `tools.family_labeller` fits the weights."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from gzero_jax.config import FAMILIES
 
 WEIGHTS = Path(__file__).with_name("family_weights.npz")
 OPENS = "^"
-"""Marks the words that open a sentence."""
+"""The prefix of the features for words that open a sentence."""
 
 _CHARACTERS_READ = 1000
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|\n")
@@ -23,11 +23,13 @@ def family_of(question: str) -> str:
 
 
 def features(question: str) -> set[str]:
-    """Its words and their pairs, how its sentences open, and how it ends. All numbers are one word."""
+    """A question's features: words, word pairs, how its sentences open, and how it ends. All numbers are one word."""
     text = re.sub(r"\d+", "0", question[:_CHARACTERS_READ].lower())
-    if not (sentences := [words for each in _SENTENCE_END.split(text) if (words := _WORD.findall(each))]):
+    sentences = list(filter(None, map(_WORD.findall, _SENTENCE_END.split(text))))
+    if not sentences:
         return set()
-    first, last = sentences[0], sentences[-1]
+    first = sentences[0]
+    last = sentences[-1]
     found = {"", f"first:{first[0]}", f"end:{last[-1]}", *(f"last:{' '.join(last[:count])}" for count in (1, 2, 3))}
     for words in sentences:
         found |= {*words, *map(" ".join, itertools.pairwise(words)), OPENS + words[0], OPENS + " ".join(words[:2])}
@@ -45,7 +47,7 @@ def _best_family(question: str) -> str:
 
 @functools.cache
 def _model() -> tuple[dict[str, int], np.ndarray]:
-    """The weights are integers, so no order of adding them changes a label."""
+    """Each feature's row, and the weights. They are integers, so no order of adding them changes a label."""
     with np.load(WEIGHTS) as stored:
         names = stored["features"].tobytes().decode().split("\n")
         return {name: row for row, name in enumerate(names)}, stored["weights"]

@@ -8,96 +8,115 @@ import statistics
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from gzero_jax.config import FAMILIES, FilterConfig, parse_family_windows
-from gzero_jax.method.records import Pair, PoolRow
+from gzero_jax.method.records import Pair, PoolEntry
 
 RULES = ("too_long", "too_short", "ratio", "repetition", "prompt_echo", "role_marker")
-KEPT, OUTSIDE, UNANSWERED, MATHS_CAP = "kept", "outside the window", "no hinted answer", "maths_cap"
+# The other reasons for which an entry gives no pair.
+OUTSIDE = "outside the window"
+UNANSWERED = "no hinted answer"
+MATHS_CAP = "maths_cap"
 
 _SHORTEST_REPETITIVE = 500
-# The reference's pools spell the stop token at the end of an answer. It is not part of the answer's length.
+# The authors' pools spell the stop token at the end of an answer. It is not part of the answer's length.
 _SPELLED_STOP = re.compile(r"<\|(im_end|eot_id|endoftext|end_of_text)\|>\Z")
 
 
-class Sieve:
-    """Takes rows one at a time and in order, once it knows the δ of all, and counts what becomes of them."""
+class PairFilter:
+    """Decides which of a pool's entries become pairs, and counts why the others do not.
 
-    def __init__(self, pool: Iterable[PoolRow], config: FilterConfig) -> None:
-        self._config, self._deltas = config, {family: list[float]() for family in FAMILIES}
-        for row in pool:
-            self._deltas[row.family].append(row.delta)
-        self._deltas = {family: deltas for family, deltas in self._deltas.items() if deltas}
-        everything, common = list(itertools.chain(*self._deltas.values())), (config.pct_low, config.pct_high)
-        self.window = _between(everything, common) if everything else None
-        own = dict.fromkeys(FAMILIES if config.per_family else (), common)
-        own |= parse_family_windows(config.family_windows, "--family_windows")
-        self._windows = {f: _between(d, own[f]) if f in own else self.window for f, d in self._deltas.items()}
-        self._fates, self._pairs = Counter[str](), Counter[str]()
+    It reads the pool once for its δ values. After that it takes the entries one at a time, in order.
+    """
 
-    def inside(self, pool: Iterable[PoolRow]) -> list[int]:
-        return [index for index, row in enumerate(pool) if self._holds(row)]
+    def __init__(self, pool: Iterable[PoolEntry], config: FilterConfig) -> None:
+        self._config = config
+        by_family: dict[str, list[float]] = {family: [] for family in FAMILIES}
+        for entry in pool:
+            by_family[entry.family].append(entry.delta)
+        self._deltas = {family: deltas for family, deltas in by_family.items() if deltas}
 
-    def fate(self, row: PoolRow) -> str:
-        """`KEPT`, `OUTSIDE`, `UNANSWERED`, or the rule that drops it."""
-        if not self._holds(row):
-            fate = OUTSIDE
-        elif row.a_assisted is None:
-            fate = UNANSWERED
-        elif rule := broken_rule(row.question, row.a_assisted, row.a_hard, self._config):
-            fate = rule
-        elif row.family == "maths" and self._maths_is_full():
-            fate = MATHS_CAP
+        all_deltas = list(itertools.chain(*self._deltas.values()))
+        percentiles = config.pct_low, config.pct_high
+        self.window = _between(all_deltas, percentiles) if all_deltas else None
+        family_percentiles = dict.fromkeys(FAMILIES if config.per_family else (), percentiles)
+        family_percentiles |= parse_family_windows(config.family_windows, "--family_windows")
+        self._windows = {
+            family: _between(deltas, family_percentiles[family]) if family in family_percentiles else self.window
+            for family, deltas in self._deltas.items()
+        }
+        self._dropped = Counter[str]()
+        self._kept_by_family = Counter[str]()
+
+    def in_window(self, entry: PoolEntry) -> bool:
+        """Whether the entry's δ lies in its window, which includes both of its ends."""
+        window = self._windows[entry.family]
+        return window is not None and window[0] <= entry.delta <= window[1]
+
+    def drop_reason(self, entry: PoolEntry) -> str | None:
+        """Why the entry gives no pair, or None if it gives one. Each call counts, so make one for each entry."""
+        if not self.in_window(entry):
+            reason = OUTSIDE
+        elif entry.a_assisted is None:
+            reason = UNANSWERED
+        elif rule := broken_rule(entry.question, entry.a_assisted, entry.a_hard, self._config):
+            reason = rule
+        elif entry.family == "maths" and self._maths_is_full():
+            reason = MATHS_CAP
         else:
-            fate = KEPT
-            self._pairs[row.family] += 1
-        self._fates[fate] += 1
-        return fate
+            self._kept_by_family[entry.family] += 1
+            return None
+        self._dropped[reason] += 1
+        return reason
 
-    def sift(self, pool: Iterable[PoolRow]) -> Iterator[Pair]:
-        for row in pool:
-            if self.fate(row) == KEPT:
-                chosen = row.a_assisted or ""
-                yield Pair(row.question, chosen, row.a_hard, row.delta, row.a_assisted_ids, row.a_hard_ids, row.extra)
+    def pairs(self, pool: Iterable[PoolEntry]) -> Iterator[Pair]:
+        return (Pair.from_entry(entry) for entry in pool if not self.drop_reason(entry))
 
     def counts(self) -> dict[str, Any]:
-        fates = self._fates
+        dropped = self._dropped
+        kept = self._kept_by_family.total()
         return {
-            "rows": fates.total(),
+            "rows": kept + dropped.total(),
             "window": self.window,
-            "in_window": fates.total() - fates[OUTSIDE],
-            "unanswered": fates[UNANSWERED],
-            "dropped": {rule: fates[rule] for rule in rules_of(self._config)},
-            "pairs": fates[KEPT],
+            "in_window": kept + dropped.total() - dropped[OUTSIDE],
+            "unanswered": dropped[UNANSWERED],
+            "dropped": {rule: dropped[rule] for rule in rules_of(self._config)},
+            "pairs": kept,
             "floor": self._config.chosen_min_chars,
             "families": {
-                family: {"rows": len(deltas), "delta_mean": statistics.fmean(deltas)}
-                | {"window": self._windows[family], "pairs": self._pairs[family]}
+                family: {
+                    "rows": len(deltas),
+                    "delta_mean": statistics.fmean(deltas),
+                    "window": self._windows[family],
+                    "pairs": self._kept_by_family[family],
+                }
                 for family, deltas in self._deltas.items()
             },
         }
 
-    def _holds(self, row: PoolRow) -> bool:
-        """Both ends of a window are inside."""
-        window = self._windows[row.family]
-        return window is not None and window[0] <= row.delta <= window[1]
-
     def _maths_is_full(self) -> bool:
-        """The cap holds at every point, because DPO reads only the first pairs."""
-        return self._pairs["maths"] + 1 > self._config.max_maths_share * (self._pairs.total() + 1)
+        """Whether one more maths pair would break the cap. It holds at every point, since DPO reads the first pairs."""
+        kept = self._kept_by_family
+        return kept["maths"] + 1 > self._config.max_maths_share * (kept.total() + 1)
 
 
-class Selection(NamedTuple):
+@dataclass(frozen=True)
+class Selection:
+    """The pairs that a pool gives, and the filter's counts."""
+
+    pool: Sequence[PoolEntry] = dataclasses.field(compare=False)
     pairs: list[Pair]
     counts: dict[str, Any]
 
 
 def with_length_floor(config: FilterConfig, base_answers: Iterable[str]) -> FilterConfig:
-    """The shortest chosen answer follows the base model's own answers, instead of being fixed."""
-    if not config.length_floor_percentile or not (lengths := list(map(len, base_answers))):
+    """The config with `chosen_min_chars` at a percentile of the base model's answer lengths, if it asks for that."""
+    lengths = list(map(len, base_answers)) if config.length_floor_percentile else []
+    if not lengths:
         return config
     floor = math.ceil(np.percentile(lengths, config.length_floor_percentile))
     return dataclasses.replace(config, chosen_min_chars=min(floor, config.chosen_max_chars))
@@ -109,7 +128,8 @@ def rules_of(config: FilterConfig) -> tuple[str, ...]:
 
 def broken_rule(question: str, chosen: str, rejected: str, config: FilterConfig) -> str | None:
     """The first rule that the pair breaks."""
-    chosen, rejected = _SPELLED_STOP.sub("", chosen), _SPELLED_STOP.sub("", rejected)
+    chosen = _SPELLED_STOP.sub("", chosen)
+    rejected = _SPELLED_STOP.sub("", rejected)
     if len(chosen) > config.chosen_max_chars:
         return "too_long"
     if len(chosen) < config.chosen_min_chars:
@@ -126,9 +146,9 @@ def broken_rule(question: str, chosen: str, rejected: str, config: FilterConfig)
     return None
 
 
-def select_pairs(pool: Sequence[PoolRow], config: FilterConfig) -> Selection:
-    sieve = Sieve(pool, config)
-    return Selection(list(sieve.sift(pool)), sieve.counts())
+def select_pairs(pool: Sequence[PoolEntry], config: FilterConfig) -> Selection:
+    pair_filter = PairFilter(pool, config)
+    return Selection(pool, list(pair_filter.pairs(pool)), pair_filter.counts())
 
 
 def _between(deltas: Sequence[float], percentiles: tuple[float, float]) -> tuple[float, ...]:

@@ -1,67 +1,68 @@
-"""Phase 1: GRPO on the Proposer."""
+"""Phase 1: GRPO on the Proposer. Its loss is `policy.losses.GrpoLoss`."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
-from gzero_jax.config import GrpoConfig
-from gzero_jax.method.diversity import cluster_shares
-from gzero_jax.method.play import Attempt, Table, play
-from gzero_jax.method.remedies import needs_hinted_answers, penalties
-from gzero_jax.method.reward import advantages, invalid_reward, length_penalty, valid_reward
-from gzero_jax.policy import Resume, Role, Rollout, TrainablePolicy
+from gzero_jax.method.context import RoundContext
+from gzero_jax.method.penalties import needs_hinted_answers
+from gzero_jax.method.reward import compute_advantages, compute_rewards, length_penalty
+from gzero_jax.method.rollouts import collect_rollouts
+from gzero_jax.method.trainer import Metrics
+from gzero_jax.policy import Example, OptimizerStep, Role, SequenceGroup, UpdateResult
+from gzero_jax.policy.losses import GrpoLoss
 
 _SMALLEST_ADVANTAGE = 1e-8
 _FEWEST_TOKENS = 2
 
-Metrics = dict[str, float]
 
+class GrpoTrainer:
+    """Each step samples fresh proposals, and makes one update."""
 
-def train_proposer(
-    policy: TrainablePolicy, table: Table, resume: Resume = lambda: 0, earlier: Sequence[str] = ()
-) -> Iterator[Metrics]:
-    """Makes one update per step, and yields its metrics. `earlier` are the questions of earlier rounds."""
-    config = table.config.grpo
-    policy.reset_optimizer()
-    for step in range(resume(), config.challenger_steps):
+    def __init__(self, context: RoundContext) -> None:
+        self._context = context
+        self._config = context.config.grpo
+        self._earlier_questions: list[str] = []
+        self.num_steps = self._config.challenger_steps
+
+    def prepare(self) -> None:
+        context = self._context
+        if self._config.novelty_penalty:
+            pools = map(context.earlier_pool, range(1, context.round))
+            self._earlier_questions = [entry.question for pool in pools for entry in pool]
+        context.policy.reset_optimizer()
+
+    def step(self, index: int) -> Metrics:
+        context, config = self._context, self._config
         count = config.challenger_batch_size * config.challenger_group_size
-        attempts = play(table, f"grpo/{step}", count, overlap=True, also_hinted=needs_hinted_answers(config))
-        rewards, shares = judge(attempts, config)
-        valid = {index: attempt.challenge for index, attempt in enumerate(attempts) if attempt.challenge}
-        remedies = penalties(list(valid.values()), earlier, config)
-        for losses in remedies.values():
-            for index, loss in zip(valid, losses, strict=True):
-                rewards[index] -= loss
-        rollouts = [
-            Rollout(table.request, attempt.sample, advantage)
-            for attempt, advantage in zip(attempts, advantages(rewards, config.challenger_group_size), strict=True)
-            if abs(advantage) >= _SMALLEST_ADVANTAGE and len(attempt.sample.token_ids) >= _FEWEST_TOKENS
+        also_hinted = needs_hinted_answers(config)
+        rollouts = collect_rollouts(context, f"grpo/{index}", count, overlap=True, also_hinted=also_hinted)
+        rewards = compute_rewards(rollouts, config, self._earlier_questions)
+        advantages = compute_advantages(rewards.totals, config.challenger_group_size)
+
+        examples = [
+            Example(SequenceGroup(context.proposer_prompt, (sample.token_ids,)), (sample.logprobs,), advantage)
+            for sample, advantage in zip((rollout.sample for rollout in rollouts), advantages, strict=True)
+            if abs(advantage) >= _SMALLEST_ADVANTAGE and len(sample.token_ids) >= _FEWEST_TOKENS
         ]
-        update = policy.grpo_update(Role.PROPOSER, rollouts, config.challenger_lr) if rollouts else None
+        result = UpdateResult(loss=0.0, gradient_norm=0.0, logprobs=[])
+        if examples:
+            result = context.policy.update(Role.PROPOSER, examples, GrpoLoss(), OptimizerStep(config.challenger_lr))
 
+        valid = [rollout.scored for rollout in rollouts if rollout.scored]
         metrics = {
-            "step": step,
-            "reward_mean": _mean(rewards),
-            "delta_mean_valid": _mean(max(c.shift.delta, config.delta_clip_min) for c in valid.values()),
+            "step": index,
+            "reward_mean": _mean(rewards.totals),
+            "delta_mean_valid": _mean(max(each.score.delta, config.delta_clip_min) for each in valid),
             "valid_frac": len(valid) / count,
-            "penalty_mean": _mean(shares),
-            "length_penalty_mean": sum(length_penalty(c.proposal.hint, config) for c in valid.values()) / count,
-            "hint_len_mean_chars": _mean(len(c.proposal.hint) for c in valid.values()),
-            "n_datums": len(rollouts),
-            "loss": update.loss if update else 0.0,
-            "gradient_norm": update.gradient_norm if update else 0.0,
-        } | {f"{name}_mean": sum(losses) / count for name, losses in remedies.items()}
-        yield {f"challenger/{name}": value for name, value in metrics.items()}
-
-
-def judge(attempts: Sequence[Attempt], config: GrpoConfig) -> tuple[list[float], list[float]]:
-    """Each attempt's reward, and the cluster share that is part of it."""
-    challenges = [attempt.challenge for attempt in attempts]
-    shares = cluster_shares([c.proposal.question if c else None for c in challenges], config.bleu_distance_threshold)
-    rewards = [
-        valid_reward(c.shift.delta, c.proposal.hint, share, config) if c else invalid_reward(share)
-        for c, share in zip(challenges, shares, strict=True)
-    ]
-    return rewards, shares
+            "penalty_mean": _mean(rewards.diversity_penalties),
+            "length_penalty_mean": sum(length_penalty(each.proposal.hint, config) for each in valid) / count,
+            "hint_len_mean_chars": _mean(len(each.proposal.hint) for each in valid),
+            "n_datums": len(examples),
+            "loss": result.loss,
+            "gradient_norm": result.gradient_norm,
+        }
+        metrics |= {f"{name}_mean": sum(values) / count for name, values in rewards.optional_penalties.items()}
+        return {f"challenger/{name}": value for name, value in metrics.items()}
 
 
 def _mean(values: Iterable[float]) -> float:

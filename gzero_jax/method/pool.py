@@ -5,91 +5,115 @@ import dataclasses
 from collections import deque
 from collections.abc import Sequence
 
+from gzero_jax.config import FilterConfig
+from gzero_jax.method.context import RoundContext
 from gzero_jax.method.dpo import pairs_needed
 from gzero_jax.method.families import family_of
-from gzero_jax.method.filter import KEPT, MATHS_CAP, Sieve, broken_rule
-from gzero_jax.method.play import Table, play
-from gzero_jax.method.proposals import Proposal
-from gzero_jax.method.records import PoolRow
+from gzero_jax.method.filter import MATHS_CAP, PairFilter, Selection, broken_rule, select_pairs, with_length_floor
+from gzero_jax.method.records import PoolEntry
+from gzero_jax.method.rollouts import ScoredProposal, collect_rollouts
 from gzero_jax.policy import Request, Role
+from gzero_jax.text.chat import Chat
 
 # Some pairs will break a rule. Sampling a few spares from the start saves a second wait for the longest answer.
 _SPARE_SHARE = 0.125
-# Of a token's δ, which is kept only to be shown.
-_DECIMALS = 4
+# A token's δ is kept only to be shown.
+_TOKEN_DELTA_DECIMALS = 4
 
 
-def build_pool(table: Table) -> list[PoolRow]:
-    attempts = play(table, "pool", table.config.pool.num_questions, overlap=False)
-    return [
-        PoolRow(
-            question=challenge.proposal.question,
-            hint=challenge.proposal.hint,
-            a_hard=challenge.a_hard_text,
-            a_assisted=None,
-            logp_q=challenge.shift.logp_q,
-            logp_qh=challenge.shift.logp_qh,
-            delta=challenge.shift.delta,
-            a_hard_ids=challenge.a_hard.token_ids,
-            a_hard_token_chars=table.chat.token_chars(challenge.a_hard.token_ids),
-            a_hard_token_deltas=(challenge.a_hard.logprobs - challenge.hinted).astype(float).round(_DECIMALS).tolist(),
-            extra={"family": family_of(challenge.proposal.question)},
-        )
-        for attempt in attempts
-        if (challenge := attempt.challenge)
-    ]
+def build_pool(context: RoundContext) -> list[PoolEntry]:
+    rollouts = collect_rollouts(context, "pool", context.config.pool.num_questions, overlap=False)
+    return [_as_entry(rollout.scored, context.chat) for rollout in rollouts if rollout.scored]
 
 
-def add_hinted_answers(table: Table, pool: Sequence[PoolRow]) -> list[PoolRow]:
-    """Samples a_assisted inside the δ window, in pool order, until DPO has its pairs; or for every row.
+def build_pairs(context: RoundContext, pool: Sequence[PoolEntry]) -> Selection:
+    config = context.config.filter
+    if config.length_floor_percentile:
+        base_pool = context.earlier_pool(1) if context.round > 1 else pool  # Round 1's answers are the base model's.
+        config = with_length_floor(config, (entry.a_hard for entry in base_pool))
+    return select_pairs(add_hinted_answers(context, pool, config), config)
+
+
+def add_hinted_answers(context: RoundContext, pool: Sequence[PoolEntry], config: FilterConfig) -> list[PoolEntry]:
+    """Samples a_assisted inside the δ window, in pool order, until DPO has its pairs; or for every entry.
 
     The result does not depend on which answers end first: whatever lies past the last pair needed is left out.
     Answers that the pool already has are used.
     """
-    config, sieve = table.config, Sieve(pool, table.config.filter)
-    if config.pool.full_pool:
-        candidates, needed = list(range(len(pool))), len(pool)
+    pair_filter = PairFilter(pool, config)
+    if context.config.pool.full_pool:
+        candidates = list(range(len(pool)))
+        needed = len(pool)
     else:
-        candidates = sieve.inside(pool)
-        needed = pairs_needed(config.dpo) or len(candidates)
+        candidates = [index for index, entry in enumerate(pool) if pair_filter.in_window(entry)]
+        needed = pairs_needed(context.config.dpo) or len(candidates)
 
-    result, finished = list(pool), dict[int, PoolRow]()
-    queue, reserve, unsettled = deque[Request](), deque(candidates), deque(candidates)
+    result = list(pool)
+    queue = deque[Request]()
+    unrequested = deque(candidates)
+    unfiltered = deque(candidates)
+    answered: dict[int, PoolEntry] = {}
 
-    def finish(index: int, row: PoolRow) -> bool:
-        finished[index] = row
-        return broken_rule(row.question, row.a_assisted or "", row.a_hard, config.filter) is None
+    def passes_the_rules(entry: PoolEntry) -> bool:
+        return broken_rule(entry.question, entry.a_assisted or "", entry.a_hard, config) is None
 
-    def take_next() -> None:
-        """Adds one more row that gives a pair, or may."""
-        while reserve:
-            row = pool[index := reserve.popleft()]
-            if row.a_assisted is None:
-                proposal = Proposal(row.question, row.hint)
-                queue.append(table.ask_solver(proposal, "pool/a_assisted", index, with_hint=True))
+    def request_next() -> None:
+        """Takes on one more entry that gives a pair, or may."""
+        while unrequested:
+            index = unrequested.popleft()
+            entry = pool[index]
+            if entry.a_assisted is None:
+                queue.append(hinted_request(context, pool, index))
                 return
-            if finish(index, row):
+            answered[index] = entry
+            if passes_the_rules(entry):
                 return
 
     def has_enough() -> bool:
+        """Filters the answered entries in pool order, up to the first that is still being sampled."""
         nonlocal needed
-        while needed and unsettled and unsettled[0] in finished:
-            index = unsettled.popleft()
-            result[index] = finished.pop(index)
-            needed -= (fate := sieve.fate(result[index])) == KEPT
-            if fate == MATHS_CAP:  # This depends on the rows before it, and so shows only now.
-                take_next()
+        while needed and unfiltered and unfiltered[0] in answered:
+            index = unfiltered.popleft()
+            result[index] = answered.pop(index)
+            reason = pair_filter.drop_reason(result[index])
+            if reason is None:
+                needed -= 1
+            elif reason == MATHS_CAP:  # This depends on the entries before it, and so shows only now.
+                request_next()
         return not needed
 
     for _ in range(needed + int(needed * _SPARE_SHARE)):
-        take_next()
+        request_next()
     if has_enough():
         return result
-    with contextlib.closing(table.policy.sample(queue, {Role.SOLVER})) as samples:
+    with contextlib.closing(context.policy.sample(queue, {Role.SOLVER})) as samples:
         for request, sample in samples:
-            index, text = request.key.item, table.chat.answer_text(sample.token_ids)
-            if not finish(index, dataclasses.replace(pool[index], a_assisted=text, a_assisted_ids=sample.token_ids)):
-                take_next()
+            index = request.key.item
+            text = context.chat.answer_text(sample.token_ids)
+            answered[index] = dataclasses.replace(pool[index], a_assisted=text, a_assisted_ids=sample.token_ids)
+            if not passes_the_rules(answered[index]):
+                request_next()
             if has_enough():
                 break
     return result
+
+
+def hinted_request(context: RoundContext, pool: Sequence[PoolEntry], index: int) -> Request:
+    return context.solver_request(pool[index].proposal, "pool/a_assisted", index, with_hint=True)
+
+
+def _as_entry(scored: ScoredProposal, chat: Chat) -> PoolEntry:
+    token_deltas = scored.a_hard.logprobs - scored.hinted_logprobs
+    return PoolEntry(
+        question=scored.proposal.question,
+        hint=scored.proposal.hint,
+        a_hard=scored.a_hard_text,
+        a_assisted=None,
+        logp_q=scored.score.logp_q,
+        logp_qh=scored.score.logp_qh,
+        delta=scored.score.delta,
+        a_hard_ids=scored.a_hard.token_ids,
+        a_hard_token_chars=chat.token_chars(scored.a_hard.token_ids),
+        a_hard_token_deltas=token_deltas.astype(float).round(_TOKEN_DELTA_DECIMALS).tolist(),
+        extra={"family": family_of(scored.proposal.question)},
+    )

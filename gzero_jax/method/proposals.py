@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from gzero_jax.errors import UserError
-from gzero_jax.files import as_path, read_json, read_text
-from gzero_jax.text.formats import Turn, as_turns
+from gzero_jax.text.formats import Turn
 
 _PLACEHOLDERS = (
     "[your question",
@@ -66,17 +64,3 @@ def _last_block(text: str, tag: str) -> str:
         if opened:
             return block.strip()
     return ""
-
-
-def load_request(file_name: str) -> tuple[Turn, ...]:
-    """The turns that ask for a proposal: ours, or those of `--challenger_prompt_file`."""
-    if not file_name:
-        return DEFAULT_REQUEST
-    path = as_path(file_name)
-    messages = read_json(path) if path.suffix.lower() == ".json" else [{"role": "user", "content": read_text(path)}]
-    turns = tuple(Turn(role, content.strip()) for role, content in as_turns(messages) or ())
-    if not turns or not all(turn.content for turn in turns):
-        raise UserError(f"{path} must hold text, or a JSON list of turns that each have a role and a content.")
-    if turns[-1].role != "user":
-        raise UserError(f"{path}: the last turn must be the user's.")
-    return turns

@@ -1,4 +1,4 @@
-"""The rows of the pool and the pairs made from them. Their keys extend the reference's and never rename them."""
+"""The pool's entries and the pairs made from them. Their fields are the keys of the files that hold them."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from gzero_jax.config import FAMILIES
+from gzero_jax.io.rows import Row
 from gzero_jax.method.families import family_of
+from gzero_jax.method.proposals import Proposal
 from gzero_jax.policy import Tokens
-from gzero_jax.rows import Row
 
 _PER_TOKEN = ("_ids", "_chars", "_deltas")
 
 
 @dataclass(frozen=True)
-class PoolRow:
-    """`a_assisted` is None until a hinted answer is sampled. Ids are None in pools that others made."""
+class PoolEntry:
+    """A valid proposal with its answers and its δ.
+
+    `a_assisted` is None until a hinted answer is sampled. Ids are None in pools that other programs made.
+    """
 
     question: str
     hint: str
@@ -33,16 +37,21 @@ class PoolRow:
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
+    def proposal(self) -> Proposal:
+        return Proposal(self.question, self.hint)
+
+    @property
     def family(self) -> str:
-        """The row's own label, if it has one of ours."""
-        return given if (given := self.extra.get("family")) in FAMILIES else family_of(self.question)
+        """The entry's own label if that is one of ours, and otherwise the labeller's."""
+        given = self.extra.get("family")
+        return given if given in FAMILIES else family_of(self.question)
 
     @classmethod
     def keys(cls) -> list[str]:
         return [name for name in cls.__dataclass_fields__ if name != "extra"]
 
     @classmethod
-    def from_row(cls, row: Row) -> "PoolRow":
+    def from_row(cls, row: Row) -> "PoolEntry":
         known = cls.keys()
         return cls(
             question=row.text("question"),
@@ -62,6 +71,8 @@ class PoolRow:
 
 @dataclass(frozen=True)
 class Pair:
+    """A preference pair. The hinted answer is the chosen one."""
+
     prompt: str
     chosen: str
     rejected: str
@@ -70,8 +81,20 @@ class Pair:
     rejected_ids: Tokens | None = None
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
+    @classmethod
+    def from_entry(cls, entry: PoolEntry) -> "Pair":
+        return cls(
+            prompt=entry.question,
+            chosen=entry.a_assisted or "",
+            rejected=entry.a_hard,
+            delta=entry.delta,
+            chosen_ids=entry.a_assisted_ids,
+            rejected_ids=entry.a_hard_ids,
+            extra=entry.extra,
+        )
 
-def as_json(record: PoolRow | Pair) -> dict[str, Any]:
+
+def as_json(record: PoolEntry | Pair) -> dict[str, Any]:
     """A record's keys, then the user's own. What is not known of its tokens is left out."""
     fields = {key: value for key, value in vars(record).items() if value is not None or not key.endswith(_PER_TOKEN)}
     extra = fields.pop("extra")

@@ -1,25 +1,55 @@
 """The Proposer's reward, and GRPO's advantage."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from gzero_jax.config import GrpoConfig
+from gzero_jax.method.diversity import cluster_shares
+from gzero_jax.method.penalties import optional_penalties
+from gzero_jax.method.rollouts import Rollout
+
+
+class Rewards(NamedTuple):
+    """The reward of each rollout in a batch, and some of its terms."""
+
+    totals: list[float]
+    diversity_penalties: list[float]
+    optional_penalties: dict[str, list[float]]
+    """The penalties of the valid rollouts, keyed by the flag that turns each on."""
+
+
+def compute_rewards(rollouts: Sequence[Rollout], config: GrpoConfig, earlier_questions: Sequence[str] = ()) -> Rewards:
+    """Rewards a whole batch. A proposal's diversity penalty is the share of the batch that is in its BLEU cluster."""
+    valid = {index: rollout.scored for index, rollout in enumerate(rollouts) if rollout.scored}
+    questions = [rollout.scored.proposal.question if rollout.scored else None for rollout in rollouts]
+    diversity_penalties = cluster_shares(questions, config.bleu_distance_threshold)
+
+    totals = [invalid_reward(penalty) for penalty in diversity_penalties]
+    for index, scored in valid.items():
+        totals[index] = valid_reward(scored.score.delta, scored.proposal.hint, diversity_penalties[index], config)
+
+    optional = optional_penalties(list(valid.values()), earlier_questions, config)
+    for penalties in optional.values():
+        for index, penalty in zip(valid, penalties, strict=True):
+            totals[index] -= penalty
+    return Rewards(totals, diversity_penalties, optional)
+
+
+def valid_reward(delta: float, hint: str, diversity_penalty: float, config: GrpoConfig) -> float:
+    return max(delta, config.delta_clip_min) - diversity_penalty - length_penalty(hint, config)
+
+
+def invalid_reward(diversity_penalty: float) -> float:
+    return -1 - diversity_penalty
 
 
 def length_penalty(hint: str, config: GrpoConfig) -> float:
     return config.hint_length_penalty_lambda * max(0, len(hint) - config.hint_length_target_chars) / 100
 
 
-def valid_reward(delta: float, hint: str, share: float, config: GrpoConfig) -> float:
-    return max(delta, config.delta_clip_min) - share - length_penalty(hint, config)
-
-
-def invalid_reward(share: float) -> float:
-    return -1 - share
-
-
-def advantages(rewards: Sequence[float], group_size: int) -> list[float]:
-    """Each reward less its group's mean, with no division by the deviation."""
+def compute_advantages(rewards: Sequence[float], group_size: int) -> list[float]:
+    """Returns each reward less its group's mean, with no division by the standard deviation."""
     groups = np.reshape(rewards, (-1, group_size))
     return (groups - groups.mean(axis=1, keepdims=True)).ravel().tolist()

@@ -1,4 +1,4 @@
-"""Ways round XLA's CPU code, which matter when a step has few tokens and its time goes into moving weights."""
+"""Workarounds for XLA's CPU code. They matter when a step has few tokens, and its time goes into moving weights."""
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ def take_rows(table_VD: Array, rows: Array) -> Array:
     return from_bits(table_VD[rows], jnp.float32)
 
 
-def weights_first_matmul(x_RTI: Array, weight_OI: Array) -> Array:
+def weights_first_matmul(x_BTI: Array, weight_OI: Array) -> Array:
     """`matmul` with its operands swapped. The CPU's kernel repacks the right one, which should be the smaller."""
-    y_ORT = contract("oi,rti->ort", weight_OI, x_RTI.astype(weight_OI.dtype))
-    return jnp.moveaxis(jax.lax.optimization_barrier(y_ORT), 0, -1)  # The barrier keeps XLA from swapping them back.
+    y_OBT = contract("oi,bti->obt", weight_OI, x_BTI.astype(weight_OI.dtype))
+    return jnp.moveaxis(jax.lax.optimization_barrier(y_OBT), 0, -1)  # The barrier keeps XLA from swapping them back.

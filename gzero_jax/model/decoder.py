@@ -18,10 +18,10 @@ from gzero_jax.pretrained.architecture import EMBEDDING, FINAL_NORM, HEAD, MATRI
 from gzero_jax.pretrained.rope import Rope
 
 Source = Callable[[str, Axes], Any]
-"""Gives the value of a parameter from its checkpoint name and logical axes."""
+"""A function that gives a parameter's value from its checkpoint name and logical axes."""
 
 Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
-"""(q_RTKGH, k_RTKH, v_RTKH, cache, layer) -> (mixed_RTKGH, cache). The queries come scaled."""
+"""(q_BTKGH, k_BTKH, v_BTKH, cache, layer) -> (attn_out_BTKGH, cache). The queries come scaled."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Context:
 
     constrain: Callable[[Array, Axes], Array]
     adapters: tuple[Adapter, ...] = ()
-    adapter_index_RT: Array | None = None
+    adapter_index_BT: Array | None = None
     """Which adapter serves each token; any other index means the base. None applies them all."""
     matmul: Callable[[Array, Array], Array] = matmul
 
@@ -41,19 +41,19 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(weight)
         self.bias = nnx.data(None if bias is None else nnx.Param(bias))
 
-    def __call__(self, x_RTI: Array, context: Context) -> Array:
+    def __call__(self, x_BTI: Array, context: Context) -> Array:
         outputs, inputs = MATRIX_AXES[self.name]
         weight_OI = self.weight[...]
-        x_RTI = context.constrain(x_RTI, ("rows", None, inputs))
-        y_RTO = context.matmul(x_RTI, weight_OI)
+        x_BTI = context.constrain(x_BTI, ("batch", None, inputs))
+        y_BTO = context.matmul(x_BTI, weight_OI)
         if self.bias is not None:
-            y_RTO += self.bias[...]
+            y_BTO += self.bias[...]
         for index, adapter in enumerate(context.adapters):
             if self.name in adapter:
-                gate_RT = None if context.adapter_index_RT is None else context.adapter_index_RT == index
-                y_RTO += adapter[self.name](x_RTI, weight_OI.dtype, gate_RT)
-        y_RTO = context.constrain(y_RTO, ("rows", None, "residual" if outputs == "embed" else outputs))
-        return checkpoint_name(y_RTO, "projection")
+                gate_BT = None if context.adapter_index_BT is None else context.adapter_index_BT == index
+                y_BTO += adapter[self.name](x_BTI, weight_OI.dtype, gate_BT)
+        y_BTO = context.constrain(y_BTO, ("batch", None, "residual" if outputs == "embed" else outputs))
+        return checkpoint_name(y_BTO, "projection")
 
 
 class RMSNorm(nnx.Module):
@@ -70,14 +70,16 @@ class Layers(nnx.Module):
 
     def __init__(self, architecture: Architecture, source: Source) -> None:
         def linear(name: str) -> Linear:
-            path, axes = module_path(name), ("layers", *MATRIX_AXES[name])
+            path = module_path(name)
+            axes = ("layers", *MATRIX_AXES[name])
             bias = source(f"{path}.bias", axes[:2]) if name in architecture.biased else None
             return Linear(name, source(f"{path}.weight", axes), bias)
 
         def norm(name: str, axis: str) -> RMSNorm:
             return RMSNorm(source(f"{module_path(name)}.weight", ("layers", axis)), architecture.norm_eps)
 
-        self.kv_heads, self.head_dim = architecture.kv_heads, architecture.head_dim
+        self.kv_heads = architecture.kv_heads
+        self.head_dim = architecture.head_dim
         self.attention_norm = norm("input_layernorm", "embed")
         self.q, self.k, self.v, self.o = map(linear, ("q_proj", "k_proj", "v_proj", "o_proj"))
         self.q_norm = nnx.data(norm("q_norm", "head_dim") if architecture.qk_norm else None)
@@ -87,30 +89,31 @@ class Layers(nnx.Module):
 
     def __call__(
         self,
-        x_RTD: Array,
-        turn: tuple[Array, Array],
+        x_BTD: Array,
+        cos_sin: tuple[Array, Array],
         attend: Callable[[Array, Array, Array], tuple[Array, Any]],
         context: Context,
     ) -> tuple[Array, Any]:
-        rows, tokens, _ = x_RTD.shape
-        normed_RTD = self.attention_norm(x_RTD)
-        q_RTNH, k_RTKH, v_RTKH = (
-            project(normed_RTD, context).reshape(rows, tokens, -1, self.head_dim)
+        batch_size, tokens, _ = x_BTD.shape
+        normed_BTD = self.attention_norm(x_BTD)
+        q_BTNH, k_BTKH, v_BTKH = (
+            project(normed_BTD, context).reshape(batch_size, tokens, -1, self.head_dim)
             for project in (self.q, self.k, self.v)
         )
         if self.q_norm is not None and self.k_norm is not None:
-            q_RTNH, k_RTKH = self.q_norm(q_RTNH), self.k_norm(k_RTKH)
-        q_RTKGH = _rotate(q_RTNH, *turn).reshape(rows, tokens, self.kv_heads, -1, self.head_dim)
-        mixed_RTKGH, cache = attend(q_RTKGH * self.head_dim**-0.5, _rotate(k_RTKH, *turn), v_RTKH)
-        x_RTD += self.o(mixed_RTKGH.reshape(rows, tokens, -1), context)
+            q_BTNH = self.q_norm(q_BTNH)
+            k_BTKH = self.k_norm(k_BTKH)
+        q_BTKGH = _rotate(q_BTNH, *cos_sin).reshape(batch_size, tokens, self.kv_heads, -1, self.head_dim)
+        attn_out_BTKGH, cache = attend(q_BTKGH * self.head_dim**-0.5, _rotate(k_BTKH, *cos_sin), v_BTKH)
+        x_BTD += self.o(attn_out_BTKGH.reshape(batch_size, tokens, -1), context)
 
-        normed_RTD = self.mlp_norm(x_RTD)
-        x_RTD += self.down(jax.nn.silu(self.gate(normed_RTD, context)) * self.up(normed_RTD, context), context)
-        return x_RTD, cache
+        normed_BTD = self.mlp_norm(x_BTD)
+        x_BTD += self.down(jax.nn.silu(self.gate(normed_BTD, context)) * self.up(normed_BTD, context), context)
+        return x_BTD, cache
 
 
 class Decoder(nnx.Module):
-    """Activations between the matrices are float32 whatever the weights are: δ is a small difference."""
+    """A decoder-only transformer. Activations are float32 whatever the weights are, because δ is a small difference."""
 
     def __init__(self, architecture: Architecture, source: Source) -> None:
         self.architecture = architecture
@@ -123,41 +126,42 @@ class Decoder(nnx.Module):
 
     def __call__(
         self,
-        tokens_RT: Array,
-        positions_RT: Array,
+        tokens_BT: Array,
+        positions_BT: Array,
         context: Context,
         attend: Attend,
         cache: Any = None,
         remat: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda layer: layer,
     ) -> tuple[Array, Any]:
         """The final hidden states, which `head` turns into logits, and the cache as `attend` left it."""
-        turn = _rope_turn(self.architecture.rope, positions_RT)
-        embedded_RTD = jax.lax.platform_dependent(
-            self.embedding[...], tokens_RT, cpu=take_rows, default=lambda table, rows: table[rows].astype(jnp.float32)
+        cos_sin = _rope_cos_sin(self.architecture.rope, positions_BT)
+        embedded_BTD = jax.lax.platform_dependent(
+            self.embedding[...], tokens_BT, cpu=take_rows, default=lambda table, ids: table[ids].astype(jnp.float32)
         )
 
         def run_layer(carry: tuple[Array, Any], scanned: tuple[Layers, Any, Array]) -> tuple[Any, None]:
-            (x_RTD, cache), (layer, adapters, index) = carry, scanned
+            x_BTD, cache = carry
+            layer, adapters, index = scanned
             layer = jax.tree.map(lambda weight: from_bits(weight, self.embedding.dtype), layer)
-            x_RTD = context.constrain(x_RTD, ("rows", None, "residual"))
+            x_BTD = context.constrain(x_BTD, ("batch", None, "residual"))
             in_layer = dataclasses.replace(context, adapters=adapters)
-            return layer(x_RTD, turn, lambda q, k, v: attend(q, k, v, cache, index), in_layer), None
+            return layer(x_BTD, cos_sin, lambda q, k, v: attend(q, k, v, cache, index), in_layer), None
 
         # The cache is carried whole and updated in place. Scanning over it would copy it at every step.
         stacked = tuple({name: lora for name, lora in each.items() if name != HEAD} for each in context.adapters)
-        (x_RTD, cache), _ = jax.lax.scan(
+        (x_BTD, cache), _ = jax.lax.scan(
             remat(run_layer),
-            (embedded_RTD, cache),
+            (embedded_BTD, cache),
             (self.layers, stacked, jnp.arange(self.architecture.layers)),
         )
-        return self.norm(x_RTD), cache
+        return self.norm(x_BTD), cache
 
 
-def _rope_turn(rope: Rope, positions_RT: Array) -> tuple[Array, Array]:
-    angles = positions_RT[..., None, None] * jnp.array(rope.frequencies, jnp.float32)
+def _rope_cos_sin(rope: Rope, positions_BT: Array) -> tuple[Array, Array]:
+    angles = positions_BT[..., None, None] * jnp.array(rope.frequencies, jnp.float32)
     return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
 
 
-def _rotate(x_RTNH: Array, cos: Array, sin: Array) -> Array:
-    first, second = jnp.split(x_RTNH, 2, axis=-1)
+def _rotate(x_BTNH: Array, cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x_BTNH, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

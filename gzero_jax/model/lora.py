@@ -18,23 +18,23 @@ Axes = tuple[str | None, ...]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Lora:
-    """Adds `scale · b a` to one matrix. For the layers' matrices, both factors have a leading layer axis."""
+    """A pair of factors that adds `scale · b a` to one matrix. In the layers, both have a leading layer axis."""
 
     a: Array
     b: Array
     scale: float = field(metadata={"static": True})
 
-    def __call__(self, x_RTI: Array, dtype: DTypeLike, gate_RT: Array | None) -> Array:
+    def __call__(self, x_BTI: Array, dtype: DTypeLike, gate_BT: Array | None) -> Array:
         # This product stays apart from the base's until float32: bfloat16 weights would swallow a small update.
-        inner = checkpoint_name(matmul(x_RTI, self.a.astype(dtype)), "projection") * self.scale
-        return matmul(inner if gate_RT is None else inner * gate_RT[..., None], self.b.astype(dtype))
+        inner = checkpoint_name(matmul(x_BTI, self.a.astype(dtype)), "projection") * self.scale
+        return matmul(inner if gate_BT is None else inner * gate_BT[..., None], self.b.astype(dtype))
 
     def product(self) -> Array:
         return self.scale * contract("...or,...ri->...oi", self.b, self.a)
 
 
 Adapter = dict[str, Lora]
-"""By the name of the matrix: `q_proj`, …, `lm_head`."""
+"""LoRA factors, keyed by the name of their matrix: `q_proj`, …, `lm_head`."""
 
 
 def factor_axes(name: str) -> tuple[Axes, Axes]:
@@ -53,7 +53,10 @@ def factor_shapes(architecture: Architecture, name: str, rank: int) -> tuple[tup
 def fresh_factors(
     architecture: Architecture, rank: int, random: np.random.Generator
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """`a` uniform in ±1/√inputs and `b` zero, for every matrix. Drawn on the host, so that no mesh changes them."""
+    """New factors for every matrix: `a` uniform in ±1/√inputs, and `b` zero.
+
+    No mesh changes them, as the host draws them.
+    """
     factors = {}
     for name in MATRIX_AXES:
         a, b = factor_shapes(architecture, name, rank)
@@ -62,5 +65,5 @@ def fresh_factors(
 
 
 @jax.jit
-def changes_nothing(adapter: Adapter) -> Array:
+def is_zero(adapter: Adapter) -> Array:
     return ~jnp.stack([jnp.any(lora.b) for lora in adapter.values()]).any()

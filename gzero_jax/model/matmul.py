@@ -12,28 +12,28 @@ def contract(subscripts: str, a: Array, b: Array) -> Array:
 
 
 @jax.custom_vjp
-def matmul(x_RTI: Array, weight_OI: Array) -> Array:
+def matmul(x_BTI: Array, weight_OI: Array) -> Array:
     """`x @ weight.T` for a float32 `x`.
 
     Autodiff would multiply the float32 cotangent by upcast weights. This rule rounds the cotangent instead,
     so the backward pass runs on the same fast units as the forward pass.
     """
-    return contract("rti,oi->rto", x_RTI, weight_OI)
+    return contract("bti,oi->bto", x_BTI, weight_OI)
 
 
-def _forward(x_RTI: Array, weight_OI: Array) -> tuple[Array, tuple[Array, Array]]:
-    return matmul(x_RTI, weight_OI), (x_RTI.astype(weight_OI.dtype), weight_OI)
+def _forward(x_BTI: Array, weight_OI: Array) -> tuple[Array, tuple[Array, Array]]:
+    return matmul(x_BTI, weight_OI), (x_BTI.astype(weight_OI.dtype), weight_OI)
 
 
-def _backward(saved: tuple[Array, Array], dy_RTO: Array) -> tuple[Array, Array]:
-    x_RTI, weight_OI = saved
-    dy_RTO = dy_RTO.astype(weight_OI.dtype)
+def _backward(saved: tuple[Array, Array], dy_BTO: Array) -> tuple[Array, Array]:
+    x_BTI, weight_OI = saved
+    dy_BTO = dy_BTO.astype(weight_OI.dtype)
     # The left operand has to be transposed, so it is the narrower one: for LoRA, the one as wide as the rank.
-    if x_RTI.shape[-1] < dy_RTO.shape[-1]:
-        dweight_OI = jax.lax.optimization_barrier(contract("rti,rto->io", x_RTI, dy_RTO)).T
+    if x_BTI.shape[-1] < dy_BTO.shape[-1]:
+        dweight_OI = jax.lax.optimization_barrier(contract("bti,bto->io", x_BTI, dy_BTO)).T
     else:
-        dweight_OI = contract("rto,rti->oi", dy_RTO, x_RTI)
-    return contract("rto,oi->rti", dy_RTO, weight_OI), dweight_OI.astype(weight_OI.dtype)
+        dweight_OI = contract("bto,bti->oi", dy_BTO, x_BTI)
+    return contract("bto,oi->bti", dy_BTO, weight_OI), dweight_OI.astype(weight_OI.dtype)
 
 
 matmul.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""Weights into the decoder: abstract, streamed from safetensors to their shards, or with an adapter folded in."""
+"""Weights into the decoder: abstract, streamed from safetensors to their shards, or with an adapter merged in."""
 
 import concurrent.futures
 from collections.abc import Callable
@@ -21,7 +21,7 @@ Placement = Callable[[Axes, tuple[int, ...]], Sharding]
 
 
 def abstract_decoder(architecture: Architecture, dtype: DTypeLike, place: Placement) -> Decoder:
-    """Shapes and shardings only: enough to compile for hardware that is not here."""
+    """A decoder of shapes and shardings only, which is enough to compile for hardware that is not here."""
     return Decoder(architecture, lambda _, axes: _abstract(architecture, axes, dtype, place))
 
 
@@ -49,7 +49,8 @@ def load_decoder(
             return np.array([part.indices(size)[:2] for part, size in zip(index, target.shape, strict=True)]).T
 
         own = np.array([*map(bounds, target.sharding.addressable_devices_indices_map(target.shape).values())])
-        starts, ends = own[:, 0].min(axis=0), own[:, 1].max(axis=0)
+        starts = own[:, 0].min(axis=0)
+        ends = own[:, 1].max(axis=0)
         block = read(name, axes, tuple(map(slice, starts, ends)))
         return jax.make_array_from_callback(
             target.shape, target.sharding, lambda index: block[tuple(map(slice, *bounds(index) - starts))]
@@ -59,22 +60,22 @@ def load_decoder(
         return Decoder(architecture, load)
 
 
-def can_fold(decoder: Decoder) -> bool:
-    """Only float32 has the digits to keep a small update."""
+def can_merge_lora(decoder: Decoder) -> bool:
+    """Whether all weights are float32. No shorter dtype has the digits to keep a small update."""
     return all(weight.dtype == jnp.float32 for weight in jax.tree.leaves(decoder))
 
 
-def fold(decoder: Decoder, adapter: Adapter) -> Decoder:
+def merge_lora(decoder: Decoder, adapter: Adapter) -> Decoder:
     """A decoder whose matrices include the adapter."""
 
-    def fold_into(node: object) -> object:
+    def merge_into(node: object) -> object:
         if not isinstance(node, Linear) or node.name not in adapter:
             return node
         weight = node.weight.get_value()
-        folded = jax.jit(_add_product, out_shardings=weight.sharding)(weight, adapter[node.name])
-        return Linear(node.name, folded, None if node.bias is None else node.bias.get_value())
+        merged = jax.jit(_add_product, out_shardings=weight.sharding)(weight, adapter[node.name])
+        return Linear(node.name, merged, None if node.bias is None else node.bias.get_value())
 
-    return jax.tree.map(fold_into, decoder, is_leaf=lambda node: isinstance(node, Linear))
+    return jax.tree.map(merge_into, decoder, is_leaf=lambda node: isinstance(node, Linear))
 
 
 def _add_product(weight: Array, lora: Lora) -> Array:

@@ -10,7 +10,9 @@ from gzero_jax.pretrained.rope import Rope
 
 FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 
-EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
+EMBEDDING = "model.embed_tokens"
+FINAL_NORM = "model.norm"
+HEAD = "lm_head"
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
 
@@ -62,12 +64,12 @@ class Sizes(NamedTuple):
 @dataclass(frozen=True)
 class Architecture:
     layers: int
-    width: int
+    hidden_size: int
     heads: int
     kv_heads: int
     head_dim: int
-    mlp_width: int
-    vocab: int
+    intermediate_size: int
+    vocab_size: int
     norm_eps: float
     biased: frozenset[str]
     qk_norm: bool
@@ -80,8 +82,10 @@ class Architecture:
         for key in _SIZES:
             if not isinstance(config[key], int) or config[key] < 1:
                 raise UserError(f"{key} must be a positive whole number, not {config[key]!r}.")
-        family, width, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
-        head_dim = config.get("head_dim") or (128 if family == "qwen3" else width // heads)
+        family = config["model_type"]
+        hidden_size = config["hidden_size"]
+        heads = config["num_attention_heads"]
+        head_dim = config.get("head_dim") or (128 if family == "qwen3" else hidden_size // heads)
         kv_heads = config.get("num_key_value_heads") or heads
         if heads % kv_heads:
             raise UserError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads}).")
@@ -89,12 +93,12 @@ class Architecture:
         mlp_bias = MLP if family == "llama" and config.get("mlp_bias") else ()
         return cls(
             layers=config["num_hidden_layers"],
-            width=width,
+            hidden_size=hidden_size,
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            mlp_width=config["intermediate_size"],
-            vocab=config["vocab_size"],
+            intermediate_size=config["intermediate_size"],
+            vocab_size=config["vocab_size"],
             norm_eps=config.get("rms_norm_eps", 1e-6),
             biased=frozenset((*attention_bias, *mlp_bias)),
             qk_norm=family == "qwen3",
@@ -103,23 +107,25 @@ class Architecture:
         )
 
     @property
-    def context(self) -> int:
-        return self.rope.context
+    def context_length(self) -> int:
+        return self.rope.context_length
 
     @property
     def sizes(self) -> Sizes:
         body = self.layers * sum(math.prod(self.matrix_shape(name)) for name in (*ATTENTION, *MLP))
-        return Sizes(self.layers, self.width, body, self.vocab * self.width, self.size("heads"), self.size("kv"))
+        return Sizes(
+            self.layers, self.hidden_size, body, self.vocab_size * self.hidden_size, self.size("heads"), self.size("kv")
+        )
 
     def size(self, axis: str) -> int:
         return {
             "layers": self.layers,
-            "embed": self.width,
+            "embed": self.hidden_size,
             "heads": self.heads * self.head_dim,
             "kv": self.kv_heads * self.head_dim,
             "head_dim": self.head_dim,
-            "mlp": self.mlp_width,
-            "vocab": self.vocab,
+            "mlp": self.intermediate_size,
+            "vocab": self.vocab_size,
         }[axis]
 
     def matrix_shape(self, name: str) -> tuple[int, int]:
@@ -128,10 +134,10 @@ class Architecture:
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that a checkpoint of this model holds."""
-        shapes = {f"{EMBEDDING}.weight": self.matrix_shape(HEAD), f"{FINAL_NORM}.weight": (self.width,)}
+        shapes = {f"{EMBEDDING}.weight": self.matrix_shape(HEAD), f"{FINAL_NORM}.weight": (self.hidden_size,)}
         if not self.tied_head:
             shapes[f"{HEAD}.weight"] = self.matrix_shape(HEAD)
-        norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), self.width)
+        norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), self.hidden_size)
         if self.qk_norm:
             norms |= dict.fromkeys(("q_norm", "k_norm"), self.head_dim)
         for layer in range(self.layers):

@@ -15,7 +15,7 @@ _PROBE_SECONDS = 10
 
 
 def download(name: str, commit: str | None, patterns: list[str]) -> Path:
-    """The folder of a revision, which is named after its commit."""
+    """Downloads a revision's files, and returns their folder, which is named after the commit."""
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:
@@ -43,7 +43,7 @@ def download(name: str, commit: str | None, patterns: list[str]) -> Path:
 
 
 def _lists_only_branches(name: str, commit: str | None) -> bool:
-    """Some mirrors do. From them, `snapshot_download` fetches nothing, and only finds what is in the cache."""
+    """Whether the hub is a mirror that cannot list a commit. From those, `snapshot_download` fetches nothing."""
     try:
         commit = commit or huggingface_hub.model_info(name, timeout=_PROBE_SECONDS).sha
         if not _listing_is_cached(name, commit):

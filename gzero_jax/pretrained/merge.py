@@ -7,22 +7,24 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from gzero_jax.files import read_object, write_bytes, write_json
+from gzero_jax.io.files import read_object, write_bytes, write_json
 from gzero_jax.pretrained.architecture import EMBEDDING, HEAD
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 
 SHARD_BYTES = 2_000_000_000
 
 
-def write_merged(model: Pretrained, adapter: PeftAdapter, dtype: str, folder: Path) -> float:
-    """Returns the norm of the rounding error over the norm of the update. `config.json` comes last."""
+def write_merged(model: PretrainedModel, adapter: PeftAdapter, dtype: str, folder: Path) -> float:
+    """Writes the model, `config.json` last. Returns the norm of the rounding error over the norm of the update."""
     updates = {f"{path}.weight": (a, b) for path, a, b in adapter.modules()}
-    shapes, sources = model.architecture.tensor_shapes(), {}
+    shapes = model.architecture.tensor_shapes()
+    sources = {}
     # An adapter on the head leaves the embedding alone, so the two are no longer one tensor.
     unties = model.architecture.tied_head and f"{HEAD}.weight" in updates
     if unties:
-        shapes[f"{HEAD}.weight"], sources[f"{HEAD}.weight"] = shapes[f"{EMBEDDING}.weight"], f"{EMBEDDING}.weight"
+        shapes[f"{HEAD}.weight"] = shapes[f"{EMBEDDING}.weight"]
+        sources[f"{HEAD}.weight"] = f"{EMBEDDING}.weight"
     squares = {"update": 0.0, "error": 0.0}
 
     def merged(name: str) -> np.ndarray:
@@ -37,13 +39,14 @@ def write_merged(model: Pretrained, adapter: PeftAdapter, dtype: str, folder: Pa
         return rounded
 
     sizes = {name: math.prod(shape) * np.dtype(dtype).itemsize for name, shape in shapes.items()}
-    shards, homes = list(_shards(sizes)), dict[str, str]()
+    shards = list(_shards(sizes))
+    weight_map = dict[str, str]()
     for number, names in enumerate(shards, start=1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
         write_bytes(folder / file, safetensors.numpy.save({name: merged(name) for name in names}, {"format": "pt"}))
-        homes |= dict.fromkeys(names, file)
+        weight_map |= dict.fromkeys(names, file)
     if shards[1:]:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         write_json(folder / "model.safetensors.index.json", index)
     config = read_object(model.folder / "config.json") | {"dtype": dtype, "torch_dtype": dtype}
     config.pop("auto_map", None)  # It names code, and none is exported.
@@ -52,11 +55,13 @@ def write_merged(model: Pretrained, adapter: PeftAdapter, dtype: str, folder: Pa
 
 
 def _shards(sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    names, total = list[str](), 0
+    names = list[str]()
+    total = 0
     for name, size in sizes.items():
         if names and total + size > SHARD_BYTES:
             yield names
-            names, total = [], 0
+            names = []
+            total = 0
         names.append(name)
         total += size
     yield names

@@ -7,14 +7,15 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import as_path, children, exists, in_bucket, read_object, reading_bytes
+from gzero_jax.io.files import as_path, children, exists, in_bucket, read_object, reading_bytes
+from gzero_jax.io.progress import say
 from gzero_jax.pretrained.architecture import HEAD, Architecture
 from gzero_jax.pretrained.hub import download
 from gzero_jax.pretrained.random_tensors import RandomTensors
 from gzero_jax.pretrained.tensors import TensorFiles, Tensors
-from gzero_jax.progress import say
 
 _SMALL_FILES = [
     "config.json",
@@ -30,10 +31,10 @@ _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model*-of
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class PretrainedModel:
     name: str
     folder: Path
-    """Local, with the small files."""
+    """A local folder with the config and the tokenizer."""
     weights_folder: Path
     commit: str | None
     """The hub's revision; None for a local folder."""
@@ -42,9 +43,11 @@ class Pretrained:
     random_weights: bool = False
 
     @classmethod
-    def open(cls, name: str, commit: str | None = None) -> "Pretrained":
-        if in_bucket(source := as_path(name)):
-            folder, commit = _copy_small_files(source), None
+    def open(cls, name: str, commit: str | None = None) -> "PretrainedModel":
+        source = as_path(name)
+        if in_bucket(source):
+            folder = _copy_small_files(source)
+            commit = None
         elif name and source.is_dir():
             folder, commit = source, None
         else:
@@ -72,8 +75,11 @@ class Pretrained:
             end_tokens.update(tokens)
         return cls(name, folder, source, commit, architecture, frozenset(end_tokens))
 
-    def or_random_weights(self) -> "Pretrained":
-        """For measurements, which a folder with only `config.json` is enough for."""
+    def as_json(self) -> dict[str, Any]:
+        return {"name": self.name, "commit": self.commit, "sizes": self.architecture.sizes._asdict()}
+
+    def or_random_weights(self) -> "PretrainedModel":
+        """This model, with random weights if its folder has none. That is enough for measuring a machine."""
         has_weights = self.commit or any(path.name.endswith(".safetensors") for path in children(self.weights_folder))
         return dataclasses.replace(self, random_weights=not has_weights)
 
@@ -109,7 +115,7 @@ class Pretrained:
 
 
 def _copy_small_files(source: Path) -> Path:
-    """transformers reads a tokenizer only from a local folder."""
+    """Copies a bucket's config and tokenizer to a temporary folder, since transformers reads only local ones."""
     folder = Path(tempfile.mkdtemp(prefix="gzero-model-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for path in children(source):

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import exists, read_object, write_bytes, write_json
+from gzero_jax.io.files import exists, read_object, write_bytes, write_json
 from gzero_jax.pretrained.architecture import HEAD, MATRIX_AXES, Architecture, module_path
 from gzero_jax.pretrained.tensors import TensorFiles
 
@@ -31,7 +31,7 @@ _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 @dataclass(frozen=True)
 class PeftAdapter:
-    """Adds `scale · B A` to each matrix that `factors` names. A layer's matrices are stacked by layer."""
+    """An adapter on the host. It adds `scale · B A` to each matrix in `factors`, which are stacked by layer."""
 
     factors: dict[str, tuple[np.ndarray, np.ndarray]]
     scale: float
@@ -48,9 +48,11 @@ class PeftAdapter:
         unread = {name for name in tensors.shapes if not name.endswith(f"{HEAD}.base_layer.weight")}
 
         def read(path: str, outputs: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
-            """A module's own rank is padded with zeros to the highest, and its own scale goes into B."""
-            a, b = np.zeros((rank, inputs), np.float32), np.zeros((outputs, rank), np.float32)
-            if not tensors.shapes.keys().isdisjoint(names := _tensor_names(path)):
+            """Reads a module's factors. Its rank is padded with zeros to the highest, and its own scale goes into B."""
+            a = np.zeros((rank, inputs), np.float32)
+            b = np.zeros((outputs, rank), np.float32)
+            names = _tensor_names(path)
+            if not tensors.shapes.keys().isdisjoint(names):
                 own_rank, own_scale = settings_of(path)
                 tensors.expect(dict(zip(names, [(own_rank, inputs), (outputs, own_rank)], strict=True)), "--model_name")
                 unread.difference_update(names)

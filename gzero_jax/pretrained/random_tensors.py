@@ -13,7 +13,7 @@ _POOL = 1 << 20
 
 
 class RandomTensors:
-    """Every read gives the same values, on every host, and nothing is stored.
+    """Random weights that are stored nowhere. Every read gives the same values, on every host.
 
     A matrix's rows are windows at random places of one pool of numbers, so gigabytes come at the speed of a copy.
     """
@@ -22,7 +22,8 @@ class RandomTensors:
         self._shapes = architecture.tensor_shapes()
 
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
-        (rows, *row_shape), random = self._shapes[name], np.random.default_rng(zlib.crc32(name.encode()))
+        rows, *row_shape = self._shapes[name]
+        random = np.random.default_rng(zlib.crc32(name.encode()))
         if not row_shape:
             return random.normal(0 if name.endswith("bias") else 1, 0.1, rows).astype(ml_dtypes.bfloat16)[index]
         windows = _windows(*row_shape)
@@ -31,6 +32,6 @@ class RandomTensors:
 
 @functools.cache
 def _windows(columns: int) -> np.ndarray:
-    """As integers, which NumPy copies faster than bfloat16."""
+    """All windows of this length on the pool of numbers. They are integers, which NumPy copies faster than bfloat16."""
     pool = np.random.default_rng(0).normal(0, columns**-0.5, _POOL).astype(ml_dtypes.bfloat16)
     return sliding_window_view(pool.view(np.uint16), columns)

@@ -18,18 +18,18 @@ class Rope:
     frequencies: tuple[float, ...]
     """Radians per position, for each pair of a head's features."""
     amplitude: float
-    """Multiplies both sine and cosine."""
-    context: int
+    """The factor on both sine and cosine."""
+    context_length: int
     """The number of positions that the model can tell apart."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], head_dim: int) -> "Rope":
-        context = config["max_position_embeddings"]
+        context_length = config["max_position_embeddings"]
         given = config.get("rope_scaling") or config.get("rope_parameters") or {}
         options = {
             "rope_theta": config.get("rope_theta", 10000.0),
             "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
-            "original_max_position_embeddings": context,
+            "original_max_position_embeddings": context_length,
             **{name: value for name, value in given.items() if value is not None},
         }
         if options["partial_rotary_factor"] != 1:
@@ -48,13 +48,13 @@ class Rope:
                 frequencies = _stretch(frequencies, options["factor"], _llama3_share(frequencies, options))
             case "yarn":
                 trained_on = options["original_max_position_embeddings"]
-                factor = options.get("factor", context / trained_on)
+                factor = options.get("factor", context_length / trained_on)
                 frequencies = _stretch(frequencies, factor, _yarn_share(head_dim, options))
                 amplitude = _yarn_amplitude(factor, options)
-                context = max(context, int(factor * trained_on))
+                context_length = max(context_length, int(factor * trained_on))
             case other:
                 raise UserError(f"RoPE scaling {other!r} is not implemented; linear, llama3 and yarn are.")
-        return cls(tuple(frequencies.tolist()), amplitude, context)
+        return cls(tuple(frequencies.tolist()), amplitude, context_length)
 
 
 def _stretch(frequencies: Frequencies, factor: float, share: Frequencies) -> Frequencies:
@@ -64,7 +64,8 @@ def _stretch(frequencies: Frequencies, factor: float, share: Frequencies) -> Fre
 
 def _llama3_share(frequencies: Frequencies, options: Mapping[str, Any]) -> Frequencies:
     turns = options["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    few, many = options["low_freq_factor"], options["high_freq_factor"]
+    few = options["low_freq_factor"]
+    many = options["high_freq_factor"]
     return np.clip((many - turns) / (many - few), 0, 1)
 
 
@@ -73,10 +74,13 @@ def _yarn_share(head_dim: int, options: Mapping[str, Any]) -> Frequencies:
         wavelength = options["original_max_position_embeddings"] / turns
         return head_dim / 2 * math.log(wavelength / (2 * math.pi), options["rope_theta"])
 
-    first, last = pair_that_turns(options.get("beta_fast") or 32), pair_that_turns(options.get("beta_slow") or 1)
+    first = pair_that_turns(options.get("beta_fast") or 32)
+    last = pair_that_turns(options.get("beta_slow") or 1)
     if options.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_dim - 1)
     return np.clip((np.arange(head_dim // 2, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
 
 

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import exists, reading_bytes
+from gzero_jax.io.files import exists, reading_bytes
 
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _LONGEST_HEADER = 100_000_000
@@ -26,7 +26,7 @@ class Tensors(Protocol):
     def read(self, name: str, index: tuple[slice, ...] = ...) -> np.ndarray: ...
 
 
-class _Home(NamedTuple):
+class _Location(NamedTuple):
     path: Path
     offset: int
     dtype: np.dtype
@@ -36,7 +36,7 @@ class TensorFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = list(paths)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._homes: dict[str, _Home] = {}
+        self._locations: dict[str, _Location] = {}
         self._sizes: dict[Path, int] = {}
         for path in self.paths:
             try:
@@ -45,7 +45,8 @@ class TensorFiles:
                 raise UserError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
 
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
-        (path, offset, dtype), (rows, *row_shape) = self._homes[name], self.shapes[name]
+        path, offset, dtype = self._locations[name]
+        rows, *row_shape = self.shapes[name]
         first, end, _ = index[0].indices(rows)
         row_bytes = math.prod(row_shape) * dtype.itemsize
         data = _read_range(path, offset + first * row_bytes, (end - first) * row_bytes)
@@ -83,10 +84,12 @@ class TensorFiles:
         for name, entry in header.items():
             if entry["dtype"] not in _DTYPES:
                 raise UserError(f"{path}: {name} is {entry['dtype']}; only unquantised weights load.")
-            dtype, (start, end) = np.dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
+            dtype = np.dtype(_DTYPES[entry["dtype"]])
+            start, end = entry["data_offsets"]
             if not 0 <= start <= end <= size - 8 - length or end - start != math.prod(entry["shape"]) * dtype.itemsize:
                 raise ValueError(f"{name} is cut short")
-            self.shapes[name], self._homes[name] = tuple(entry["shape"]), _Home(path, 8 + length + start, dtype)
+            self.shapes[name] = tuple(entry["shape"])
+            self._locations[name] = _Location(path, 8 + length + start, dtype)
 
 
 def _read_range(path: Path, offset: int, count: int) -> bytes:

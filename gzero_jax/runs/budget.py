@@ -1,57 +1,70 @@
 """`--max_hours` and `--max_cost`. They count all that a run has used, so that no restart begins a new allowance."""
 
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from gzero_jax.errors import UserError
-from gzero_jax.files import exists, read_object, write_json
+from gzero_jax.io.files import exists, read_object
 from gzero_jax.runs.folder import RunFolder
 
 _FEWEST_SECONDS_BETWEEN_WRITES = 5.0
 
 
 class Spent(NamedTuple):
+    """The contents of `spent.json`."""
+
     hours: float = 0.0
     dollars: float = 0.0
-    """For the hours on machines with a known price."""
+    """The price of the hours on machines whose price is known."""
 
     @classmethod
     def by(cls, folder: RunFolder) -> "Spent":
+        return (folder.path / "spent.json").read(cls._read)
+
+    @classmethod
+    def _read(cls, path: Path) -> "Spent":
         try:
-            fields = read_object(path) if exists(path := folder.path / "spent.json") else cls()._asdict()
+            fields = read_object(path) if exists(path) else cls()._asdict()
             return cls(float(fields["hours"]), float(fields["dollars"]))
         except (UserError, KeyError, TypeError, ValueError):
             raise UserError(f"{path} is damaged. Restore it, or delete it to count from zero.") from None
 
 
 class Budget:
+    """Counts what a run spends, and asks it to stop at a limit."""
+
     def __init__(self, folder: RunFolder, dollars_per_hour: float, started: float) -> None:
         """`started` is the command's start, by `time.monotonic`."""
-        self._folder, self._rate, self._started, self._saved_at = folder, dollars_per_hour, started, started
-        self._earlier = folder.hosts.read(Spent.by, folder)
+        self._folder = folder
+        self._dollars_per_hour = dollars_per_hour
+        self._started = started
+        self._saved_at = started
+        self._earlier = Spent.by(folder)
 
     def refuse_if_used_up(self) -> None:
         if reached := self._reached(self._earlier):
             raise UserError(reached)
 
     def reached(self) -> str:
-        """The limit that has been reached, in words."""
+        """The limit that has been reached, in words, or nothing."""
         return self._reached(self._spent())
 
-    def tick(self) -> None:
+    def check(self) -> None:
+        """Asks the hosts to stop if a limit is reached, and saves the count now and then."""
         if self.reached():
-            self._folder.hosts.stopping = True
+            self._folder.path.hosts.stop_requested = True
         due = max(_FEWEST_SECONDS_BETWEEN_WRITES, self._folder.config.resume.save_seconds)
         if time.monotonic() - self._saved_at >= due:
             self.save()
 
     def save(self) -> None:
         self._saved_at = time.monotonic()
-        self._folder.hosts.write(write_json, self._folder.path / "spent.json", self._spent()._asdict())
+        (self._folder.path / "spent.json").write_json(self._spent()._asdict())
 
     def _spent(self) -> Spent:
         hours = (time.monotonic() - self._started) / 3600
-        return Spent(self._earlier.hours + hours, self._earlier.dollars + hours * self._rate)
+        return Spent(self._earlier.hours + hours, self._earlier.dollars + hours * self._dollars_per_hour)
 
     def _reached(self, spent: Spent) -> str:
         limits = self._folder.config.budget

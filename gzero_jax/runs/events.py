@@ -1,27 +1,25 @@
 """Metrics as TensorBoard event files. Like every other record, a file is written whole."""
 
-import io
-import time
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gzero_jax.files import write_bytes
+from gzero_jax.io.shared_path import SharedPath
 
 
-def write_events(folder: Path, steps: Iterable[Mapping[str, Any]]) -> None:
-    """Every number in each step's metrics, at any depth."""
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.record_writer import RecordWriter
+def write_events(folder: SharedPath, steps: Iterable[Mapping[str, Any]]) -> None:
+    """Writes every number in each step's metrics, at any depth."""
+    from tensorboardX import SummaryWriter
 
-    events: list[dict[str, Any]] = [{"file_version": "brain.Event:2"}]
-    for step, metrics in enumerate(steps):
-        values = [{"tag": tag, "simple_value": value} for tag, value in _numbers(metrics)]
-        events.append({"step": step, "summary": {"value": values}})
-    writer = RecordWriter(content := io.BytesIO())
-    for event in events:
-        writer.write(Event(wall_time=time.time(), **event).SerializeToString())
-    write_bytes(folder / "events.out.tfevents.gzero", content.getvalue())
+    # A bucket cannot append, so the file is made on the side and then copied whole.
+    with tempfile.TemporaryDirectory() as scratch:
+        with SummaryWriter(scratch, max_queue=0) as writer:
+            for step, metrics in enumerate(steps):
+                for tag, value in _numbers(metrics):
+                    writer.add_scalar(tag, value, step)
+        (events,) = Path(scratch).iterdir()
+        (folder / "events.out.tfevents.gzero").write_bytes(events.read_bytes())
 
 
 def _numbers(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -29,4 +27,4 @@ def _numbers(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         if isinstance(value, Mapping):
             yield from _numbers(value, f"{prefix}{name}/")
         elif isinstance(value, int | float) and not isinstance(value, bool):
-            yield f"{prefix}{name}".encode(errors="replace").decode(), value
+            yield f"{prefix}{name}", value

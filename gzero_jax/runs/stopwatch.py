@@ -1,4 +1,4 @@
-"""A stage's seconds, by what they went to."""
+"""A stage's seconds, split by activity."""
 
 import contextlib
 import time
@@ -10,7 +10,8 @@ ACTIVITIES = ("sampling", "scoring", "training", "compiling", "other")
 
 class Stopwatch:
     def __init__(self, compile_seconds: Callable[[], float]) -> None:
-        self._compile_seconds, self._activity = compile_seconds, "other"
+        self._compile_seconds = compile_seconds
+        self._activity = "other"
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._mark = time.monotonic(), compile_seconds()
 
@@ -19,7 +20,8 @@ class Stopwatch:
             self._seconds[activity] += seconds
 
     def read(self) -> dict[str, float]:
-        (then, compiled), self._mark = self._mark, (time.monotonic(), self._compile_seconds())
+        then, compiled = self._mark
+        self._mark = (time.monotonic(), self._compile_seconds())
         elapsed = self._mark[0] - then
         compiling = min(elapsed, self._mark[1] - compiled)
         self.add({self._activity: elapsed - compiling, "compiling": compiling})

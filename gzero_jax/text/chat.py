@@ -5,20 +5,20 @@ from collections.abc import Sequence
 
 from gzero_jax.errors import UserError
 from gzero_jax.policy import StopRule, Tokens
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.formats import Turn, choose_format
 from gzero_jax.text.tokenizer import Tokenizer
 
 _LONGEST_CHARACTER = 4
-"""In bytes, and so in tokens."""
+"""The most bytes, and so tokens, that one character takes."""
 
 
 class Chat:
-    def __init__(self, model: Pretrained, renderer_name: str) -> None:
-        self.context = model.architecture.context
+    def __init__(self, model: PretrainedModel, renderer_name: str) -> None:
+        self.context_length = model.architecture.context_length
         self.tokenizer = Tokenizer(model.folder)
-        self._spell = functools.lru_cache(model.architecture.vocab)(self.tokenizer.decode)
-        self._vocab = model.architecture.vocab
+        self._spell = functools.lru_cache(model.architecture.vocab_size)(self.tokenizer.decode)
+        self._vocab = model.architecture.vocab_size
         self._format = choose_format(renderer_name, self.tokenizer)
         stop = self._format.stop
         if stop in self.tokenizer.special:
@@ -35,8 +35,12 @@ class Chat:
         return self._format.template(self.tokenizer)
 
     def prompt(self, message: str) -> Tokens:
-        """One user message and no system prompt."""
+        """The prompt for one user message, with no system prompt."""
         return self.render([Turn("user", message)])
+
+    def fits(self, message: str, max_tokens: int) -> bool:
+        """Whether the message's prompt has at most `max_tokens`, and leaves room for an answer in the context."""
+        return len(self.prompt(message)) <= min(max_tokens, self.context_length - 1)
 
     def answer_text(self, token_ids: Sequence[int]) -> str:
         """A sampled answer as people read it, without its stop."""
@@ -47,19 +51,23 @@ class Chat:
 
     def token_chars(self, token_ids: Sequence[int]) -> list[int]:
         """How many characters of `answer_text` each token spells. A character goes to the token that ends it."""
-        left, counts, pending = len(self.answer_text(token_ids)), [], Tokens()
+        left = len(self.answer_text(token_ids))
+        counts = []
+        pending = Tokens()
         for token in token_ids:
-            piece = self._spell(pending := (*pending, token))
+            pending = (*pending, token)
+            piece = self._spell(pending)
             if piece.endswith("\ufffd") and len(pending) < _LONGEST_CHARACTER:
                 counts.append(0)
                 continue
             counts.append(min(len(piece), left))
-            left, pending = left - counts[-1], ()
+            left = left - counts[-1]
+            pending = ()
         counts[-1] += left
         return counts
 
     def answer_ids(self, text: str, sampled: Tokens | None = None) -> Tokens:
-        """An answer as it stands. A stop token's name counts as that token at the very end, and nowhere else.
+        """An answer's token ids. A stop token's name counts as that token at the very end, and nowhere else.
 
         `sampled` are the ids that a record kept. They are preferred, as long as they still spell the text.
         """

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jinja2
 
 from gzero_jax.errors import UserError
+from gzero_jax.io.progress import say
 from gzero_jax.policy import Tokens
-from gzero_jax.progress import say
 from gzero_jax.text.tokenizer import Tokenizer
 
 
@@ -21,7 +21,7 @@ class Turn(NamedTuple):
 
 
 def as_turns(messages: object) -> tuple[Turn, ...] | None:
-    """From a JSON list of {role, content}. None if it is anything else."""
+    """The turns in a JSON list of {role, content}, or None if it is anything else."""
     turns = []
     for message in messages if isinstance(messages, list) else ():
         match message:
@@ -34,7 +34,7 @@ def as_turns(messages: object) -> tuple[Turn, ...] | None:
 
 @dataclass(frozen=True)
 class FixedFormat:
-    """One of the reference's formats. Headers and contents are tokenised apart, as it does."""
+    """A chat format of the authors' code. As there, headers and contents are tokenised apart."""
 
     header: str
     closer: str
@@ -110,7 +110,8 @@ _FIXED = {
     "llama3": _LLAMA3,
     "llama3_instruct": _LLAMA3,
 }
-_QUESTION, _REPLY = "QUESTION", "REPLY"
+_QUESTION = "QUESTION"
+_REPLY = "REPLY"
 
 
 def choose_format(name: str, tokenizer: Tokenizer) -> ChatFormat:
@@ -138,22 +139,18 @@ def _match_template(tokenizer: Tokenizer) -> ChatFormat:
     dialogue = _apply_template(tokenizer, [Turn("user", _QUESTION), Turn("assistant", _REPLY)], ask_for_reply=False)
     after_reply = dialogue.rpartition(_REPLY)[2].strip()
     stop = max((name for name in tokenizer.special if after_reply.startswith(name)), key=len, default=None)
-    if not (stop := stop or tokenizer.backend.eos_token):
+    stop = stop or tokenizer.backend.eos_token
+    if not stop:
         raise UserError("The chat template ends a reply with no special token. Set --renderer_name=role_colon.")
     return TemplateFormat(stop)
 
 
 def _template(start: str, turn: str, reply: str) -> str:
+    """A Jinja chat template, from the text that starts it, an expression for each turn, and the reply's opening."""
+    opening = "{{ " + json.dumps(start) + " }}"
     turns = "{% for turn in messages %}{{ " + turn + " }}{% endfor %}"
-    return (
-        "{{ "
-        + json.dumps(start)
-        + " }}"
-        + turns
-        + "{% if add_generation_prompt %}{{ "
-        + json.dumps(reply)
-        + " }}{% endif %}"
-    )
+    closing = "{% if add_generation_prompt %}{{ " + json.dumps(reply) + " }}{% endif %}"
+    return opening + turns + closing
 
 
 def _apply_template(tokenizer: Tokenizer, turns: Sequence[Turn], ask_for_reply: bool = True) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 
-from gzero_jax.rows import Row
+from gzero_jax.io.rows import Row
 from gzero_jax.text.formats import Turn, as_turns
 
 PAIR_KEYS = ("prompt", "chosen", "rejected", "chosen_ids", "rejected_ids")
@@ -19,11 +19,9 @@ def with_plain_answers(row: Row) -> Row:
         if prompt is None:
             shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are no paths)
             end = max(shared.rfind(" "), shared.rfind("\n"), 0)
-            prompt, chosen, rejected = (
-                shared[:end] or row.text("prompt"),
-                chosen[end:].lstrip(),
-                rejected[end:].lstrip(),
-            )
+            prompt = shared[:end] or row.text("prompt")
+            chosen = chosen[end:].lstrip()
+            rejected = rejected[end:].lstrip()
     elif isinstance(chosen, str) or isinstance(rejected, str):
         raise row.error("'chosen' and 'rejected' must both be text, or both be lists of turns.")
     elif chosen[:-1] != rejected[:-1] or {turns[-1].role for turns in (chosen, rejected)} != {"assistant"}:
@@ -33,7 +31,8 @@ def with_plain_answers(row: Row) -> Row:
         before = chosen[:-1]
         continues = isinstance(prompt, tuple) and (not before or before[0].role == "assistant")
         prompt = tuple(itertools.chain(prompt or (), before)) if continues else before or prompt  # type: ignore[arg-type]
-        chosen, rejected = chosen[-1].content, rejected[-1].content
+        chosen = chosen[-1].content
+        rejected = rejected[-1].content
     if prompt is None or (isinstance(prompt, tuple) and prompt[-1].role != "user"):
         raise row.error("the prompt must end with a turn of the user's.")
     return dataclasses.replace(row, fields={**row.fields, "prompt": prompt, "chosen": chosen, "rejected": rejected})
@@ -41,6 +40,7 @@ def with_plain_answers(row: Row) -> Row:
 
 def _turns(row: Row, key: str) -> tuple[Turn, ...] | None:
     value = row.nested(key)
-    if (turns := as_turns(value)) or row.from_sheet or not isinstance(value, list):
+    turns = as_turns(value)
+    if turns or row.from_sheet or not isinstance(value, list):
         return turns
     raise row.wrong(key, "text, or a list of {role, content} turns by system, user and assistant")

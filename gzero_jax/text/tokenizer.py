@@ -33,11 +33,11 @@ class Tokenizer:
         self._anchor_ids = self._encode(self._anchor, as_markup=False)
 
     def markup(self, text: str) -> Tokens:
-        """The start of a text, in which the names of special tokens are those tokens."""
+        """Encodes the start of a text, in which the names of special tokens are those tokens."""
         return self._encode(text, as_markup=True)
 
     def continuation(self, text: str, *, as_markup: bool = False) -> Tokens:
-        """Text that follows other text. Unless `as_markup`, the name of a special token is only characters."""
+        """Encodes text that follows other text. Unless `as_markup`, the name of a special token is only characters."""
         return self._encode(self._anchor + text, as_markup)[len(self._anchor_ids) :]
 
     def decode(self, token_ids: Sequence[int]) -> str:

@@ -5,12 +5,12 @@ import statistics
 import numpy as np
 import pytest
 
-from gzero_jax.analysis.cost.calibration import Published, fit_speeds
+from gzero_jax.analysis.cost.calibration import PublishedSpeeds, fit_speeds
 from gzero_jax.analysis.cost.roofline import Roofline, Speeds
-from gzero_jax.machine import Machine
+from gzero_jax.hardware.machine import Machine
 from gzero_jax.pretrained.architecture import Architecture, Sizes
-from gzero_jax.runs.ledger import Entry
-from gzero_jax.runs.tally import Batch, Tally
+from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.usage import Batch, TokenUsage
 from tests import shapes
 
 SIZES = Architecture.from_config(shapes.MODELS["qwen3_8b_base"]).sizes
@@ -29,11 +29,11 @@ def steps(slots, *batches):
 
 
 def test_each_published_speed_is_predicted_from_the_others():
-    assert statistics.median(map(abs, Published.load().left_out_errors())) < 0.3
+    assert statistics.median(map(abs, PublishedSpeeds.load().left_out_errors())) < 0.3
 
 
 def test_a_point_that_is_left_out_has_no_say_in_its_prediction():
-    published = Published.load()
+    published = PublishedSpeeds.load()
     first, *rest = published.points
     doubled = dataclasses.replace(
         published, points=[first | {"tokens_per_second": 2 * first["tokens_per_second"]}, *rest]
@@ -46,7 +46,7 @@ def test_a_point_that_is_left_out_has_no_say_in_its_prediction():
     [("qwen3_8b", "qwen3_8b_base"), ("llama_8b", "llama3_1_8b_instruct"), ("llama_70b", "llama3_1_70b_instruct")],
 )
 def test_the_published_models_have_the_sizes_of_their_configs(name, model):
-    assert Published.load().models[name] == Architecture.from_config(shapes.MODELS[model]).sizes
+    assert PublishedSpeeds.load().models[name] == Architecture.from_config(shapes.MODELS[model]).sizes
 
 
 @pytest.mark.parametrize(("count", "slots"), [(20, 64), (200, 64), (2000, 64), (100, 1)])
@@ -85,7 +85,9 @@ def test_a_ledger_gives_back_the_speeds_that_made_it():
     for count in (8, 500):
         batches = [batch(kind, range(1, 3 * count, 3)) for kind in ("sampled", "scored", "trained")]
         entries.append(
-            Entry(1, "pool", machine, Roofline(SIZES, machine, CHIP).seconds(batches), Tally(batches=batches))
+            LedgerEntry(
+                1, "pool", machine, Roofline(SIZES, machine, CHIP).seconds(batches), TokenUsage(batches=batches)
+            )
         )
     guess = CHIP._replace(bandwidth=3e12, flops=1e14, training_flops=5e14)
     assert fit_speeds(entries, SIZES, guess) == pytest.approx(CHIP, rel=0.01)

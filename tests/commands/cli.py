@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -59,18 +60,24 @@ class Outcome(NamedTuple):
 
 
 def gzero(*arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+    """Runs a command in this process. It sees one device, unless it is given a `--mesh`."""
+    devices = jax.devices()[: None if any(str(each).startswith("--mesh=") for each in arguments) else 1]
+    with (
+        mock.patch("gzero_jax.engine.start.jax", mock.Mock(wraps=jax, devices=lambda: devices)),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
         status = main(list(map(str, arguments)))
     return Outcome(status, out.getvalue(), err.getvalue())
 
 
 def command_without(packages, *arguments):
-    """The command for a fresh interpreter that cannot find these packages."""
+    """The command for a fresh interpreter that cannot find these packages, nor torch, which only slows imports."""
     program = f"""
 import runpy, sys
 from importlib.machinery import PathFinder
 find = PathFinder.find_spec
-PathFinder.find_spec = lambda name, *rest: None if name in {list(packages)} else find(name, *rest)
+PathFinder.find_spec = lambda name, *rest: None if name in {[*packages, "torch"]} else find(name, *rest)
 sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 runpy.run_module("gzero_jax.main", run_name="__main__")
 """
@@ -114,8 +121,11 @@ def write_rows(path, rows):
 
 
 def adapters(folder, number, stage="solver"):
-    """Each role's factors as one vector, read by orbax alone."""
-    path = folder / f"round_{number}" / "checkpoints" / stage / "adapters"
+    """Each role's factors as one vector, read by orbax alone; or the fake policy's weights."""
+    checkpoint = folder / f"round_{number}" / "checkpoints" / stage
+    if (checkpoint / "fake.json").exists():
+        return json.loads((checkpoint / "fake.json").read_text())["weights"]
+    path = checkpoint / "adapters"
     with ocp.PyTreeCheckpointer() as checkpointer:
         layout = checkpointer.metadata(path).item_metadata.tree
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)

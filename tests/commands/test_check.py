@@ -4,8 +4,9 @@ import shutil
 import numpy as np
 import pytest
 
-from gzero_jax.engine import attention, decoding
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.engine.attention import sharded
+from gzero_jax.engine.sampling import decoding
+from gzero_jax.pretrained.model import PretrainedModel
 from tests.commands import cli
 
 FLAGS = (*cli.SIZES, "--eval_tasks=", "--mesh=1,2,4", "--json")
@@ -30,7 +31,7 @@ def checked(config_only, two_rounds, tmp_path_factory):
 
 
 def test_random_weights_pass_and_each_kind_of_work_is_a_share_of_what_the_machine_reaches(checked, config_only):
-    data, sizes = checked[1], Pretrained.open(str(config_only)).architecture.sizes
+    data, sizes = checked[1], PretrainedModel.open(str(config_only)).architecture.sizes
     assert data["passed"] and data["random_weights"] and len(data["parity"]) == 6 and list(data["speed"]) == WORK
     assert data["parity"]["sampler against NumPy"]["value"] < 1e-5
     decode = data["speed"]["decode"]
@@ -47,10 +48,10 @@ def test_cost_takes_a_check_as_its_pilot_by_folder_or_by_tag(checked, config_onl
 
 
 def test_a_sampler_that_misses_a_key_fails_with_status_1(checked, config_only, tmp_path, monkeypatch):
-    def without_the_newest_key(target, q, cache, pages, lengths, shared, attend=attention.attend_paged):
+    def without_the_newest_key(target, q, cache, pages, lengths, shared, attend=sharded.attend_paged):
         return attend(target, q, cache, pages, (lengths - 1).clip(0), shared)
 
-    monkeypatch.setattr(attention, "attend_paged", without_the_newest_key)
+    monkeypatch.setattr(sharded, "attend_paged", without_the_newest_key)
     decoding.decode.clear_cache()
     try:
         outcome = cli.gzero("check", f"--model_name={config_only}", *FLAGS, *cli.stored_in(tmp_path))
@@ -66,8 +67,11 @@ def test_only_check_takes_random_weights_and_only_where_there_are_none(config_on
     prompts = cli.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Hello"}])
     files = f"--model_name={tmp_path / 'model'}", f"--input={prompts}", f"--output={tmp_path / 'out.jsonl'}"
     assert cli.gzero("sample", *files).is_refusal("no model.safetensors")
-    assert not Pretrained.open(str(random_model)).or_random_weights().random_weights
+    assert not PretrainedModel.open(str(random_model)).or_random_weights().random_weights
 
-    tensors, name = Pretrained.open(str(config_only)).or_random_weights().tensors, "model.layers.1.mlp.up_proj.weight"
+    tensors, name = (
+        PretrainedModel.open(str(config_only)).or_random_weights().tensors,
+        "model.layers.1.mlp.up_proj.weight",
+    )
     np.testing.assert_array_equal(tensors.read(name, np.s_[5:9, 32:]), tensors.read(name)[5:9, 32:])
     assert tensors.read(name).astype(np.float32).std() == pytest.approx(64**-0.5, rel=0.1)

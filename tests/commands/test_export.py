@@ -10,9 +10,9 @@ import transformers
 
 import gzero_jax
 from gzero_jax.engine.checkpoints import read_solver
-from gzero_jax.policy import Exchange, Role
+from gzero_jax.policy import Role, SequenceGroup
 from gzero_jax.pretrained import merge
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.formats import Turn
 from tests import engines, tiny
@@ -43,14 +43,16 @@ def test_both_exports_of_a_bfloat16_base_trained_at_the_papers_rate_match_ours(t
     solver, policy = read_solver(tmp_path / "run/round_1/checkpoints/solver"), engines.load(base)
     policy.set_adapter(Role.SOLVER, solver.factors, solver.scale)
     prompt, answer = engines.tokens(20), engines.tokens(100)
-    ((ours,),) = policy.score(Role.SOLVER, [Exchange(prompt, (answer,))])
+    ((ours,),) = policy.score(Role.SOLVER, [SequenceGroup(prompt, (answer,))])
     moved = np.abs(ours - tiny.torch_logprobs(tiny.load_torch(base), prompt, answer).detach().numpy()).max()
     assert moved > 1e-3
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     for model in (peft.PeftModel.from_pretrained(tiny.load_torch(base), tmp_path / "adapter"), merged):
         np.testing.assert_allclose(tiny.torch_logprobs(model, prompt, answer).detach(), ours, atol=1e-4)
     for ours_again in (engines.load(base, "numpy", tmp_path / "adapter"), engines.load(tmp_path / "merged", "numpy")):
-        np.testing.assert_allclose(ours_again.score(Role.SOLVER, [Exchange(prompt, (answer,))])[0][0], ours, atol=1e-4)
+        np.testing.assert_allclose(
+            ours_again.score(Role.SOLVER, [SequenceGroup(prompt, (answer,))])[0][0], ours, atol=1e-4
+        )
 
 
 @pytest.mark.parametrize("renderer", ["auto", "qwen3_disable_thinking", "role_colon"])
@@ -60,7 +62,7 @@ def test_the_exported_tokenizer_has_the_chat_format_of_the_run(renderer, talker,
         == 0
     )
     chat, turns = (
-        Chat(Pretrained.open(str(talker)), renderer),
+        Chat(PretrainedModel.open(str(talker)), renderer),
         [Turn("system", "Be {{ brief }}."), Turn("user", "Tea?")],
     )
     theirs = transformers.AutoTokenizer.from_pretrained(output).apply_chat_template(

@@ -174,4 +174,4 @@ def test_a_model_that_cannot_serve_is_refused_before_weights_load(attempt, rando
 
 def test_flags_without_effect_get_a_note(attempt):
     notes = attempt("--base_url=anything", "--mesh=big").err
-    assert "--base_url belongs to the hosted reference" in notes
+    assert "--base_url belongs to the authors' hosted code" in notes

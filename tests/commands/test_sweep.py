@@ -7,7 +7,7 @@ import pytest
 from gzero_jax.analysis.sweep import Arm, Outcome, tabulate
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.errors import Stopped
-from gzero_jax.evals.intervals import Spread
+from gzero_jax.evals.intervals import BootstrapEstimate
 from tests.commands import cli
 
 
@@ -42,7 +42,7 @@ def test_arms_share_a_pool_and_a_model_and_the_first_is_the_ordinary_run(swept, 
 
 
 def test_a_stopped_sweep_goes_on_and_a_new_arm_redoes_nothing(swept, talker, tmp_path, monkeypatch):
-    folder, update, calls = shutil.copytree(swept[0], tmp_path / "run"), JaxPolicy.dpo_update, []
+    folder, update, calls = shutil.copytree(swept[0], tmp_path / "run"), JaxPolicy.update, []
     for arm in folder.glob("sweep/50-100*"):
         shutil.rmtree(arm)
 
@@ -52,7 +52,7 @@ def test_a_stopped_sweep_goes_on_and_a_new_arm_redoes_nothing(swept, talker, tmp
             raise Stopped
         return update(*arguments)
 
-    monkeypatch.setattr(JaxPolicy, "dpo_update", stops_once)
+    monkeypatch.setattr(JaxPolicy, "update", stops_once)
     assert cli.gzero(*flags(talker, folder)).status == 75
     resumed = cli.gzero(*flags(talker, folder))
     assert resumed.data["rows"] == swept[1].data["rows"] and "going on after step 1" in resumed.err and len(calls) == 5
@@ -71,7 +71,7 @@ def test_a_stopped_sweep_goes_on_and_a_new_arm_redoes_nothing(swept, talker, tmp
 
 def test_the_winner_is_chosen_on_the_half_that_is_not_reported_and_seeds_widen_the_interval():
     def change(value):
-        return Spread(value, np.full(9, value - 0.03), np.full(9, value + 0.03))
+        return BootstrapEstimate(value, np.full(9, value - 0.03), np.full(9, value + 0.03))
 
     outcomes = {Arm("0-50", 9, seed): Outcome(4, change(0.2), change(0.0)) for seed in range(3)}
     outcomes |= {Arm("50-100", 9, seed): Outcome(4, change(0.1), change(0.4 + seed / 10)) for seed in range(3)}

@@ -9,17 +9,17 @@ import pytest
 from jax.experimental.pallas.ops.tpu import paged_attention as mosaic
 
 from gzero_jax.config import Config
-from gzero_jax.engine import autotune
-from gzero_jax.engine.emulation import emulated_hardware
-from gzero_jax.engine.layout import Layout
+from gzero_jax.engine.attention import autotune
+from gzero_jax.engine.mesh.emulation import emulated_hardware
+from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.errors import UserError
-from gzero_jax.hosts import Hosts
+from gzero_jax.io.hosts import Hosts
 from gzero_jax.method.proposals import Proposal
-from gzero_jax.model import gpu_attention, tpu_attention
-from gzero_jax.model.plain_attention import plain_packed_attention, plain_paged_attention
-from gzero_jax.policy import Exchange, Limits, Role
+from gzero_jax.model.attention import gpu, tpu
+from gzero_jax.model.attention.plain import plain_packed_attention, plain_paged_attention
+from gzero_jax.policy import Role, SequenceGroup, TokenLimits
 from gzero_jax.pretrained.architecture import Architecture
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from tests import engines, shapes
 from tests.commands import cli
@@ -42,16 +42,18 @@ def choose(monkeypatch, tmp_path):
     """As on a real GPU, with these functions for its kernels, and with timings that the test dictates."""
 
     def on_a_gpu(packed=plain_packed_attention, paged=plain_paged_attention, seconds=(1, 2, 1, 2), hosts=None, **flags):
-        monkeypatch.setattr(gpu_attention, "cudnn_attention", lambda *inputs, reference: packed(*inputs))
-        monkeypatch.setattr(gpu_attention, "triton_paged_attention", lambda *inputs, interpret: paged(*inputs))
+        monkeypatch.setattr(gpu, "cudnn_attention", lambda *inputs, stand_in: packed(*inputs))
+        monkeypatch.setattr(gpu, "triton_paged_attention", lambda *inputs, interpret: paged(*inputs))
         timings = iter(seconds)
         monkeypatch.setattr(autotune, "seconds_per_call", lambda *_: next(timings))
         config = Config().with_flags(compilation_cache=str(tmp_path), decode_slots=8, **flags)
         hardware = dataclasses.replace(emulated_hardware("h100-1"), emulated=False, attention_block=32)
-        layout = Layout.choose(config, SMALL, Limits(256, 256), jax.devices()[:1], hardware)
-        layout = autotune.choose_kernels(layout, config.engine, hosts or Hosts())
-        assert layout.replica.kernels == layout.target.kernels
-        return layout.target.kernels, layout.kernels_left_out
+        plan = ExecutionPlan.for_devices(
+            config.engine, config.lora, SMALL, TokenLimits(256, 256), jax.devices()[:1], hardware
+        )
+        plan = autotune.choose_kernels(plan, config.engine, hosts or Hosts())
+        assert plan.replica_context.kernels == plan.mesh_context.kernels
+        return plan.mesh_context.kernels, plan.kernels_left_out
 
     return on_a_gpu
 
@@ -73,8 +75,10 @@ def test_a_damaged_record_costs_only_a_new_trial(choose, tmp_path):
 @pytest.mark.parametrize(
     "packed",
     [
-        lambda q, k, v, reach: plain_packed_attention(q, with_a_wrong_gradient(k), v, reach),
-        lambda q, k, v, reach: plain_packed_attention(q, k, v, jnp.full_like(reach, len(reach))),
+        lambda q, k, v, visible_until: plain_packed_attention(q, with_a_wrong_gradient(k), v, visible_until),
+        lambda q, k, v, visible_until: plain_packed_attention(
+            q, k, v, jnp.full_like(visible_until, len(visible_until))
+        ),
         lambda *inputs: plain_packed_attention(*inputs).at[77].set(0),
         lambda *inputs: plain_packed_attention(*inputs).at[-1, 0, 0, 0].set(jnp.nan),
     ],
@@ -115,7 +119,7 @@ class WithAnotherHost(Hosts):
         super().__init__()
         self.count, self._verdicts = 2, iter(verdicts)
 
-    def gather(self, value=None):
+    def all_gather(self, value=None):
         return [value, next(self._verdicts) if isinstance(value, tuple) else value]
 
 
@@ -128,8 +132,8 @@ def test_a_run_leaves_out_a_wrong_kernel_and_one_that_raises_and_is_right(talker
     def raises(*_, **__):
         raise NotImplementedError("Mosaic failed to compile\nand pages of detail")
 
-    splash = tpu_attention.splash_attention
-    monkeypatch.setattr(tpu_attention, "splash_attention", lambda *inputs, **how: splash(*inputs, **how)[::-1])
+    splash = tpu.splash_attention
+    monkeypatch.setattr(tpu, "splash_attention", lambda *inputs, **how: splash(*inputs, **how)[::-1])
     monkeypatch.setattr(mosaic, "paged_attention", raises)
     flags = ["--emulate=v5litepod-1", "--dtype=auto", "--run_phase1=false", "--watch_prompts=0", "--json"]
     outcome = cli.run(talker, tmp_path, *flags)
@@ -140,8 +144,10 @@ def test_a_run_leaves_out_a_wrong_kernel_and_one_that_raises_and_is_right(talker
     engine = json.loads((tmp_path / "run.json").read_text())["engine"]
     assert set(engine["kernels"].values()) == {"xla"} and set(engine["kernels_left_out"]) == {"splash", "mosaic"}
 
-    chat, exact = Chat(Pretrained.open(str(talker)), "auto"), engines.load(talker, backend="numpy")
+    chat, exact = Chat(PretrainedModel.open(str(talker)), "auto"), engines.load(talker, backend="numpy")
     for row in cli.read_rows(tmp_path / "round_1/raw_pool.jsonl"):
         messages = row["question"], Proposal(row["question"], row["hint"]).hinted_question
-        halves = exact.score(Role.SOLVER, [Exchange(chat.prompt(m), (tuple(row["a_hard_ids"]),)) for m in messages])
+        halves = exact.score(
+            Role.SOLVER, [SequenceGroup(chat.prompt(m), (tuple(row["a_hard_ids"]),)) for m in messages]
+        )
         assert [row["logp_q"], row["logp_qh"]] == pytest.approx([half.mean() for (half,) in halves], abs=0.05)

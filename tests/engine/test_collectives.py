@@ -8,13 +8,13 @@ from collections import Counter
 import jax
 import pytest
 
-from gzero_jax.commands.limits import run_limits
 from gzero_jax.config import Config
 from gzero_jax.engine import ahead_of_time
 from gzero_jax.engine.compilation_cache import uncached
-from gzero_jax.engine.emulation import emulated_hardware
-from gzero_jax.engine.layout import Layout
+from gzero_jax.engine.mesh.emulation import emulated_hardware
+from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.session.limits import run_limits
 from tests import shapes
 
 QWEN3_8B = Architecture.from_config(shapes.MODELS["qwen3_8b_base"])
@@ -27,10 +27,12 @@ def collectives(folder, name, adapters, mesh=""):
     """Each one's kind, the loops around it, and its elements. A loop's body is there once."""
     config = Config().with_flags(mesh=mesh, packed_attention="xla", paged_attention="xla")
     hardware = dataclasses.replace(emulated_hardware("v5litepod-8"), emulated=False)
-    layout = Layout.choose(config, QWEN3_8B, run_limits(config, QWEN3_8B.context), jax.devices(), hardware)
+    plan = ExecutionPlan.for_devices(
+        config.engine, config.lora, QWEN3_8B, run_limits(config, QWEN3_8B.context_length), jax.devices(), hardware
+    )
     options = {"xla_dump_to": str(folder), "xla_dump_hlo_pass_re": "spmd-partitioning"}
     with uncached():
-        ahead_of_time.trace(layout, name, adapters=adapters).lower().compile(options)
+        ahead_of_time.trace(plan, name, adapters=adapters).lower().compile(options)
     (dump,) = folder.glob("*after_spmd-partitioning*")
     return [
         (match["kind"], match[0].count("while/body"), math.prod(map(int, filter(None, match["shape"].split(",")))))

@@ -5,12 +5,12 @@ import pytest
 
 from gzero_jax.config import Config
 from gzero_jax.engine.compilation_cache import compiling_for
-from gzero_jax.engine.emulation import emulated_hardware
-from gzero_jax.engine.layout import Layout
+from gzero_jax.engine.mesh.emulation import emulated_hardware
+from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.policy import JaxPolicy
-from gzero_jax.policy import Limits, sample_all
-from gzero_jax.pretrained.model import Pretrained
-from gzero_jax.progress import Progress
+from gzero_jax.io.progress import Progress
+from gzero_jax.policy import TokenLimits, sample_all
+from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines
 
 
@@ -46,9 +46,16 @@ def test_only_a_tpu_program_without_chip_0_is_kept_from_the_cache(platform, chip
 
 
 def test_a_tpu_replica_without_chip_0_samples_without_the_cache(random_model, asks_the_cache):
-    model, config = Pretrained.open(str(random_model)), Config().with_flags(dtype="float32", decode_slots=1)
-    layout = Layout.choose(config, model.architecture, Limits(8, 8), jax.devices()[1:2], emulated_hardware("v6e-1"))
-    policy = JaxPolicy(model, layout, engines.NEVER, Progress())
+    model, config = PretrainedModel.open(str(random_model)), Config().with_flags(dtype="float32", decode_slots=1)
+    plan = ExecutionPlan.for_devices(
+        config.engine,
+        config.lora,
+        model.architecture,
+        TokenLimits(8, 8),
+        jax.devices()[1:2],
+        emulated_hardware("v6e-1"),
+    )
+    policy = JaxPolicy(model, plan, engines.NEVER, Progress())
     compiled = policy.compile_seconds()
     assert not asks_the_cache(lambda: sample_all(policy, [engines.request((5,), 1)]))
     assert policy.compile_seconds() > compiled

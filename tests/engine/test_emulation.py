@@ -6,27 +6,28 @@ import jax
 import numpy as np
 import pytest
 
-from gzero_jax.check.work import random_adapter
-from gzero_jax.commands.limits import run_limits
-from gzero_jax.commands.sizing import size
+from gzero_jax.check.measurements import random_adapter
 from gzero_jax.config import Config
-from gzero_jax.engine.start import choose_layout, start_policy
+from gzero_jax.engine.sampling.scheduler import Scheduler
+from gzero_jax.engine.start import plan_execution, start_policy
 from gzero_jax.flags.parse import parse
-from gzero_jax.policy import Exchange, Role, sample_all
+from gzero_jax.hardware.slices import Slice
+from gzero_jax.io.progress import Progress
+from gzero_jax.policy import Role, SequenceGroup, sample_all
 from gzero_jax.pretrained.architecture import Architecture
-from gzero_jax.pretrained.model import Pretrained
-from gzero_jax.progress import Progress
-from gzero_jax.slices import Slice
+from gzero_jax.pretrained.model import PretrainedModel
+from gzero_jax.session.limits import run_limits
+from gzero_jax.session.sizing import plan_for_slice
 from gzero_jax.text.chat import Chat
 from tests import engines, shapes
 from tests.commands import cli
 
-# Each lane has four slots, and pages for fewer than four of the longest sequences.
-_ONE_LANE = ["--decode_slots=4", "--cache_tokens=512"]
+# Each data shard has four slots, and pages for fewer than four of the longest sequences.
+_ONE_SHARD = ["--decode_slots=4", "--cache_tokens=512"]
 CHIPS = {
-    "v5litepod-4": _ONE_LANE,
+    "v5litepod-4": _ONE_SHARD,
     "v4-8": ["--mesh=1,2,2", "--decode_slots=8", "--cache_tokens=1024"],
-    "h100-1": _ONE_LANE,
+    "h100-1": _ONE_SHARD,
 }
 KERNELS = {"v5litepod-4": ["splash", "mosaic"], "v4-8": ["splash", "mosaic"], "h100-1": ["cudnn", "triton"]}
 
@@ -37,14 +38,14 @@ def flags_for(chip):
 
 def load(model_name, *flags):
     """With the sizes of a run with these flags, and a random adapter for each role."""
-    config, model = parse([*cli.SIZES, "--eval_tasks=", *flags])[0], Pretrained.open(str(model_name))
-    layout = choose_layout(config, model.architecture, run_limits(config, model.architecture.context))
-    policy = start_policy(config, model, layout, engines.NEVER, Progress())
+    config, model = parse([*cli.SIZES, "--eval_tasks=", *flags])[0], PretrainedModel.open(str(model_name))
+    plan = plan_execution(config, model.architecture, run_limits(config, model.architecture.context_length))
+    policy = start_policy(config, model, plan, engines.NEVER, Progress())
     return with_adapters(policy, config.lora.lora_alpha / config.lora.lora_rank)
 
 
 def with_adapters(policy, scale):
-    factors = random_adapter(policy.decoder.architecture, 4).factors
+    factors = random_adapter(policy.architecture, 4).factors
     for role, sign in zip(Role, (-3, 3), strict=True):
         policy.set_adapter(role, {name: (a, sign * b) for name, (a, b) in factors.items()}, scale)
     return policy
@@ -55,8 +56,8 @@ def against_float32(policy, exact, pairs):
     scores, gradients = [], []
     for each in (policy, exact):
         preferences = engines.preferences(each, pairs)
-        each.dpo_update(Role.SOLVER, preferences, 2.0, 0.0)
-        scores.append(np.concatenate([answer for preference in preferences for answer in preference.reference]))
+        engines.dpo_update(each, preferences, 2.0, 0.0)
+        scores.append(np.concatenate([answer for preference in preferences for answer in preference.ref_logprobs]))
         gradients.append(np.concatenate([x.ravel() for x in jax.tree.leaves(engines.first_gradient(each))]))
     ours, theirs = (gradient.astype(np.float64) / np.linalg.norm(gradient) for gradient in gradients)
     return np.abs(scores[0] - scores[1]).mean(), ours @ theirs
@@ -93,38 +94,41 @@ def test_scores_and_gradients_are_near_those_of_float32(chip, talker, exact):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_two_adapters_a_shared_prompt_and_an_eviction_in_one_batch(chip, talker, exact, monkeypatch):
+def test_two_adapters_a_shared_prompt_and_a_preemption_in_one_batch(chip, talker, exact, monkeypatch):
     policy, prefilled_answers = load(talker, *flags_for(chip)), []
-    pack = (scheduler := type(policy.layout.scheduler([], ())))._pack
+    pack = Scheduler._prefill_batch
 
-    def watching(self, rows, length):
-        prefilled_answers.extend(len(job.answer) for row in rows for job in row)
-        return pack(self, rows, length)
+    def watching(self, packs, length):
+        prefilled_answers.extend(len(sequence.answer) for sequences in packs for sequence in sequences)
+        return pack(self, packs, length)
 
-    monkeypatch.setattr(scheduler, "_pack", watching)
-    roles = [role for role in Role for _ in range(2 * policy.layout.target.lanes)]
+    monkeypatch.setattr(Scheduler, "_prefill_batch", watching)
+    roles = [role for role in Role for _ in range(2 * policy.plan.mesh_context.data_shards)]
     requests = [engines.request(engines.tokens(80), 100, item, role=role) for item, role in enumerate(roles)]
     samples = sample_all(policy, requests)
 
     assert prefilled_answers.count(0) < len(requests), "no prompt was shared"
-    assert any(prefilled_answers), "nothing was evicted"
+    assert any(prefilled_answers), "nothing was preempted"
     for request, sample in zip(requests, samples, strict=True):
-        exchange = Exchange(request.prompt, (sample.token_ids,))
-        errors = {role: np.abs(exact.score(role, [exchange])[0][0] - sample.logprobs).mean() for role in Role}
+        group = SequenceGroup(request.prompt, (sample.token_ids,))
+        errors = {role: np.abs(exact.score(role, [group])[0][0] - sample.logprobs).mean() for role in Role}
         assert errors.pop(request.role) < 0.05 < min(errors.values())
 
 
 @pytest.mark.parametrize("name", ["v5litepod-8", "v4-16"])
-def test_the_layout_is_the_one_that_is_planned_for_the_slice(name):
+def test_the_plan_is_the_one_that_is_planned_for_the_slice(name):
     flags = {"packed_attention": "splash", "paged_attention": "mosaic", "cache_tokens": 70_000}
     config, model = (
         Config().with_flags(**flags, compilation_cache=""),
         Architecture.from_config(shapes.MODELS["smollm2_135m"]),
     )
-    planned = size(config, model, Slice.named(name))
-    emulated = choose_layout(config.with_flags(emulate=name), model, run_limits(config, model.context))
-    assert emulated.target.mesh.shape == planned.target.mesh.shape and emulated.footprint.page == planned.footprint.page
-    for field in ("batch_sizes", "pages", "pages_per_sequence", "prefill_lengths", "row_lengths"):
+    planned = plan_for_slice(config, model, Slice.named(name))
+    emulated = plan_execution(config.with_flags(emulate=name), model, run_limits(config, model.context_length))
+    assert (
+        emulated.mesh_context.mesh.shape == planned.mesh_context.mesh.shape
+        and emulated.memory.page == planned.memory.page
+    )
+    for field in ("batch_sizes", "pages", "pages_per_sequence", "prefill_lengths", "pack_lengths"):
         assert getattr(emulated, field) == getattr(planned, field)
     # One process stands for all of the hosts, so no device may be left to another replica.
     assert emulated.replica.mesh.size == 8
@@ -160,9 +164,9 @@ def test_a_real_model_plays_a_round_on_a_v5e_and_stays_near_float32(real_model, 
     outcome = cli.gzero("--flagfile=configs/quickstart.flags", *sizes, *recipe, *cli.stored_in(tmp_path), "--json")
     assert_is_a_whole_round(outcome, tmp_path, KERNELS["v5litepod-4"])
 
-    chat = Chat(Pretrained.open(real_model), "auto")
+    chat = Chat(PretrainedModel.open(real_model), "auto")
     pairs = [
-        Exchange(chat.prompt(row["prompt"]), (chat.answer_ids(row["chosen"]), chat.answer_ids(row["rejected"])))
+        SequenceGroup(chat.prompt(row["prompt"]), (chat.answer_ids(row["chosen"]), chat.answer_ids(row["rejected"])))
         for row in cli.read_rows(tmp_path / "round_1/dpo_data.jsonl")
     ]
     exact = with_adapters(engines.load(real_model, longest=512), 1.5)

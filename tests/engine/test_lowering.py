@@ -10,13 +10,14 @@ from jax._src import dispatch
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from gzero_jax.accelerators import accelerator_named
-from gzero_jax.commands.limits import run_limits
 from gzero_jax.config import Config
-from gzero_jax.engine import ahead_of_time, decoding
-from gzero_jax.engine.emulation import emulated_hardware
-from gzero_jax.engine.layout import Layout
+from gzero_jax.engine import ahead_of_time
+from gzero_jax.engine.mesh.emulation import emulated_hardware
+from gzero_jax.engine.mesh.plan import ExecutionPlan
+from gzero_jax.engine.sampling import decoding
+from gzero_jax.hardware.accelerators import accelerator_named
 from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.session.limits import run_limits
 from tests import shapes
 
 ACCELERATORS = ["v4-8", "v5litepod-8", "v5p-8", "v6e-8", "h100-1"]
@@ -45,60 +46,66 @@ def _cudnn_is_said_to_be_there(monkeypatch):
     monkeypatch.setattr(dispatch, "jaxpr_has_prim_requiring_devices", lambda jaxpr: False)
 
 
-def layout_on(name, model="qwen3_8b_base", **hardware_changes):
+def plan_on(name, model="qwen3_8b_base", **hardware_changes):
     wanted, config, architecture = accelerator_named(name), Config(), Architecture.from_config(shapes.MODELS[model])
     hardware = dataclasses.replace(emulated_hardware(name), emulated=False, **hardware_changes)
-    limits = run_limits(config, architecture.context)
-    layout = Layout.size(config, architecture, limits, hardware, wanted.chips, wanted.chips_per_host)
+    limits = run_limits(config, architecture.context_length)
+    plan = ExecutionPlan.abstract(
+        config.engine, config.lora, architecture, limits, hardware, wanted.chips, wanted.chips_per_host
+    )
     if chip := hardware.chip:
         device = AbstractDevice(chip.device_kinds[0], chip.cores, "tpu")
     else:
         device = AbstractDevice(hardware.kind, None, "cuda")
 
-    def on_device(target):
-        like_a_real_one = (AxisType.Auto,) * len(target.mesh.axis_names)
-        mesh = AbstractMesh(target.mesh.axis_sizes, target.mesh.axis_names, like_a_real_one, abstract_device=device)
-        return dataclasses.replace(target, mesh=mesh)
+    def on_device(mesh_context):
+        like_a_real_one = (AxisType.Auto,) * len(mesh_context.mesh.axis_names)
+        mesh = AbstractMesh(
+            mesh_context.mesh.axis_sizes, mesh_context.mesh.axis_names, like_a_real_one, abstract_device=device
+        )
+        return dataclasses.replace(mesh_context, mesh=mesh)
 
-    return dataclasses.replace(layout, target=on_device(layout.target), replica=on_device(layout.replica))
-
-
-def platform_of(layout):
-    return layout.target.mesh.abstract_device.platform
-
-
-def lowered(layout, name):
-    with jax.sharding.use_abstract_mesh(layout.target.mesh):
-        return ahead_of_time.trace(layout, name).lower(lowering_platforms=(platform_of(layout),)).as_text()
+    return dataclasses.replace(
+        plan, mesh_context=on_device(plan.mesh_context), replica_context=on_device(plan.replica_context)
+    )
 
 
-def assert_has_its_kernels(layout, name):
-    calls = "\n".join(re.findall(r".*custom_call.*", lowered(layout, name)))
-    assert [kernel for kernel in KERNELS[platform_of(layout)].get(name, ()) if kernel not in calls] == []
+def platform_of(plan):
+    return plan.mesh_context.mesh.abstract_device.platform
+
+
+def lowered(plan, name):
+    with jax.sharding.use_abstract_mesh(plan.mesh_context.mesh):
+        return ahead_of_time.trace(plan, name).lower(lowering_platforms=(platform_of(plan),)).as_text()
+
+
+def assert_has_its_kernels(plan, name):
+    calls = "\n".join(re.findall(r".*custom_call.*", lowered(plan, name)))
+    assert [kernel for kernel in KERNELS[platform_of(plan)].get(name, ()) if kernel not in calls] == []
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 def test_every_program_lowers_with_its_kernels(accelerator):
-    layout = layout_on(accelerator)
-    for name in layout.resident():
-        assert_has_its_kernels(layout, name)
-    assert_has_its_kernels(dataclasses.replace(layout, batch_sizes=layout.batch_sizes[:1]), "decode")
+    plan = plan_on(accelerator)
+    for name in plan.resident_bytes():
+        assert_has_its_kernels(plan, name)
+    assert_has_its_kernels(dataclasses.replace(plan, batch_sizes=plan.batch_sizes[:1]), "decode")
 
-    target, architecture = layout.replica, layout.footprint.architecture
-    pages = np.zeros(target.lanes, np.int32)
+    mesh_context, architecture = plan.replica_context, plan.memory.architecture
+    pages = np.zeros(mesh_context.data_shards, np.int32)
     for traced in (
-        decoding.empty_cache.trace(target, architecture, layout.pages),
-        decoding.copy_page.trace(target, ahead_of_time.abstract_cache(layout), pages, pages, architecture.layers),
+        decoding.empty_cache.trace(mesh_context, architecture, plan.pages),
+        decoding.copy_page.trace(mesh_context, ahead_of_time.abstract_cache(plan), pages, pages, architecture.layers),
     ):
-        assert "bf16" in traced.lower(lowering_platforms=(platform_of(layout),)).as_text()
+        assert "bf16" in traced.lower(lowering_platforms=(platform_of(plan),)).as_text()
 
 
 @pytest.mark.parametrize("accelerator", ["v5litepod-4", "h100-1"])
 def test_heads_64_wide_get_the_kernels_too(accelerator):
     for name in ("decode", "train"):
-        assert_has_its_kernels(layout_on(accelerator, "smollm2_135m"), name)
+        assert_has_its_kernels(plan_on(accelerator, "smollm2_135m"), name)
 
 
 def test_a_block_that_a_tpu_cannot_tile_is_refused():
     with pytest.raises((ValueError, NotImplementedError), match=r"multiple of 128|divisible by"):
-        lowered(layout_on("v5litepod-8", attention_block=64), "score")
+        lowered(plan_on("v5litepod-8", attention_block=64), "score")

@@ -7,8 +7,8 @@ import pytest
 import torch
 from scipy import stats
 
-from gzero_jax.engine.draw import draw
-from gzero_jax.policy import Exchange, Role, StopRule, sample_all
+from gzero_jax.engine.sampling.sample_token import sample_token
+from gzero_jax.policy import Role, SequenceGroup, StopRule, sample_all
 from tests import engines, tiny
 
 
@@ -34,15 +34,15 @@ def alone(random_model):
 
 
 @pytest.mark.parametrize(
-    "layout",
+    "flags",
     [{}, {"decode_slots": 6}, {"decode_slots": 6, "cache_tokens": 320}, *({"mesh": mesh} for mesh in engines.MESHES)],
     ids=str,
 )
-def test_a_sample_depends_on_neither_batch_nor_cache_nor_mesh(layout, random_model, alone):
-    assert_same(sample_all(engines.load(random_model, **layout), mixed_requests()[::-1])[::-1], alone)
+def test_a_sample_depends_on_neither_batch_nor_cache_nor_mesh(flags, random_model, alone):
+    assert_same(sample_all(engines.load(random_model, **flags), mixed_requests()[::-1])[::-1], alone)
 
 
-def test_a_full_cache_evicts_and_the_sample_goes_on_unchanged(random_model):
+def test_a_full_cache_preempts_and_the_sample_goes_on_unchanged(random_model):
     requests = [engines.request(engines.tokens(10, seed=item), 200, item) for item in range(3)]
     cramped = engines.load(random_model, decode_slots=6, cache_tokens=320)
     assert_same(sample_all(cramped, requests), sample_all(engines.load(random_model), requests))
@@ -117,7 +117,7 @@ def test_sampled_tokens_follow_the_model_at_the_set_temperature(backend, random_
 def test_the_two_level_draw_is_exact(temperature):
     logits = np.random.default_rng(0).normal(0, 1.5, 700).astype(np.float32) - np.arange(700, dtype=np.float32) / 300
     keys = jax.random.split(jax.random.key(0), 30_000)
-    drawn, logprobs = jax.jit(jax.vmap(draw, (None, None, 0)))(logits, temperature, keys)
+    drawn, logprobs = jax.jit(jax.vmap(sample_token, (None, None, 0)))(logits, temperature, keys)
     assert fits(np.asarray(drawn), logits, temperature) > 1e-3
     np.testing.assert_allclose(logprobs, torch.tensor(logits).log_softmax(-1).numpy()[np.asarray(drawn)], atol=1e-5)
 
@@ -134,5 +134,5 @@ def test_the_longest_answer_is_sampled_and_agrees_with_the_scorer(length, tmp_pa
     (sample,) = sample_all(policy, [engines.request(prompt, length)])
     assert len(sample.token_ids) == length
     np.testing.assert_allclose(
-        policy.score(Role.SOLVER, [Exchange(prompt, (sample.token_ids,))])[0][0], sample.logprobs, atol=1e-4
+        policy.score(Role.SOLVER, [SequenceGroup(prompt, (sample.token_ids,))])[0][0], sample.logprobs, atol=1e-4
     )

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from gzero_jax.config import Config
-from gzero_jax.engine.layout import Layout
-from gzero_jax.engine.packing import pack
-from gzero_jax.policy import Exchange, Limits, Role, Rollout, sample_all
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.config import EngineConfig, LoraConfig
+from gzero_jax.engine.mesh.plan import ExecutionPlan
+from gzero_jax.engine.training.packing import pack
+from gzero_jax.policy import Role, SequenceGroup, TokenLimits, sample_all
+from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines
 
 
@@ -20,10 +20,10 @@ def test_new_lengths_and_later_steps_compile_nothing(mesh, random_model, random_
         prompt = engines.tokens(length)
         samples = sample_all(policy, [engines.request(prompt, length + 5 * item, item) for item in range(5)])
         policy.reset_optimizer()
-        policy.grpo_update(Role.SOLVER, [Rollout(prompt, sample, 1.0) for sample in samples], 1e-5 * length)
+        engines.grpo_update(policy, [engines.rollout(prompt, sample, 1.0) for sample in samples], 1e-5 * length)
         if length > 10:
-            pairs = [Exchange(prompt, (samples[0].token_ids, samples[1].token_ids))]
-            policy.dpo_update(Role.SOLVER, engines.preferences(policy, pairs), length / 7, 1e-6 * length)
+            pairs = [SequenceGroup(prompt, (samples[0].token_ids, samples[1].token_ids))]
+            engines.dpo_update(policy, engines.preferences(policy, pairs), length / 7, 1e-6 * length)
 
     def compiled_by(action):
         caplog.clear()
@@ -39,8 +39,10 @@ def test_new_lengths_and_later_steps_compile_nothing(mesh, random_model, random_
 
 @pytest.mark.parametrize("longest", [5, 512, 513, 1025, 18432])
 def test_there_are_at_most_three_training_shapes(longest, random_model):
-    architecture = Pretrained.open(str(random_model)).architecture
-    lengths = Layout.choose(Config(), architecture, Limits(longest, longest), jax.devices()).row_lengths
+    architecture = PretrainedModel.open(str(random_model)).architecture
+    lengths = ExecutionPlan.for_devices(
+        EngineConfig(), LoraConfig(), architecture, TokenLimits(longest, longest), jax.devices()
+    ).pack_lengths
     assert len(lengths) <= 3
     assert lengths[-1] >= longest
 
@@ -48,37 +50,37 @@ def test_there_are_at_most_three_training_shapes(longest, random_model):
 @pytest.mark.parametrize("seed", range(10))
 def test_each_packed_token_sees_exactly_its_prompt_and_its_own_past(seed):
     rng = np.random.default_rng(seed)
-    exchanges = [
-        Exchange(
+    groups = [
+        SequenceGroup(
             tuple(rng.choice(2, rng.choice([1, 2, 9, 30]), p=[0.9, 0.1]).tolist()),  # Prompts that branch anywhere.
             tuple(engines.tokens(int(n), seed=index) for n in rng.integers(1, 45, rng.integers(1, 3))),
         )
         for index in range(rng.integers(1, 40))
     ]
     seen = []
-    for batch in pack(exchanges, int(rng.integers(1, 4)), (32, 64, 128)):
-        tokens, positions, reach, targets = batch.rows
-        assert batch.tokens == sum(len(exchanges[p.exchange].answers[p.answer]) for p in batch.places)
-        for index, number, (lane, span) in batch.places:
-            prompt, answer = exchanges[index].prompt, exchanges[index].answers[number]
-            visible = np.flatnonzero(reach[lane, : span.stop] >= span.stop)
-            assert tuple(tokens[lane, visible]) == (*prompt, *answer[:-1])
-            assert positions[lane, visible].tolist() == list(range(len(visible)))
-            assert tuple(targets[lane, span]) == answer
+    for batch in pack(groups, int(rng.integers(1, 4)), (32, 64, 128)):
+        tokens, positions, visible_until, targets = batch.packed
+        assert batch.answer_tokens == sum(len(groups[p.group].answers[p.answer]) for p in batch.spans)
+        for index, number, shard, span in batch.spans:
+            prompt, answer = groups[index].prompt, groups[index].answers[number]
+            visible = np.flatnonzero(visible_until[shard, : span.stop] >= span.stop)
+            assert tuple(tokens[shard, visible]) == (*prompt, *answer[:-1])
+            assert positions[shard, visible].tolist() == list(range(len(visible)))
+            assert tuple(targets[shard, span]) == answer
             for at in visible:
-                assert np.flatnonzero(reach[lane, : at + 1] > at).tolist() == visible[visible <= at].tolist()
+                assert np.flatnonzero(visible_until[shard, : at + 1] > at).tolist() == visible[visible <= at].tolist()
             seen.append((index, number))
-    assert sorted(seen) == [(i, n) for i, exchange in enumerate(exchanges) for n in range(len(exchange.answers))]
+    assert sorted(seen) == [(i, n) for i, group in enumerate(groups) for n in range(len(group.answers))]
 
 
 def test_rollouts_share_their_prompt_within_a_row():
-    (batch,) = pack([Exchange(engines.tokens(200), (engines.tokens(10, seed),)) for seed in range(5)], 1, (256,))
-    assert len(batch.places) == 5
+    (batch,) = pack([SequenceGroup(engines.tokens(200), (engines.tokens(10, seed),)) for seed in range(5)], 1, (256,))
+    assert len(batch.spans) == 5
 
 
 def test_both_halves_of_delta_share_their_question_and_all_share_the_chat_header():
     header, answer, hint, footer = (engines.tokens(length) for length in (28, 10, 5, 3))
     questions = [(first, *engines.tokens(69)) for first in range(6)]
-    exchanges = [Exchange(header + q + more + footer, (answer,)) for q in questions for more in ((), hint)]
+    groups = [SequenceGroup(header + q + more + footer, (answer,)) for q in questions for more in ((), hint)]
     # Two triples take 28 + 2 × (70 + 12 + 17) = 226 tokens. Unshared, two halves would fill the row.
-    assert [len(batch.places) for batch in pack(exchanges, 1, (226,))] == [4, 4, 4]
+    assert [len(batch.spans) for batch in pack(groups, 1, (226,))] == [4, 4, 4]

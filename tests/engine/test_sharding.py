@@ -6,24 +6,24 @@ import jax
 import numpy as np
 import pytest
 
-from gzero_jax.config import Config
+from gzero_jax.config import EngineConfig, LoraConfig
 from gzero_jax.engine.checkpoints import Checkpoints
-from gzero_jax.engine.layout import Layout
+from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.errors import UserError
-from gzero_jax.method.delta import Shift
-from gzero_jax.policy import Exchange, Limits, Role, sample_all
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.method.delta import DeltaScore
+from gzero_jax.policy import Role, SequenceGroup, TokenLimits, sample_all
+from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines, tiny
 
 
 def measure(policy, rollouts, preferences):
     """δ, then each loss with its gradient. The rate is 0, so that both start from the same weights."""
     answers = (engines.tokens(40),)
-    (plain,), (hinted,) = policy.score(Role.SOLVER, [Exchange(engines.tokens(n), answers) for n in (10, 25)])
-    figures, gradients = [Shift.between(plain, hinted).delta], []
+    (plain,), (hinted,) = policy.score(Role.SOLVER, [SequenceGroup(engines.tokens(n), answers) for n in (10, 25)])
+    figures, gradients = [DeltaScore.between(plain, hinted).delta], []
     for update in (
-        lambda: policy.grpo_update(Role.SOLVER, rollouts, 0),
-        lambda: policy.dpo_update(Role.SOLVER, preferences, 2, 0),
+        lambda: engines.grpo_update(policy, rollouts, 0),
+        lambda: engines.dpo_update(policy, preferences, 2, 0),
     ):
         policy.reset_optimizer()
         figures.append(update().loss)
@@ -57,7 +57,7 @@ def test_a_checkpoint_restores_on_another_device_count(saved_on, restored_on, ra
     saver, restorer = (
         engines.load(random_model, adapter=random_adapter, mesh=mesh) for mesh in (saved_on, restored_on)
     )
-    saver.grpo_update(Role.SOLVER, engines.rollouts(saver), 1e-2)
+    engines.grpo_update(saver, engines.rollouts(saver), 1e-2)
     shardings = [leaf.sharding for leaf in jax.tree.leaves(restorer.adapters)]
     Checkpoints(saver).save(tmp_path / "checkpoint", {"step": 1})
     Checkpoints(restorer).restore(tmp_path / "checkpoint")
@@ -83,13 +83,17 @@ def test_heads_that_the_mesh_does_not_divide_give_the_same_results(heads, kv_hea
 
     (sample,) = sample_all(many, [engines.request(prompt := engines.tokens(70), 20)])
     np.testing.assert_allclose(
-        sample.logprobs, one.score(Role.SOLVER, [Exchange(prompt, (sample.token_ids,))])[0][0], atol=1e-3
+        sample.logprobs, one.score(Role.SOLVER, [SequenceGroup(prompt, (sample.token_ids,))])[0][0], atol=1e-3
     )
 
 
 def choose(spec, model):
-    return Layout.choose(
-        Config().with_flags(mesh=spec), Pretrained.open(str(model)).architecture, Limits(99, 99), jax.devices()
+    return ExecutionPlan.for_devices(
+        EngineConfig(mesh=spec),
+        LoraConfig(),
+        PretrainedModel.open(str(model)).architecture,
+        TokenLimits(99, 99),
+        jax.devices(),
     )
 
 
@@ -97,7 +101,7 @@ def choose(spec, model):
     ("spec", "shape"), [("", (1, 2, 4)), ("tensor=2,data=4", (4, 1, 2)), ("2x2x2", (2, 2, 2)), ("1,8,1", (1, 8, 1))]
 )
 def test_a_mesh_is_read_or_chosen(spec, shape, random_model):
-    assert choose(spec, random_model).target.mesh.devices.shape == shape
+    assert choose(spec, random_model).mesh_context.mesh.devices.shape == shape
 
 
 @pytest.mark.parametrize(

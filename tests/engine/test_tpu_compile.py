@@ -10,13 +10,14 @@ import jax
 import numpy as np
 import pytest
 
-from gzero_jax.commands.limits import run_limits
 from gzero_jax.config import Config
-from gzero_jax.engine import ahead_of_time, decoding
-from gzero_jax.engine.hardware import Hardware
-from gzero_jax.engine.layout import Layout
+from gzero_jax.engine import ahead_of_time
+from gzero_jax.engine.mesh.hardware import Hardware
+from gzero_jax.engine.mesh.plan import ExecutionPlan
+from gzero_jax.engine.sampling import decoding
+from gzero_jax.hardware.slices import Slice
 from gzero_jax.pretrained.architecture import MATRIX_AXES, Architecture
-from gzero_jax.slices import Slice
+from gzero_jax.session.limits import run_limits
 from tests import shapes
 from tests.commands import cli
 
@@ -27,11 +28,13 @@ SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 CONFIGS = sorted((Path(__file__).parents[2] / "configs" / "tpu").iterdir())
 
 
-def layout_on(name, mesh="", **flags):
+def plan_on(name, mesh="", **flags):
     config, devices = Config().with_flags(mesh=mesh, **flags), ahead_of_time.absent_devices(Slice.named(name))
-    layout = Layout.choose(config, QWEN3_8B, run_limits(config, QWEN3_8B.context), devices)
-    assert layout.target.kernels == ("splash", "mosaic")
-    return layout
+    plan = ExecutionPlan.for_devices(
+        config.engine, config.lora, QWEN3_8B, run_limits(config, QWEN3_8B.context_length), devices
+    )
+    assert plan.mesh_context.kernels == ("splash", "mosaic")
+    return plan
 
 
 def results_of(operations, compiled):
@@ -44,7 +47,7 @@ def results_of(operations, compiled):
     ("name", "mesh"), [("v5litepod-8", "1,2,4"), SLOW("v5litepod-8", ""), SLOW("v4-8", ""), SLOW("v5p-8", "")]
 )
 def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
-    layout = layout_on(
+    plan = plan_on(
         name,
         mesh,
         solver_max_tokens=64,
@@ -53,27 +56,27 @@ def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
         eval_tasks=(),
         cache_tokens=400_000,
     )
-    target, cache = layout.replica, ahead_of_time.abstract_cache(layout)
+    mesh_context, cache = plan.replica_context, ahead_of_time.abstract_cache(plan)
     shard = math.prod(cache.keys.sharding.shard_shape(cache.keys.shape))
-    decode, prefill = (ahead_of_time.trace(layout, program).lower().compile() for program in ("decode", "prefill"))
-    pages = np.zeros(target.lanes, np.int32)
-    copy = decoding.copy_page.lower(target, cache, pages, pages, QWEN3_8B.layers).compile()
+    decode, prefill = (ahead_of_time.trace(plan, program).lower().compile() for program in ("decode", "prefill"))
+    pages = np.zeros(mesh_context.data_shards, np.int32)
+    copy = decoding.copy_page.lower(mesh_context, cache, pages, pages, QWEN3_8B.layers).compile()
 
     assert "tpu_custom_call" in decode.as_text() and "tpu_custom_call" in prefill.as_text()
     for program in (decode, prefill, copy):
         assert all(math.prod(shape) < shard for shape in results_of("copy|copy-start|transpose", program))
         assert program.memory_analysis().alias_size_in_bytes >= 2 * 2 * shard
         assert program.memory_analysis().temp_size_in_bytes < 2 * shard
-    smallest_matrix = math.prod(QWEN3_8B.matrix_shape("k_proj")) // target.mesh.shape["tensor"]
+    smallest_matrix = math.prod(QWEN3_8B.matrix_shape("k_proj")) // mesh_context.mesh.shape["tensor"]
     assert all(math.prod(shape) < smallest_matrix for shape in results_of("all-gather|all-gather-start", decode))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["v5litepod-8", "v4-8", "v5p-8"])
 def test_training_computes_no_gradient_for_a_frozen_weight(name):
-    layout = layout_on(name)
-    compiled = ahead_of_time.trace(layout, "train").lower().compile()
-    rules = layout.target.rules("weights")
+    plan = plan_on(name)
+    compiled = ahead_of_time.trace(plan, "train").lower().compile()
+    rules = plan.mesh_context.rules("weights")
     matrices = [(axes, QWEN3_8B.matrix_shape(matrix)) for matrix, axes in MATRIX_AXES.items()]
     frozen = {tuple(sorted(rules.place(axes, shape).shard_shape(shape))) for axes, shape in matrices}
     products = {tuple(sorted(n for n in shape if n > 1)) for shape in results_of("convolution|dot", compiled)}
@@ -84,9 +87,9 @@ def test_training_computes_no_gradient_for_a_frozen_weight(name):
 
 @pytest.mark.parametrize("name", ["v4-32", "v5litepod-1", "v5litepod-16", "v5litepod-32", "v5p-32", "v6e-16", "v6e-64"])
 def test_a_slice_has_the_chips_and_hosts_of_the_table_and_each_replica_compiles(name):
-    wanted, layout = Slice.named(name), layout_on(name)
-    assert layout.target.hardware == Hardware.of_chip(wanted.chip) and layout.target.mesh.size == wanted.chips
-    by_replica = layout.target.mesh.devices.reshape(layout.replicas, -1)
+    wanted, plan = Slice.named(name), plan_on(name)
+    assert plan.mesh_context.hardware == Hardware.of_chip(wanted.chip) and plan.mesh_context.mesh.size == wanted.chips
+    by_replica = plan.mesh_context.mesh.devices.reshape(plan.replicas, -1)
     assert sum(len({device.process_index for device in replica}) for replica in by_replica) == wanted.hosts
     for replica in by_replica[:2]:
         halves = jax.sharding.NamedSharding(jax.sharding.Mesh(replica, ("x",)), jax.P("x"))

@@ -9,11 +9,13 @@ import peft
 import pytest
 import torch
 
-from gzero_jax.engine import objectives, training
-from gzero_jax.engine.packing import pack
+from gzero_jax.engine.training.objective import Objective
+from gzero_jax.engine.training.packing import pack
+from gzero_jax.engine.training.step import add_gradient
 from gzero_jax.errors import UserError
 from gzero_jax.model.lora import fresh_factors
-from gzero_jax.policy import UNRESTRAINED, Exchange, Restraint, Role, Rollout, sample_all
+from gzero_jax.policy import Example, OptimizerStep, Role, SequenceGroup, sample_all
+from gzero_jax.policy.losses import DpoLoss, GrpoLoss
 from gzero_jax.pretrained.architecture import HEAD, module_path
 from tests import engines, tiny
 
@@ -33,19 +35,19 @@ def factors(peer, read=lambda parameter: parameter):
 
 def grpo_steps(policy, peer):
     rollouts = engines.rollouts(policy)
-    sampled = [tiny.torch_logprobs(peer, r.prompt, r.sample.token_ids).detach() for r in rollouts]
+    sampled = [tiny.torch_logprobs(peer, r.group.prompt, r.group.answers[0]).detach() for r in rollouts]
 
     def loss():
         ratios = [
-            (tiny.torch_logprobs(peer, r.prompt, r.sample.token_ids) - s).exp()
+            (tiny.torch_logprobs(peer, r.group.prompt, r.group.answers[0]) - s).exp()
             for r, s in zip(rollouts, sampled, strict=True)
         ]
         return -sum(ratio.sum() * r.advantage for ratio, r in zip(ratios, rollouts, strict=True))
 
-    return lambda rate: policy.grpo_update(Role.SOLVER, rollouts, rate), loss
+    return lambda rate: engines.grpo_update(policy, rollouts, rate), loss
 
 
-def dpo_steps(policy, peer, restraint=UNRESTRAINED):
+def dpo_steps(policy, peer, nll_weight=0, weight_decay=0):
     pairs = engines.mixed_pairs()
     preferences = engines.preferences(policy, pairs)
 
@@ -58,26 +60,26 @@ def dpo_steps(policy, peer, restraint=UNRESTRAINED):
 
     def loss():
         chosen, rejected = (means() - reference).T
-        return (
-            -torch.nn.functional.logsigmoid(BETA * (chosen - rejected)).mean() - restraint.anchor * means()[:, 0].mean()
-        )
+        return -torch.nn.functional.logsigmoid(BETA * (chosen - rejected)).mean() - nll_weight * means()[:, 0].mean()
 
-    return lambda rate: policy.dpo_update(Role.SOLVER, preferences, BETA, rate, restraint), loss
+    return lambda rate: policy.update(
+        Role.SOLVER, preferences, DpoLoss(BETA, nll_weight), OptimizerStep(rate, weight_decay)
+    ), loss
 
 
-def remedied_dpo_steps(policy, peer):
-    return dpo_steps(policy, peer, Restraint(anchor=0.3, decay=DECAY))
+def regularised_dpo_steps(policy, peer):
+    return dpo_steps(policy, peer, nll_weight=0.3, weight_decay=DECAY)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("steps", [grpo_steps, dpo_steps, remedied_dpo_steps])
+@pytest.mark.parametrize("steps", [grpo_steps, dpo_steps, regularised_dpo_steps])
 def test_losses_gradients_and_three_updates_match_peft(steps, recompute, random_model, random_adapter):
     policy = engines.load(random_model, adapter=random_adapter)
     if recompute:
-        policy.layout = dataclasses.replace(policy.layout, longest_saved_row=0)
+        policy.plan = dataclasses.replace(policy.plan, longest_saved_pack=0)
     peer = peft.PeftModel.from_pretrained(tiny.load_torch(random_model), random_adapter, is_trainable=True)
     groups = [{"params": [p for name, p in peer.named_parameters() if f"lora_{letter}" in name]} for letter in "AB"]
-    groups[1]["weight_decay"] = DECAY if steps is remedied_dpo_steps else 0
+    groups[1]["weight_decay"] = DECAY if steps is regularised_dpo_steps else 0
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8, weight_decay=0)
     start = factors(peer)
     our_step, their_loss = steps(policy, peer)
@@ -102,8 +104,8 @@ def test_losses_gradients_and_three_updates_match_peft(steps, recompute, random_
 def test_a_frozen_first_factor_stays_and_the_second_moves_as_before(random_model, random_adapter):
     free, frozen = (engines.load(random_model, adapter=random_adapter) for _ in range(2))
     before = frozen.adapters[Role.SOLVER]
-    for policy, restraint in ((free, UNRESTRAINED), (frozen, Restraint(freezes_a=True))):
-        policy.dpo_update(Role.SOLVER, engines.preferences(policy, engines.mixed_pairs()), BETA, 1e-3, restraint)
+    for policy, step in ((free, OptimizerStep(1e-3)), (frozen, OptimizerStep(1e-3, freeze_a=True))):
+        policy.update(Role.SOLVER, engines.preferences(policy, engines.mixed_pairs()), DpoLoss(BETA), step)
     for name, lora in frozen.adapters[Role.SOLVER].items():
         moved = free.adapters[Role.SOLVER][name]
         assert np.array_equal(lora.a, before[name].a) and not np.array_equal(lora.a, moved.a)
@@ -112,7 +114,7 @@ def test_a_frozen_first_factor_stays_and_the_second_moves_as_before(random_model
 
 def test_the_first_dpo_loss_is_ln_2(random_model, random_adapter):
     policy = engines.load(random_model, adapter=random_adapter)
-    update = policy.dpo_update(Role.SOLVER, engines.preferences(policy, engines.mixed_pairs()), BETA, 1e-5)
+    update = engines.dpo_update(policy, engines.preferences(policy, engines.mixed_pairs()), BETA, 1e-5)
     assert update.loss == pytest.approx(math.log(2), abs=1e-6)
 
 
@@ -120,7 +122,7 @@ def test_the_first_dpo_loss_is_ln_2(random_model, random_adapter):
 def test_the_first_grpo_ratio_is_1_at_any_temperature(temperature, random_model, random_adapter):
     policy, prompt = engines.load(random_model, adapter=random_adapter), engines.tokens(70)
     samples = sample_all(policy, [engines.request(prompt, 40, item, temperature) for item in range(4)])
-    update = policy.grpo_update(Role.SOLVER, [Rollout(prompt, sample, 1.0) for sample in samples], 1e-5)
+    update = engines.grpo_update(policy, [engines.rollout(prompt, sample, 1.0) for sample in samples], 1e-5)
     for sample, (trained,) in zip(samples, update.logprobs, strict=True):
         np.testing.assert_allclose(np.exp(trained - sample.logprobs), 1, atol=1e-4)
 
@@ -136,16 +138,16 @@ def test_a_fresh_adapter_is_the_base_with_a_uniform_first_factor(random_model):
 
 def test_an_update_at_the_papers_rate_survives_bfloat16_in_sampler_and_trainer(random_model):
     policy = engines.load(random_model, dtype="bfloat16")
-    policy.set_adapter(Role.SOLVER, fresh_factors(policy.decoder.architecture, 32, np.random.default_rng(0)), 1.0)
+    policy.set_adapter(Role.SOLVER, fresh_factors(policy.architecture, 32, np.random.default_rng(0)), 1.0)
     requests = [engines.request(engines.tokens(9, seed), 1, temperature=0, item=seed) for seed in range(48)]
     before = sample_all(policy, requests)
-    rollouts = [Rollout(request.prompt, sample, 1.0) for request, sample in zip(requests, before, strict=True)]
-    exchanges = [Exchange(rollout.prompt, (rollout.sample.token_ids,)) for rollout in rollouts]
-    scored_before = np.ravel(policy.score(Role.SOLVER, exchanges))
+    rollouts = [engines.rollout(request.prompt, sample, 1.0) for request, sample in zip(requests, before, strict=True)]
+    groups = [rollout.group for rollout in rollouts]
+    scored_before = np.ravel(policy.score(Role.SOLVER, groups))
     for _ in range(20):
-        policy.grpo_update(Role.SOLVER, rollouts, 1e-5)
+        engines.grpo_update(policy, rollouts, 1e-5)
 
-    by_trainer = np.mean(np.ravel(policy.score(Role.SOLVER, exchanges)) - scored_before)
+    by_trainer = np.mean(np.ravel(policy.score(Role.SOLVER, groups)) - scored_before)
     by_sampler = np.mean(
         [new.logprobs - old.logprobs for new, old in zip(sample_all(policy, requests), before, strict=True)]
     )
@@ -157,24 +159,25 @@ def test_a_gradient_that_is_not_finite_is_not_applied(random_model, random_adapt
     policy = engines.load(random_model, adapter=random_adapter)
     before = policy.adapters[Role.SOLVER]
     with pytest.raises(UserError, match="not finite"):
-        policy.grpo_update(Role.SOLVER, [dataclasses.replace(engines.rollouts(policy)[0], advantage=math.inf)], 1e-3)
+        engines.grpo_update(policy, [dataclasses.replace(engines.rollouts(policy)[0], advantage=math.inf)], 1e-3)
     assert policy.adapters[Role.SOLVER] is before
 
 
 def test_training_never_holds_the_logits_or_the_attention_scores_of_a_row(tmp_path):
     length, vocab = 8192, 32768
     policy = engines.load(tiny.save_model(tmp_path, "llama", vocab_size=vocab), longest=length)
-    policy.set_adapter(Role.SOLVER, fresh_factors(policy.decoder.architecture, 4, np.random.default_rng(0)), 1.0)
-    (batch,) = pack([Exchange((1,), ((1,) * length,))], 1, [length])
+    policy.set_adapter(Role.SOLVER, fresh_factors(policy.architecture, 4, np.random.default_rng(0)), 1.0)
+    group = SequenceGroup((1,), ((1,) * length,))
+    (batch,) = pack([group], 1, [length])
     adapter = policy.adapters[Role.SOLVER]
     arguments = (
-        policy.layout.target,
+        policy.plan.mesh_context,
         False,
         policy.decoder,
         adapter,
         adapter,
-        batch.rows,
-        objectives.no_objective(batch),
+        batch.packed,
+        Objective.of(GrpoLoss(), [Example(group, (np.zeros(length),))], batch),
     )
-    scratch = training.add_gradient.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+    scratch = add_gradient.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
     assert scratch < 4 * length * length // 2 < 4 * length * vocab

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gzero_jax.evals.answers import final_answer
+from gzero_jax.evals.benchmarks.final_answer import final_answer
 from tests.commands import cli
 
 

@@ -5,9 +5,9 @@ import signal
 import pytest
 
 from gzero_jax.engine.policy import JaxPolicy
-from gzero_jax.evals.intervals import Resamples
+from gzero_jax.evals.intervals import Bootstrap
 from gzero_jax.evals.summary import PAPER_FIGURES, Graded, describe_evaluation, summarise
-from gzero_jax.runs.memo import Memo
+from gzero_jax.runs.resume.cache import ResultCache
 from tests.commands import cli
 
 WORDS = ["rain", "maps", "tea", "owls", "salt", "jazz"]
@@ -58,8 +58,8 @@ def test_eval_resumes_keeps_every_response_and_passes_no_stale_one_off(flags, ta
         return cli.gzero("eval", f"--model_name={talker}", *cli.SIZES, *flags, f"--output={tmp_path}", "--json", *more)
 
     with monkeypatch.context() as patches:
-        keep = Memo.keep
-        patches.setattr(Memo, "keep", lambda *arguments: (keep(*arguments), signal.raise_signal(signal.SIGTERM)))
+        add = ResultCache.add
+        patches.setattr(ResultCache, "add", lambda *arguments: (add(*arguments), signal.raise_signal(signal.SIGTERM)))
         assert evaluate().status == 75
     whole = evaluate()
     assert "going on from" in whole.err and whole.data["aime24"]["cut_off"] < 12
@@ -71,7 +71,7 @@ def test_eval_resumes_keeps_every_response_and_passes_no_stale_one_off(flags, ta
 
 
 def test_a_judge_that_is_not_there_is_named_before_training(flags, talker, tmp_path, monkeypatch):
-    from gzero_jax.evals import endpoint
+    from gzero_jax.evals.judges import endpoint
     from tests.pods.cluster import free_port
 
     monkeypatch.setattr(endpoint, "FIRST_WAIT_SECONDS", 0.001)
@@ -89,7 +89,7 @@ def test_the_average_of_the_papers_figures_for_its_base_model_is_the_papers():
             for task, _ in PAPER_FIGURES
         }
         for (task, name), figure in zip(PAPER_FIGURES, figures, strict=True):
-            tasks[task].scores[name] = Resamples(task, 500).share([figure / 100] * 500, [1] * 500)
+            tasks[task].scores[name] = Bootstrap(task, 500).share([figure / 100] * 500, [1] * 500)
         tasks["alpaca"].counts["gamed_rows"] = 1
         return tasks
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from gzero_jax.evals.intervals import Resamples, Spread
+from gzero_jax.evals.intervals import Bootstrap, BootstrapEstimate
 
 TRIALS = 400
 
@@ -20,7 +20,7 @@ def chances(rng, kind, accuracy, shape):
     [(30, 32, 0.005), (30, 32, 0.02), (30, 32, 0.05), (30, 32, 0.1), (541, 1, 0.45)],
 )
 def test_intervals_cover_a_known_level_and_a_known_effect(kind, problems, samples, accuracy):
-    rng, resamples, ones = np.random.default_rng(0), Resamples("task", problems), np.ones(problems)
+    rng, resamples, ones = np.random.default_rng(0), Bootstrap("task", problems), np.ones(problems)
     before = chances(rng, kind, accuracy, (TRIALS, problems))
     after = np.where(rng.random(before.shape) < 0.03, 1, before)  # Training solves a few problems outright.
     levels, changes = [], []
@@ -35,18 +35,18 @@ def test_intervals_cover_a_known_level_and_a_known_effect(kind, problems, sample
 
 @pytest.mark.parametrize(("solved", "problems"), [(0, 30), (7, 30), (30, 30), (417, 541)])
 def test_right_or_wrong_scores_get_the_clopper_pearson_interval(solved, problems):
-    score = Resamples("task", problems).share(np.arange(problems) < solved, np.ones(problems))
+    score = Bootstrap("task", problems).share(np.arange(problems) < solved, np.ones(problems))
     exact = stats.binomtest(solved, problems).proportion_ci()
     assert score.level().interval == pytest.approx(tuple(exact), abs=0.08 * (exact.high - exact.low))
 
 
 def test_pairing_sees_a_gain_that_the_two_intervals_hide():
-    resamples, ones, skill = Resamples("task", 541), np.ones(541), np.random.default_rng(0).normal(size=541)
+    resamples, ones, skill = Bootstrap("task", 541), np.ones(541), np.random.default_rng(0).normal(size=541)
     base, trained = (resamples.share(special.expit(skill + gain) > 0.5, ones) for gain in (0, 0.1))
     assert trained.level().interval[0] < base.level().interval[1]
     assert trained.change_from(base).interval[0] > 0
 
 
 def test_an_average_of_independent_tasks_is_surer_than_each():
-    parts = [Resamples(name, 200).share(np.arange(200) < 80, np.ones(200)).level() for name in "abcd"]
-    assert np.ptp(Spread.mean(parts).interval) == pytest.approx(np.ptp(parts[0].interval) / 2, rel=0.2)
+    parts = [Bootstrap(name, 200).share(np.arange(200) < 80, np.ones(200)).level() for name in "abcd"]
+    assert np.ptp(BootstrapEstimate.mean(parts).interval) == pytest.approx(np.ptp(parts[0].interval) / 2, rel=0.2)

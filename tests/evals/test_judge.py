@@ -96,7 +96,7 @@ def test_a_verdict_is_weighted_by_its_probability_and_nonsense_gets_no_score(ser
 def test_a_local_judge_gives_the_odds_of_its_two_letters(judged, random_model, tmp_path):
     import torch
 
-    from gzero_jax.evals.judging import Comparison
+    from gzero_jax.evals.judges.judge import Comparison
     from tests import tiny
 
     assert judged(1, f"--judge_model={random_model}", "--dtype=float32").data["alpaca"]["unreadable"] == 0

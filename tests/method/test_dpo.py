@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from gzero_jax.config import DpoConfig
-from gzero_jax.method.dpo import count_steps, pairs_needed, train_solver
-from gzero_jax.policy import Exchange, Restraint, Role, Update
+from gzero_jax.method.dpo import DpoTrainer, count_steps, pairs_needed
+from gzero_jax.policy import OptimizerStep, Role, SequenceGroup, UpdateResult
+from gzero_jax.policy.losses import DpoLoss
+from tests.method.training import run_steps
 
 
 class Recording:
@@ -12,30 +14,30 @@ class Recording:
     def __init__(self):
         self.calls, self.batches, self.rates, self.scored = [], [], [], 0
 
-    def _logprobs(self, exchange):
+    def _logprobs(self, group):
         moves = 0.25 * len(self.rates), -0.5 * len(self.rates)
-        return tuple(np.float32(move) - np.float32(ids) for ids, move in zip(exchange.answers, moves, strict=True))
+        return tuple(np.float32(move) - np.float32(ids) for ids, move in zip(group.answers, moves, strict=True))
 
-    def score(self, role, exchanges):
+    def score(self, role, groups):
         self.calls.append(("score", role))
-        self.scored += len(exchanges)
-        return list(map(self._logprobs, exchanges))
+        self.scored += len(groups)
+        return list(map(self._logprobs, groups))
 
     def reset_optimizer(self):
         self.calls.append("reset")
 
-    def dpo_update(self, role, preferences, beta, rate, restraint):
-        update = Update(0.6, 1.5, [self._logprobs(preference.exchange) for preference in preferences])
-        self.calls.append(("update", role, beta))
-        self.batches.append([preference.exchange.prompt[0] for preference in preferences])
-        self.rates.append(rate)
-        self.restraint = restraint
-        return update
+    def update(self, role, examples, loss, step):
+        result = UpdateResult(0.6, 1.5, [self._logprobs(example.group) for example in examples])
+        self.calls.append(("update", role, loss.beta))
+        self.batches.append([example.group.prompt[0] for example in examples])
+        self.rates.append(step.learning_rate)
+        self.settings = loss, step
+        return result
 
 
 def train(pairs, **flags):
-    policy, exchanges = Recording(), [Exchange((i,), ((i, 1, 2), (i, 3))) for i in range(pairs)]
-    return policy, list(train_solver(policy, exchanges, DpoConfig(**flags)))
+    policy, groups = Recording(), [SequenceGroup((i,), ((i, 1, 2), (i, 3))) for i in range(pairs)]
+    return policy, run_steps(DpoTrainer(policy, groups, DpoConfig(**flags)))
 
 
 @pytest.mark.parametrize(
@@ -68,9 +70,9 @@ def test_the_rate_falls_linearly_over_the_steps_that_are_made():
     assert [row["solver_dpo/lr"] for row in metrics] == policy.rates
 
 
-def test_the_remedies_reach_the_update():
+def test_the_regularisation_flags_reach_the_update():
     policy, _ = train(1, dpo_nll_weight=2, dpo_weight_decay=3, dpo_freeze_a=True)
-    assert policy.restraint == Restraint(anchor=2, decay=3, freezes_a=True)
+    assert policy.settings == (DpoLoss(2.0, nll_weight=2), OptimizerStep(1e-5, weight_decay=3, freeze_a=True))
 
 
 def test_the_reference_is_scored_and_adam_reset_before_any_update():

@@ -19,7 +19,7 @@ def read(path):
 def test_most_real_proposals_get_their_model_labelled_family(author, share):
     """The weights were fixed before these were labelled. Tune them on other proposals."""
     rows = [row for row in read("tests/method/model_labelled_proposals.jsonl") if author in row["by"]]
-    fitted = {row["question"] for row in read("benchmarks/families/model_labelled_examples.jsonl")}
+    fitted = {row["question"] for row in read("tools/family_labeller/model_labelled_examples.jsonl")}
     assert len(rows) >= 200 and fitted.isdisjoint(row["question"] for row in rows)
     right = sum(family_of(row["question"]) == row["family"] for row in rows)
     print(f"{author}: {right} of {len(rows)}")

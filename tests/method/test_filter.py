@@ -5,9 +5,9 @@ import zlib
 import pytest
 
 from gzero_jax.config import FilterConfig
-from gzero_jax.method.filter import Sieve, broken_rule, select_pairs
-from gzero_jax.method.records import PoolRow, as_json
-from gzero_jax.rows import Row, read_rows
+from gzero_jax.io.rows import Row, read_rows
+from gzero_jax.method.filter import PairFilter, broken_rule, select_pairs
+from gzero_jax.method.records import PoolEntry, as_json
 
 QUESTION = "Explain why the tide comes in twice a day."
 
@@ -17,14 +17,14 @@ def prose(length):
 
 
 def pool_of(deltas, a_assisted="fine " * 30):
-    return [PoolRow(QUESTION, "hint", prose(100), a_assisted, None, None, delta) for delta in deltas]
+    return [PoolEntry(QUESTION, "hint", prose(100), a_assisted, None, None, delta) for delta in deltas]
 
 
 @pytest.mark.parametrize("setting", range(4))
 def test_kept_rows_and_dropped_counts_equal_those_of_the_reference(reference_data, setting):
     expected = json.loads((reference_data / "method" / "filter_expected.jsonl").read_text().splitlines()[setting])
     rows = list(read_rows(reference_data / "method" / "raw_pool.jsonl"))
-    selection = select_pairs(list(map(PoolRow.from_row, rows)), FilterConfig(**expected["flags"]))
+    selection = select_pairs(list(map(PoolEntry.from_row, rows)), FilterConfig(**expected["flags"]))
     assert selection.counts["dropped"] == expected["dropped"]
     assert list(map(as_json, selection.pairs)) == [
         {"prompt": row["question"], "chosen": row["a_assisted"], "rejected": row["a_hard"], "delta": row["delta"]}
@@ -93,7 +93,8 @@ def test_a_short_question_or_a_zero_overlap_makes_no_echo(question, overlap):
 )
 def test_the_window_interpolates_and_includes_both_ends(deltas, low, high, window, inside):
     pool, config = pool_of(deltas), FilterConfig(pct_low=low, pct_high=high)
-    assert (select_pairs(pool, config).counts["window"], Sieve(pool, config).inside(pool)) == (window, inside)
+    assert select_pairs(pool, config).counts["window"] == window
+    assert [index for index, entry in enumerate(pool) if PairFilter(pool, config).in_window(entry)] == inside
 
 
 def test_empty_and_unanswered_rows_count_towards_the_window():
@@ -105,7 +106,7 @@ def test_empty_and_unanswered_rows_count_towards_the_window():
 
 def test_a_pair_keeps_the_ids_and_extra_keys_of_its_row():
     fields = {"question": "Q", "a_hard": "no", "a_assisted": "yes", "delta": 0.5, "topic": "tides", "prompt": "other"}
-    row = PoolRow.from_row(Row(fields | {"a_hard_ids": [1], "a_assisted_ids": [2, 3]}, "pool"))
+    row = PoolEntry.from_row(Row(fields | {"a_hard_ids": [1], "a_assisted_ids": [2, 3]}, "pool"))
     (pair,) = select_pairs([row], FilterConfig(chosen_min_chars=0)).pairs
     texts = {"prompt": "Q", "chosen": "yes", "rejected": "no"}
     assert as_json(pair) == texts | {"delta": 0.5, "chosen_ids": (2, 3), "rejected_ids": (1,), "topic": "tides"}
@@ -133,6 +134,6 @@ def test_a_family_may_have_its_own_percentiles_and_its_own_window(flags, kept):
 
 def test_maths_is_capped_in_every_beginning_of_the_pairs():
     pool = [row for _ in range(10) for row in families(maths=[0, 0], advice=[0])]
-    pairs, counts = select_pairs(pool, FilterConfig(max_maths_share=0.25))
-    assert "".join(pair.extra["family"][0] for pair in pairs) == "aaamaaamaaama"
-    assert counts["dropped"]["maths_cap"] == 17
+    selection = select_pairs(pool, FilterConfig(max_maths_share=0.25))
+    assert "".join(pair.extra["family"][0] for pair in selection.pairs) == "aaamaaamaaama"
+    assert selection.counts["dropped"]["maths_cap"] == 17

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from gzero_jax.errors import UserError
-from gzero_jax.method.proposals import Proposal, load_request, parse_proposal
+from gzero_jax.method.proposals import Proposal, parse_proposal
+from gzero_jax.session.inputs import load_request
 
 
 @pytest.mark.parametrize(

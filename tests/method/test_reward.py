@@ -1,7 +1,7 @@
 import pytest
 
 from gzero_jax.config import GrpoConfig
-from gzero_jax.method.reward import advantages, invalid_reward, valid_reward
+from gzero_jax.method.reward import compute_advantages, invalid_reward, valid_reward
 
 
 @pytest.mark.parametrize(
@@ -29,4 +29,4 @@ def test_an_invalid_proposal_pays_one_and_its_share():
 
 
 def test_advantages_are_centred_by_group_and_not_scaled():
-    assert advantages([1, 2, 6, 10, 10, 10], group_size=3) == [-2, -1, 3, 0, 0, 0]
+    assert compute_advantages([1, 2, 6, 10, 10, 10], group_size=3) == [-2, -1, 3, 0, 0, 0]

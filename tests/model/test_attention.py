@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from gzero_jax.model.gpu_attention import cudnn_attention, triton_paged_attention
-from gzero_jax.model.packed_attention import blocked_attention
-from gzero_jax.model.paged_attention import Cache, paged_attention
-from gzero_jax.model.plain_attention import plain_packed_attention, plain_paged_attention
-from gzero_jax.model.tpu_attention import mosaic_paged_attention, splash_attention
+from gzero_jax.model.attention.gpu import cudnn_attention, triton_paged_attention
+from gzero_jax.model.attention.packed import blocked_attention
+from gzero_jax.model.attention.paged import Cache, paged_attention
+from gzero_jax.model.attention.plain import plain_packed_attention, plain_paged_attention
+from gzero_jax.model.attention.tpu import mosaic_paged_attention, splash_attention
 
-KV_HEADS, GROUP, HEAD_DIM, PAGE = 2, 2, 128, 64
+KV_HEADS, GROUP, HEAD_DIM, PAGE_SIZE = 2, 2, 128, 64
 
 
 def normal(seed, *shape):
@@ -33,7 +33,7 @@ def on_two_cores(*inputs):
 PACKED = {
     "xla": lambda *inputs: blocked_attention(*inputs, 128),
     "splash": lambda *inputs: splash_attention(*inputs, 128, interpret=True),
-    "cudnn's reference": lambda *inputs: cudnn_attention(*inputs, reference=True),
+    "cudnn's reference": lambda *inputs: cudnn_attention(*inputs, stand_in=True),
     "plain": plain_packed_attention,
 }
 PAGED = {
@@ -51,7 +51,7 @@ def test_packed_attention_and_its_gradients_match_plain_attention(kernel):
     pieces += [(f"pad{n}", 0, 1) for n in range(12)]
     tree, branch = (np.repeat([piece[i] for piece in pieces], [piece[2] for piece in pieces]) for i in (0, 1))
     mask = np.tril((tree[:, None] == tree) & ((branch == 0) | (branch[:, None] == branch)))
-    reach = jnp.asarray(len(mask) - mask[::-1].argmax(axis=0))
+    visible_until = jnp.asarray(len(mask) - mask[::-1].argmax(axis=0))
     inputs = (
         normal(0, 512, KV_HEADS, GROUP, HEAD_DIM),
         normal(1, 512, KV_HEADS, HEAD_DIM),
@@ -60,12 +60,12 @@ def test_packed_attention_and_its_gradients_match_plain_attention(kernel):
 
     def with_gradients(function):
         def run(*inputs):
-            mixed, pull_back = jax.vjp(function, *inputs)
-            return mixed, *pull_back(normal(3, *mixed.shape))
+            attn_out, pull_back = jax.vjp(function, *inputs)
+            return attn_out, *pull_back(normal(3, *attn_out.shape))
 
         return jax.block_until_ready(jax.jit(run)(*inputs))
 
-    actual = with_gradients(lambda q, k, v: PACKED[kernel](q, k, v, reach))
+    actual = with_gradients(lambda q, k, v: PACKED[kernel](q, k, v, visible_until))
     for ours, expected in zip(actual, with_gradients(lambda q, k, v: plain(q, k, v, mask)), strict=True):
         np.testing.assert_allclose(ours, expected, atol=2e-5)
 
@@ -76,16 +76,16 @@ def test_paged_attention_matches_plain_attention(kernel):
     pages = np.random.default_rng(0).permutation(48).astype(np.int32).reshape(6, 8)
     pages[4, :2] = pages[0, :2]
     q = normal(0, 6, KV_HEADS, GROUP, HEAD_DIM)
-    cache = Cache(*(normal(seed, KV_HEADS, 48, PAGE, HEAD_DIM).astype(jnp.bfloat16) for seed in (1, 2)))
+    cache = Cache(*(normal(seed, KV_HEADS, 48, PAGE_SIZE, HEAD_DIM).astype(jnp.bfloat16) for seed in (1, 2)))
     exact = Cache(*(store.astype(jnp.float32) for store in cache))
 
     if kernel == "xla":
-        mixed = jax.jit(paged_attention, static_argnums=5)(q, exact, pages, lengths, shared, 4)
+        attn_out = jax.jit(paged_attention, static_argnums=5)(q, exact, pages, lengths, shared, 4)
     else:  # Triton's kernel rounds to the cache's dtype on the way, so only float32 shows it to be exact.
-        mixed = np.asarray(PAGED[kernel](q, exact if kernel == "triton" else cache, pages, lengths))
+        attn_out = np.asarray(PAGED[kernel](q, exact if kernel == "triton" else cache, pages, lengths))
 
-    assert not mixed[1].any()
+    assert not attn_out[1].any()
     for slot in np.flatnonzero(lengths):
         k, v = (np.asarray(x)[:, pages[slot]].reshape(KV_HEADS, -1, HEAD_DIM).swapaxes(0, 1) for x in exact)
         expected = plain(q[slot, None], k, v, np.arange(len(k)) < lengths[slot])[0]
-        np.testing.assert_allclose(mixed[slot], expected, atol=1e-5)
+        np.testing.assert_allclose(attn_out[slot], expected, atol=1e-5)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from gzero_jax.policy import Exchange, Role, sample_all
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.policy import Role, SequenceGroup, sample_all
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from tests import engines, tiny
 
@@ -33,7 +33,7 @@ VARIANTS = {
 
 @torch.no_grad()
 def assert_matches(policy, peer, prompt, answer, tolerance, greedy_tokens=12):
-    ((scored,),) = policy.score(Role.SOLVER, [Exchange(prompt, (answer,))])
+    ((scored,),) = policy.score(Role.SOLVER, [SequenceGroup(prompt, (answer,))])
     error = np.abs(scored - tiny.torch_logprobs(peer, prompt, answer).numpy()).max()
     print(f"{type(policy).__name__}: largest error {error:.1e} over {len(answer)} tokens")
     assert error < tolerance
@@ -67,7 +67,9 @@ def test_a_shrunken_real_config_matches_transformers_on_a_long_input(name, refer
     with torch.no_grad():
         expected = tiny.torch_logprobs(tiny.load_torch(tmp_path), prompt, answer)
     for backend in BACKENDS:
-        ((scored,),) = engines.load(tmp_path, backend, longest=10240).score(Role.SOLVER, [Exchange(prompt, (answer,))])
+        ((scored,),) = engines.load(tmp_path, backend, longest=10240).score(
+            Role.SOLVER, [SequenceGroup(prompt, (answer,))]
+        )
         np.testing.assert_allclose(scored, expected, atol=1e-4, rtol=0)
 
 
@@ -88,7 +90,7 @@ def test_an_adapter_matches_peft_and_changes_the_output(tied, settings, tmp_path
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_real_model_matches_transformers(backend, real_model):
-    chat = Chat(Pretrained.open(real_model), "auto")
+    chat = Chat(PretrainedModel.open(real_model), "auto")
     prompt = chat.prompt("Why do tides come twice a day?")
     answer = chat.answer_ids(" ".join(f"At hour {hour}, the Moon pulls the sea — 潮 rises." for hour in range(62)))
     assert len(answer) > 1000

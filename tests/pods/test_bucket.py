@@ -69,7 +69,7 @@ def test_a_run_is_killed_and_resumes_with_nothing_on_a_disk(count, bucket, talke
     flags = cli.run_flags(
         talker, tmp_path, *remote, f"--compilation_cache=gs://bucket/compiled_{count}", "--save_seconds=0"
     )
-    outcomes, _ = on_hosts(count, *flags, env=bucket.env, faults={0: "engine.policy:JaxPolicy.dpo_update:2:SIGKILL"})
+    outcomes, _ = on_hosts(count, *flags, env=bucket.env, faults={0: "engine.policy:JaxPolicy.update:3:SIGKILL"})
     assert statuses(outcomes)[0] == -9
     assert f"runs/on_{count}/lease.json" in bucket.names("runs/")
     compiled = bucket.names(f"compiled_{count}/jit_decode")

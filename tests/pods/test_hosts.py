@@ -13,11 +13,9 @@ FLAGS = "--num_rounds=2", "--decode_slots=4", "--save_seconds=1000"
 SLOW = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def alone(talker, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alone")
-    assert cli.run(talker, folder, "--num_rounds=2").status == 0
-    return folder
+@pytest.fixture
+def alone(two_rounds):
+    return two_rounds[0]
 
 
 def near(value):
@@ -41,14 +39,14 @@ def assert_matches(folder, alone):
 @pytest.mark.parametrize("count", [2, 4])
 def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does(count, talker, alone, tmp_path):
     flags, last = cli.run_flags(talker, tmp_path, *FLAGS), count - 1
-    outcomes, _ = on_hosts(count, *flags, faults={last: "engine.policy:JaxPolicy.dpo_update:2:SIGTERM"})
+    outcomes, _ = on_hosts(count, *flags, faults={last: "engine.policy:JaxPolicy.update:3:SIGTERM"})
     assert statuses(outcomes) == [75] * count
     assert f"in {count} sampling replicas" in outcomes[0].err
     assert len(cli.read_rows(tmp_path / "round_1/solver/metrics.jsonl")) == 1
     shards = tmp_path / "round_1/unfinished/solver/step_000001/adapters"
     assert len(list(shards.glob("ocdbt.process_*"))) > 1
 
-    outcomes, seconds = on_hosts(count, *flags, faults={last: "engine.replica:Replica.advance:9:SIGKILL"})
+    outcomes, seconds = on_hosts(count, *flags, faults={last: "engine.sampling.replica:Replica.advance:9:SIGKILL"})
     assert 0 not in statuses(outcomes) and seconds < 60
     assert "round 1 solver: going on after step 1" in outcomes[0].err
 
@@ -90,7 +88,7 @@ def test_two_hosts_sweep_and_draw_a_sheet(talker, alone, tmp_path):
 @SLOW
 def test_all_are_gone_within_a_minute_of_the_first_hosts_death(talker, tmp_path):
     outcomes, seconds = on_hosts(
-        2, *cli.run_flags(talker, tmp_path), faults={0: "engine.replica:Replica.advance:2:SIGKILL"}
+        2, *cli.run_flags(talker, tmp_path), faults={0: "engine.sampling.replica:Replica.advance:2:SIGKILL"}
     )
     assert 0 not in statuses(outcomes) and seconds < 60
 
@@ -104,7 +102,7 @@ def test_sigterm_to_an_idle_host_stops_the_one_that_samples_and_keeps_what_has_e
     rows = [{"prompt": "tea", "answer": 1}, {"prompt": "~" * 2020, "answer": 1}]
     flags = f"--eval_tasks={cli.write_rows(tmp_path / 'own.jsonl', rows)}", f"--output={tmp_path / 'eval'}"
     flags = "eval", f"--model_name={model}", "--dtype=float32", "--decode_slots=2", *flags
-    outcomes, _ = on_hosts(2, *flags, faults={1: "engine.replica:Replica.advance:5:SIGTERM"})
+    outcomes, _ = on_hosts(2, *flags, faults={1: "engine.sampling.replica:Replica.advance:5:SIGTERM"})
     assert statuses(outcomes) == [75, 75]
     (work,) = (tmp_path / "eval/unfinished").rglob("work_*.json")
     assert len(json.loads(work.read_text())["results"]) == 1

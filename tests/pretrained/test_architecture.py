@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from gzero_jax.errors import UserError
 from gzero_jax.pretrained.architecture import Architecture
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from tests import tiny
 
 SMALL = {
@@ -34,7 +34,7 @@ PARAMETERS = {
 
 @pytest.fixture
 def published(reference_data):
-    return lambda name: Pretrained.open(str(reference_data / "models" / name))
+    return lambda name: PretrainedModel.open(str(reference_data / "models" / name))
 
 
 def assert_same_rope(rope, config):

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from gzero_jax.errors import UserError
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from tests import tiny
 
 NORM = "model.norm.weight"
@@ -19,7 +19,7 @@ def folder(random_model, tmp_path):
 
 
 def weights(folder):
-    return Pretrained.open(str(folder)).tensors
+    return PretrainedModel.open(str(folder)).tensors
 
 
 def change_weights(folder, changes):
@@ -44,7 +44,7 @@ def test_a_bad_config_is_refused_before_any_weight_is_read(folder, change, messa
     config = json.loads((folder / "config.json").read_text()) | change
     (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
     with pytest.raises(UserError, match=message):
-        Pretrained.open(str(folder))
+        PretrainedModel.open(str(folder))
 
 
 @pytest.mark.parametrize(
@@ -99,12 +99,12 @@ def test_shards_give_the_same_tensors_and_a_missing_one_is_named(random_model, t
 
 
 def test_a_local_revision_follows_the_weights_and_not_the_folder(random_model, folder):
-    revision = Pretrained.open(str(random_model)).revision
-    assert Pretrained.open(str(folder)).revision == revision
+    revision = PretrainedModel.open(str(random_model)).revision
+    assert PretrainedModel.open(str(folder)).revision == revision
     change_weights(folder, {NORM: np.ones(64, np.float32)})
-    assert Pretrained.open(str(folder)).revision != revision
+    assert PretrainedModel.open(str(folder)).revision != revision
 
 
 def test_a_path_that_does_not_exist_names_the_flag(tmp_path):
     with pytest.raises(UserError, match=r"--model_name.*neither a folder nor a model"):
-        Pretrained.open(str(tmp_path / "absent"))
+        PretrainedModel.open(str(tmp_path / "absent"))

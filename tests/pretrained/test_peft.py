@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from gzero_jax.errors import UserError
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 from tests import tiny
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`"
 
 @pytest.fixture(scope="module")
 def architecture(random_model):
-    return Pretrained.open(str(random_model)).architecture
+    return PretrainedModel.open(str(random_model)).architecture
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_a_damaged_or_missing_file_is_named(folder, architecture, name):
         PeftAdapter.open(folder, architecture)
 
 
-@pytest.mark.parametrize(("change", "message"), [({"width": 32}, "--model_name"), ({"layers": 1}, r"layers\.1")])
+@pytest.mark.parametrize(("change", "message"), [({"hidden_size": 32}, "--model_name"), ({"layers": 1}, r"layers\.1")])
 def test_an_adapter_of_another_model_is_refused(saved, architecture, change, message):
     with pytest.raises(UserError, match=message):
         PeftAdapter.open(saved, dataclasses.replace(architecture, **change))

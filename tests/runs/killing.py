@@ -1,5 +1,6 @@
 """One try at a run, which SIGKILL ends shortly after a given number of events."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -7,25 +8,28 @@ import sys
 import threading
 
 from gzero_jax.main import main
-from gzero_jax.progress import Progress
-from gzero_jax.runs.memo import Memo
+from gzero_jax.runs.budget import Budget
+from gzero_jax.runs.resume.cache import ResultCache
+from tests.fake_policy import faking_the_engine
 
 _FILE_EVENTS = ("os.rename", "os.mkdir", "os.remove", "os.rmdir")
 
 
-def try_once(flags, folder, events, delay, log):
-    """Events are changes in the run folder, and pieces of work on the device. `log` gets each result's name."""
-    seen, keep, count = itertools.count(1), Memo.keep, Progress.count
+def try_once(flags, folder, events, delay, log, fake):
+    """Events are changes in the run folder, and pieces of work on the device. `log` gets each result's key."""
+    seen, add, check = itertools.count(1), ResultCache.add, Budget.check
 
     def event():
         if next(seen) == events:
             threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
-    def logging_keep(memo, results):
+    def logging_add(cache, results):
         with log.open("a") as file:
-            file.writelines(f"{name}\n" for name in results)
-        keep(memo, results)
+            file.writelines(f"{key}\n" for key in results)
+        add(cache, results)
 
-    Memo.keep, Progress.count = logging_keep, lambda *arguments: (event(), count(*arguments))
+    ResultCache.add = logging_add
+    Budget.check = lambda budget: (event(), check(budget))
     sys.addaudithook(lambda name, about: name in _FILE_EVENTS and str(folder) in str(about[0]) and event())
-    os._exit(main(flags))
+    with faking_the_engine() if fake else contextlib.nullcontext():
+        os._exit(main(flags))

@@ -14,18 +14,32 @@ import pytest
 
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.errors import UserError
-from gzero_jax.hosts import Hosts
-from gzero_jax.runs import lease
-from gzero_jax.runs.memo import Memo
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.runs import lock
+from gzero_jax.runs.resume.cache import ResultCache
 from tests.commands import cli
+from tests.fake_policy import FakePolicy, faking_the_engine
 
+GRPO_STEPS = 1
 STEPS = "--dpo_max_steps=4", "--dpo_batch_size=1", "--deterministic"
 
 
 @pytest.fixture(scope="module")
-def unbroken(talker, tmp_path_factory):
-    assert cli.run(talker, folder := tmp_path_factory.mktemp("unbroken"), *STEPS).status == 0
-    return folder
+def real_unbroken(build_run):
+    return build_run("deterministic", *STEPS)[0]
+
+
+@pytest.fixture(scope="module")
+def fake_unbroken(build_run):
+    with faking_the_engine():
+        return build_run("fake_deterministic", *STEPS)[0]
+
+
+@pytest.fixture
+def unbroken(fake_unbroken, fake_engine):
+    """Faults that the engine has no part in are caused on the fake policy."""
+    return fake_unbroken
 
 
 @pytest.fixture
@@ -56,14 +70,18 @@ def finish(talker, folder, unbroken):
     return outcome.err
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_steps_so_far(number, stopped, talker, tmp_path, unbroken):
-    stopped(JaxPolicy, "dpo_update", 3, number, "--save_seconds=1000")
+def test_sigterm_saves_the_steps_so_far(stopped, talker, tmp_path, real_unbroken):
+    stopped(JaxPolicy, "update", GRPO_STEPS + 3, signal.SIGTERM, "--save_seconds=1000")
+    assert "going on after step 2" in finish(talker, tmp_path, real_unbroken)
+
+
+def test_ctrl_c_saves_the_steps_so_far(stopped, talker, tmp_path, unbroken):
+    stopped(FakePolicy, "update", GRPO_STEPS + 3, signal.SIGINT, "--save_seconds=1000")
     assert "going on after step 2" in finish(talker, tmp_path, unbroken)
 
 
 def test_a_signal_saves_the_pool_so_far_and_a_half_written_file_costs_only_itself(stopped, talker, tmp_path, unbroken):
-    stopped(Memo, "keep", 7, signal.SIGTERM, "--save_seconds=0")
+    stopped(ResultCache, "add", 7, signal.SIGTERM, "--save_seconds=0")
     first, *others = sorted((tmp_path / "round_1/unfinished/pool").glob("work_*"))
     first.write_bytes(first.read_bytes()[:50])
     (tmp_path / "round_1/.raw_pool.jsonl.partial").write_text('{"question": "cut sh')
@@ -90,31 +108,31 @@ def cut_short(checkpoint):
 
 
 @pytest.mark.parametrize("damage", [flip_bits, mix_up, cut_short, shutil.rmtree])
-def test_a_damaged_result_is_trained_again_from_the_checkpoint_before(damage, talker, tmp_path, unbroken):
-    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+def test_a_damaged_result_is_trained_again_from_the_checkpoint_before(damage, talker, tmp_path, real_unbroken):
+    shutil.copytree(real_unbroken, tmp_path, dirs_exist_ok=True)
     damage(tmp_path / "round_1/checkpoints/solver")
-    said = finish(talker, tmp_path, unbroken)
+    said = finish(talker, tmp_path, real_unbroken)
     assert "checkpoints/solver is missing or damaged" in said and "training round 1 solver again" in said
 
 
-def test_a_damaged_step_falls_back_to_the_one_before(stopped, talker, tmp_path, unbroken):
-    stopped(JaxPolicy, "dpo_update", 4, signal.SIGTERM, "--save_seconds=0")
+def test_a_damaged_step_falls_back_to_the_one_before(stopped, talker, tmp_path, real_unbroken):
+    stopped(JaxPolicy, "update", GRPO_STEPS + 4, signal.SIGTERM, "--save_seconds=0")
     kept = sorted((tmp_path / "round_1/unfinished/solver").glob("step_*"))
     assert [path.name for path in kept] == ["step_000002", "step_000003"]
     cut_short(kept[-1])
-    said = finish(talker, tmp_path, unbroken)
+    said = finish(talker, tmp_path, real_unbroken)
     assert "Falling back to the one before" in said and "going on after step 2" in said
 
 
 def test_steps_made_at_another_rate_are_not_passed_off_as_this_ones(stopped, talker, tmp_path, unbroken):
-    stopped(JaxPolicy, "dpo_update", 3, signal.SIGTERM, "--dpo_lr=0.5e-3")
+    stopped(FakePolicy, "update", GRPO_STEPS + 3, signal.SIGTERM, "--dpo_lr=0.5e-3")
     assert "Redoing round 1 solver" in finish(talker, tmp_path, unbroken)
 
 
-def test_a_rate_that_overflows_applies_no_update_and_a_lower_one_goes_on(talker, tmp_path, unbroken):
+def test_a_rate_that_overflows_applies_no_update_and_a_lower_one_goes_on(talker, tmp_path, real_unbroken):
     assert cli.run(talker, tmp_path, *STEPS, "--dpo_lr=1e30").is_refusal("not finite", "not applied", "--dpo_lr")
     assert not (tmp_path / "round_1/checkpoints/solver").exists()
-    assert "round 1 pairs: already finished" in finish(talker, tmp_path, unbroken)
+    assert "round 1 pairs: already finished" in finish(talker, tmp_path, real_unbroken)
 
 
 def test_a_pool_that_was_cut_short_is_not_taken_for_whole(talker, tmp_path, unbroken):
@@ -125,7 +143,7 @@ def test_a_pool_that_was_cut_short_is_not_taken_for_whole(talker, tmp_path, unbr
 
 
 @pytest.mark.parametrize(("room", "flags"), [(3_000, []), (12_000, ["--compilation_cache="])])
-def test_a_disk_with_no_room_is_named_and_nothing_is_lost(room, flags, talker, tmp_path, unbroken):
+def test_a_disk_with_no_room_is_named_and_nothing_is_lost(room, flags, talker, tmp_path, real_unbroken):
     """The kernel refuses to let any file grow past `room`, which needs no file system of our own."""
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
@@ -135,7 +153,7 @@ def test_a_disk_with_no_room_is_named_and_nothing_is_lost(room, flags, talker, t
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert outcome.status == 2 and "Free some space" in outcome.err and "Traceback" not in outcome.err
-    finish(talker, tmp_path, unbroken)
+    finish(talker, tmp_path, real_unbroken)
 
 
 def test_a_full_device_is_named(tmp_path):
@@ -150,12 +168,12 @@ def test_memory_that_runs_out_is_named(talker, tmp_path):
     flags = "sample", f"--model_name={talker}", f"--input={source}", f"--output={tmp_path / 'out.jsonl'}"
     cache_of_4_gb = "--cache_tokens=8000000"
     command = ["prlimit", "--data=3000000000", *cli.command_without([], *flags, cache_of_4_gb)]
-    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert cli.Outcome(done.returncode, done.stdout, done.stderr).is_refusal("memory", "--cache_tokens")
 
 
 def test_a_second_process_is_refused_until_the_first_is_dead(talker, tmp_path, unbroken):
-    hold = "import sys; from gzero_jax.runs.lease import *\nwith lease(Path(sys.argv[1]), Hosts()): input('held\\n')"
+    hold = "import sys; from gzero_jax.runs.lock import *\nwith lock_folder(SharedPath(Path(sys.argv[1]), Hosts())): input('held\\n')"
     with subprocess.Popen(
         [sys.executable, "-c", hold, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:
@@ -166,11 +184,14 @@ def test_a_second_process_is_refused_until_the_first_is_dead(talker, tmp_path, u
 
 
 def test_without_locks_a_heartbeat_tells_a_live_holder_from_a_dead_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "_lock", lambda *_: False)
-    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.3)
-    with lease.lease(tmp_path, Hosts()), pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
-        lease.lease(tmp_path, Hosts()).__enter__()
+    monkeypatch.setattr(lock, "_flock", lambda *_: False)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.3)
+    with (
+        lock.lock_folder(SharedPath(tmp_path, Hosts())),
+        pytest.raises(UserError, match=f"in use by process {os.getpid()}"),
+    ):
+        lock.lock_folder(SharedPath(tmp_path, Hosts())).__enter__()
     (tmp_path / "lease.json").write_text(json.dumps({"id": "old", "host": "elsewhere", "pid": 1}))
-    with lease.lease(tmp_path, Hosts()):
+    with lock.lock_folder(SharedPath(tmp_path, Hosts())):
         assert json.loads((tmp_path / "lease.json").read_text())["pid"] == os.getpid()
     assert not list(tmp_path.iterdir())

@@ -11,7 +11,16 @@ from tests.commands import cli
 from tests.runs.killing import try_once
 
 FLAGS = "--num_rounds=2", "--challenger_steps=2", "--deterministic", "--save_seconds=0", "--eval_max_tokens=32"
-SLOW_IMPORTS = ["gzero_jax.commands.run", "gzero_jax.engine.checkpoints", "transformers.models.auto.tokenization_auto"]
+SLOW_IMPORTS = [
+    "tests.faulty",
+    "tests.runs.killing",
+    "gzero_jax.engine.start",
+    "gzero_jax.session.evaluation",
+    "tensorboardX",
+    "gzero_jax.commands.run",
+    "gzero_jax.engine.checkpoints",
+    "transformers.models.auto.tokenization_auto",
+]
 
 
 def without_timings(folder):
@@ -19,11 +28,13 @@ def without_timings(folder):
     return [{k: v | {"seconds": 0} if isinstance(v, dict) else v for k, v in each.items()} for each in rounds]
 
 
-@pytest.mark.parametrize(("kills", "most_events"), [(5, 250), pytest.param(50, 90, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("engine", "kills", "most_events"),
+    [("fake", 10, 150), ("real", 2, 250), pytest.param("real", 50, 90, marks=pytest.mark.slow)],
+)
 def test_a_run_killed_at_seeded_moments_equals_the_unbroken_one_bit_for_bit(
-    kills, most_events, talker, tmp_path, monkeypatch
+    engine, kills, most_events, talker, tmp_path
 ):
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     test = cli.write_rows(tmp_path / "own.jsonl", [{"prompt": f"Describe {n}?", "answer": n} for n in range(6)])
     forks, rng, log = multiprocessing.get_context("forkserver"), random.Random(kills), tmp_path / "made"
     forks.set_forkserver_preload(SLOW_IMPORTS)
@@ -31,7 +42,10 @@ def test_a_run_killed_at_seeded_moments_equals_the_unbroken_one_bit_for_bit(
     def attempt(folder, events):
         log.write_text("")
         flags = cli.run_flags(talker, folder, *FLAGS, f"--eval_tasks={test}")
-        (process := forks.Process(target=try_once, args=(flags, folder, events, rng.uniform(0, 0.02), log))).start()
+        process = forks.Process(
+            target=try_once, args=(flags, folder, events, rng.uniform(0, 0.02), log, engine == "fake")
+        )
+        process.start()
         process.join(600)
         return process.exitcode
 
@@ -46,7 +60,7 @@ def test_a_run_killed_at_seeded_moments_equals_the_unbroken_one_bit_for_bit(
             if status == 0:
                 break
             kills, lines = kills - 1, now
-            # Evaluation and the watch ask the same of each round's Solver, so only their names recur.
+            # Evaluation and the monitor ask the same of each round's Solver, so only their names recur.
             files = [
                 p for p in folder.glob("round_*/unfinished/*/work_*.json") if p.parent.name not in ("eval", "watch")
             ]

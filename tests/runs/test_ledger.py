@@ -4,12 +4,12 @@ from collections import Counter
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.runs.budget import Budget
-from gzero_jax.runs.memo import Memo
+from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.text.chat import Chat
-from tests import tiny
 from tests.commands import cli
+from tests.dialogues import REQUEST
 
 
 def ledger(folder):
@@ -24,23 +24,23 @@ def lengths(entry, kind, role="solver"):
 @pytest.fixture(scope="module")
 def recounted(talker, tmp_path_factory):
     """A run whose records hold every answer, and the lengths of all samples that it saved on its way, by stage."""
-    folder, saved, keep = tmp_path_factory.mktemp("ledger"), {}, Memo.keep
+    folder, saved, add = tmp_path_factory.mktemp("ledger"), {}, ResultCache.add
     test = cli.write_rows(folder / "own.jsonl", [{"prompt": f"Describe {n}?", "answer": n} for n in range(3)])
 
-    def keep_and_note(memo, results):
-        saved.setdefault(memo._folder.name, []).extend(
+    def add_and_note(cache, results):
+        saved.setdefault(cache._folder.name, []).extend(
             len(each[0]) for name, each in results.items() if "/" not in name
         )
-        keep(memo, results)
+        add(cache, results)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Memo, "keep", keep_and_note)
+        patch.setattr(ResultCache, "add", add_and_note)
         assert cli.run(talker, folder, "--full_pool", f"--eval_tasks={test}", "--eval_max_tokens=32").status == 0
     return folder, saved
 
 
 def test_the_ledger_equals_a_recount_from_the_records(recounted, talker):
-    (folder, saved), prompt = recounted, Chat(Pretrained.open(str(talker)), "auto").prompt
+    (folder, saved), prompt = recounted, Chat(PretrainedModel.open(str(talker)), "auto").prompt
     entries, pool = ledger(folder), cli.read_rows(folder / "round_1/raw_pool.jsonl")
     plain = [prompt(row["question"]) for row in pool]
     hinted = [prompt(f"{row['question']}\n\nHint: {row['hint']}") for row in pool]
@@ -51,7 +51,7 @@ def test_the_ledger_equals_a_recount_from_the_records(recounted, talker):
     assert lengths(entries[1, "pool"], "sampled") == recount(plain, pool, "a_hard_ids")
     assert lengths(entries[1, "pool"], "scored") == recount(hinted, pool, "a_hard_ids")
     assert lengths(entries[1, "pairs"], "sampled") == recount(hinted, pool, "a_assisted_ids")
-    assert entries[1, "pool"]["tokens"]["prefilled"] == sum(len(p) - 1 for p in {*plain, prompt(tiny.REQUEST)})
+    assert entries[1, "pool"]["tokens"]["prefilled"] == sum(len(p) - 1 for p in {*plain, prompt(REQUEST)})
     pairs = cli.read_rows(folder / "round_1/dpo_data.jsonl")[:4]
     prompts = [prompt(pair["prompt"]) for pair in pairs]
     trained = sorted(recount(prompts, pairs, "chosen_ids") + recount(prompts, pairs, "rejected_ids"))
@@ -72,7 +72,7 @@ def test_the_ledger_equals_a_recount_from_the_records(recounted, talker):
 
 def test_it_has_the_machine_and_the_seconds_of_each_activity(recounted):
     entries, summary = ledger(recounted[0]), json.loads((recounted[0] / "rounds_summary.json").read_text())[0]
-    assert {(entry["machine"]["kind"], entry["machine"]["chips"]) for entry in entries.values()} == {("cpu", 8)}
+    assert {(entry["machine"]["kind"], entry["machine"]["chips"]) for entry in entries.values()} == {("cpu", 1)}
     for stage, idle in (("challenger", set()), ("pairs", {"scoring", "training"}), ("solver", {"sampling"})):
         seconds = entries[1, stage]["seconds"]
         assert {activity for activity in ("sampling", "scoring", "training") if not seconds[activity]} == idle
@@ -93,16 +93,18 @@ def test_tensorboard_reads_the_metrics(recounted):
 
 
 @pytest.mark.parametrize("limit", [["--max_hours=100"], ["--max_cost=50", "--price_per_hour=0.5"]])
-def test_a_budget_stops_a_run_which_goes_on_once_it_is_raised(limit, two_rounds, talker, tmp_path, monkeypatch):
-    tick = Budget.tick
+def test_a_budget_stops_a_run_which_goes_on_once_it_is_raised(
+    limit, two_fake_rounds, fake_engine, talker, tmp_path, monkeypatch
+):
+    check = Budget.check
 
     def hours_pass_in_dpo(budget):
         if (tmp_path / "round_1/dpo_data.jsonl").exists():
             budget._started -= 40 * 3600
-        tick(budget)
+        check(budget)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Budget, "tick", hours_pass_in_dpo)
+        patch.setattr(Budget, "check", hours_pass_in_dpo)
         stopped = cli.run(talker, tmp_path, *limit)
     assert stopped.status == 75 and limit[0] in stopped.err.splitlines()[-1]
     assert list(ledger(tmp_path)) == [(0, "start"), (0, "watch"), (1, "challenger"), (1, "pool"), (1, "pairs")]
@@ -111,9 +113,9 @@ def test_a_budget_stops_a_run_which_goes_on_once_it_is_raised(limit, two_rounds,
 
     assert cli.run(talker, tmp_path, *limit, f"{limit[0]}0").status == 0
     assert cli.read_rows(tmp_path / "round_1/solver/metrics.jsonl") == cli.read_rows(
-        two_rounds[0] / "round_1/solver/metrics.jsonl"
+        two_fake_rounds[0] / "round_1/solver/metrics.jsonl"
     )
-    assert ledger(tmp_path)[1, "solver"]["batches"] == ledger(two_rounds[0])[1, "solver"]["batches"]
+    assert ledger(tmp_path)[1, "solver"]["batches"] == ledger(two_fake_rounds[0])[1, "solver"]["batches"]
 
 
 def test_a_cost_limit_needs_a_price(talker, tmp_path):

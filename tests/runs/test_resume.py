@@ -1,10 +1,12 @@
+"""Resuming between stages, and changed flags. All but the last tests run on the fake policy."""
+
 import json
 import shutil
 
 import numpy as np
 import pytest
 
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.stage_folder import StageFolder
 from tests import tiny
 from tests.commands import cli
 from tests.commands.cli import contents
@@ -14,11 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 STAGES = [(number, stage) for number in (1, 2) for stage in ("challenger", "pool", "pairs", "solver")]
 
 
-@pytest.fixture(scope="module")
-def unbroken(talker, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    assert cli.run(talker, folder, "--num_rounds=2").status == 0
-    return folder
+@pytest.fixture
+def unbroken(two_fake_rounds, fake_engine):
+    return two_fake_rounds[0]
 
 
 @pytest.fixture
@@ -34,14 +34,14 @@ def assert_same_run(folder, unbroken):
 def test_a_run_stopped_after_every_stage_equals_the_unbroken_one_and_redoes_nothing(
     talker, unbroken, tmp_path, monkeypatch
 ):
-    finish, finished = RunFolder.finish, []
+    finish, finished = StageFolder.finish, []
 
-    def finish_then_stop(self, stage, record):
-        finish(self, stage, record)
-        finished.append(stage)
+    def finish_then_stop(self, record):
+        finish(self, record)
+        finished.append((self.round, self.stage.name))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(RunFolder, "finish", finish_then_stop)
+    monkeypatch.setattr(StageFolder, "finish", finish_then_stop)
     assert [cli.run(talker, tmp_path, "--num_rounds=2").status for _ in range(9)] == [75] * 8 + [0]
     assert finished == STAGES
     assert_same_run(tmp_path, unbroken)
@@ -54,24 +54,6 @@ def test_a_stage_that_wrote_its_files_but_no_marker_is_redone(talker, unbroken, 
         (copy / f"round_{number}/stages/{stage}.json").unlink()
     assert cli.run(talker, copy, "--num_rounds=2").status == 0
     assert_same_run(copy, unbroken)
-
-
-def test_more_rounds_extend_a_finished_run(talker, unbroken, tmp_path):
-    assert cli.run(talker, tmp_path).status == 0
-    first_round = contents(tmp_path / "round_1")
-    assert len(cli.run(talker, tmp_path, "--num_rounds=2", "--json").data["rounds"]) == 2
-    assert contents(tmp_path / "round_1") == first_round
-    assert_same_run(tmp_path, unbroken)
-
-
-def test_a_run_goes_on_on_another_mesh(talker, unbroken, copy):
-    (copy / "round_2/stages/solver.json").unlink()
-    outcome = cli.run(talker, copy, "--num_rounds=2", "--mesh=data=2,fsdp=2,tensor=2")
-    assert outcome.status == 0 and "data=2,fsdp=2,tensor=2" in outcome.err
-    start, moved, expected = cli.adapters(unbroken, 2, "challenger"), cli.adapters(copy, 2), cli.adapters(unbroken, 2)
-    np.testing.assert_array_equal(moved["challenger"], expected["challenger"])
-    update = np.linalg.norm(expected["solver"] - start["solver"])
-    assert np.linalg.norm(moved["solver"] - expected["solver"]) < 0.01 * update
 
 
 def test_a_run_goes_on_after_its_model_has_moved(talker, copy, tmp_path):
@@ -98,7 +80,7 @@ def test_a_changed_flag_is_refused_and_nothing_is_lost(talker, unbroken, copy, f
 @pytest.mark.parametrize("changed", ["model", "request", "--adapter", "command"])
 def test_a_changed_input_is_refused_and_nothing_is_lost(talker, random_model, unbroken, copy, tmp_path, changed):
     (tmp_path / "request.txt").write_text("Propose again.")
-    tiny.with_random_lora(tiny.load_torch(talker)).save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    tiny.save_random_lora(talker, tmp_path / "adapter")
     flags = {
         "model": [f"--model_name={random_model}"],
         "request": [f"--challenger_prompt_file={tmp_path / 'request.txt'}"],
@@ -132,13 +114,34 @@ def test_a_changed_window_with_redo_keeps_the_pool_and_gives_what_a_new_run_give
     np.testing.assert_equal(cli.adapters(copy, 1), cli.adapters(tmp_path / "anew", 1))
 
 
-def test_a_filter_that_left_no_pair_is_loosened_without_redo(talker, tmp_path):
+def test_a_filter_that_left_no_pair_is_loosened_without_redo(fake_engine, talker, tmp_path):
     assert "NOT TRAINED" in cli.run(talker, tmp_path, "--chosen_min_chars=9000").out
     outcome = cli.run(talker, tmp_path, "--json")
     assert outcome.data["rounds"][0]["solver"]["steps"] == 2 and "round 1 pool: already finished" in outcome.err
 
 
-def test_another_batch_layout_redoes_nothing(talker, unbroken, copy):
+def test_other_engine_flags_redo_nothing(talker, unbroken, copy):
     flags = "--num_rounds=2", "--decode_slots=3", "--micro_batch_tokens=256", "--save_seconds=1", "--deterministic"
     assert cli.run(talker, copy, *flags).err.count("already finished") == 8
     assert contents(copy / "round_2") == contents(unbroken / "round_2")
+
+
+def test_more_rounds_extend_a_finished_run_on_the_real_engine(talker, two_rounds, tmp_path):
+    unbroken = two_rounds[0]
+    assert cli.run(talker, tmp_path).status == 0
+    first_round = contents(tmp_path / "round_1")
+    assert len(cli.run(talker, tmp_path, "--num_rounds=2", "--json").data["rounds"]) == 2
+    assert contents(tmp_path / "round_1") == first_round
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_run_goes_on_on_another_mesh(talker, two_rounds, tmp_path):
+    unbroken = two_rounds[0]
+    copy = shutil.copytree(unbroken, tmp_path / "copy")
+    (copy / "round_2/stages/solver.json").unlink()
+    outcome = cli.run(talker, copy, "--num_rounds=2", "--mesh=data=2,fsdp=2,tensor=2")
+    assert outcome.status == 0 and "data=2,fsdp=2,tensor=2" in outcome.err
+    start, moved, expected = cli.adapters(unbroken, 2, "challenger"), cli.adapters(copy, 2), cli.adapters(unbroken, 2)
+    np.testing.assert_array_equal(moved["challenger"], expected["challenger"])
+    update = np.linalg.norm(expected["solver"] - start["solver"])
+    assert np.linalg.norm(moved["solver"] - expected["solver"]) < 0.01 * update

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from tests import tiny
 
@@ -21,11 +21,11 @@ SPECIAL = (
 @pytest.fixture
 def open_chat(random_model):
     """Makes a chat from a folder that holds only a tokenizer."""
-    model = Pretrained.open(str(random_model))
+    model = PretrainedModel.open(str(random_model))
 
     def make(folder, renderer="auto", vocab=200_000, end_token=tiny.END_OF_TEXT):
-        architecture = dataclasses.replace(model.architecture, vocab=vocab)
-        return Chat(Pretrained("model", folder, folder, None, architecture, frozenset({end_token})), renderer)
+        architecture = dataclasses.replace(model.architecture, vocab_size=vocab)
+        return Chat(PretrainedModel("model", folder, folder, None, architecture, frozenset({end_token})), renderer)
 
     return make
 

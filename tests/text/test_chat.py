@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from gzero_jax.errors import UserError
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from tests import tiny
 
@@ -38,7 +38,7 @@ def test_sampled_ids_are_kept_while_they_spell_the_text(make_chat):
 def test_every_end_token_of_the_config_and_the_generation_config_stops(random_model, tmp_path):
     folder = shutil.copytree(random_model, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
-    stop_rule = Chat(Pretrained.open(str(folder)), "auto").stop_rule
+    stop_rule = Chat(PretrainedModel.open(str(folder)), "auto").stop_rule
     assert [token for token in range(tiny.VOCAB) if stop_rule([50, token])] == [tiny.END_OF_TEXT, tiny.IM_END, 7, 9]
 
 

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from gzero_jax.errors import UserError
-from gzero_jax.pretrained.model import Pretrained
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.formats import Turn
 
@@ -79,7 +79,7 @@ def test_earlier_turns_take_the_shape_of_the_users(make_chat, renderer, start, t
 
 
 def test_auto_leaves_out_the_default_system_prompt_of_smollm2(real_model, capsys):
-    chat = Chat(Pretrained.open(real_model), "auto")
+    chat = Chat(PretrainedModel.open(real_model), "auto")
     theirs = chat.tokenizer.backend.apply_chat_template([{"role": "user", "content": "Why?"}], tokenize=False)
     assert theirs.startswith("<|im_start|>system")
     assert chat.prompt("Why?") == tuple(chat.tokenizer.backend.encode(QWEN))

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import stats
 
 from gzero_jax.analysis.calibration.draw import DrawnPair, Labels, bin_of
-from gzero_jax.evals.intervals import Resamples
-from gzero_jax.progress import as_table, counted
+from gzero_jax.evals.intervals import Bootstrap
+from gzero_jax.io.progress import as_table, counted
 
 Json = dict[str, Any]
 
@@ -28,9 +28,11 @@ def relate(pairs: Mapping[str, DrawnPair], labels: Labels, bins: int) -> Json:
 
 
 def _criterion(pairs: Sequence[DrawnPair], verdicts: Sequence[Sequence[float]], bins: int) -> Json:
-    wins, deltas = np.array(list(map(np.mean, verdicts))), np.array([pair.delta for pair in pairs])
+    wins = np.array(list(map(np.mean, verdicts)))
+    deltas = np.array([pair.delta for pair in pairs])
     unhinted, hinted = np.transpose([(len(pair.a_hard), len(pair.a_assisted or "")) for pair in pairs]) + 1
-    plain, controlled = _rank_correlation(deltas, wins), _rank_correlation(deltas, wins, hinted / unhinted, unhinted)
+    plain = _rank_correlation(deltas, wins)
+    controlled = _rank_correlation(deltas, wins, hinted / unhinted, unhinted)
     curve = list(_curve(np.array([bin_of(pair.percentile, bins) for pair in pairs]), deltas, wins, bins))
     repeated = [np.sign(np.subtract(each, 0.5)) for each in verdicts if len(each) > 1]
     return {
@@ -47,7 +49,7 @@ def _criterion(pairs: Sequence[DrawnPair], verdicts: Sequence[Sequence[float]], 
 def _curve(places: np.ndarray, deltas: np.ndarray, wins: np.ndarray, bins: int) -> Iterator[Json]:
     for place in np.unique(places).tolist():
         inside = places == place
-        rate = Resamples("calibrate", int(inside.sum())).share(wins[inside], np.ones(inside.sum())).level()
+        rate = Bootstrap("calibrate", int(inside.sum())).share(wins[inside], np.ones(inside.sum())).level()
         yield {
             "percentiles": [100 * place / bins, 100 * (place + 1) / bins],
             "delta_median": float(np.median(deltas[inside])),
@@ -58,7 +60,7 @@ def _curve(places: np.ndarray, deltas: np.ndarray, wins: np.ndarray, bins: int) 
 
 
 def _rank_correlation(x: np.ndarray, y: np.ndarray, *controls: np.ndarray) -> Json | None:
-    """Spearman's, of what the controls' ranks leave unexplained. None where nothing is left to correlate."""
+    """Spearman's correlation of what the controls' ranks leave unexplained, or None if nothing is left to correlate."""
     if len(x) < _FEWEST_PAIRS:
         return None
     design = np.column_stack([np.ones(len(x)), *map(stats.rankdata, controls)])

@@ -1,4 +1,4 @@
-"""The blind sheet that people fill in, and its way back."""
+"""The blind CSV sheet that people fill in: writing it, and reading their labels back."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gzero_jax.analysis.calibration.draw import CRITERIA, DrawnPair, Labels
 from gzero_jax.errors import UserError
-from gzero_jax.rows import read_rows
+from gzero_jax.io.rows import read_rows
 
 _A_WINS = {"a": 1.0, "b": 0.0, "tie": 0.5, "equal": 0.5, "same": 0.5}
 _LONGEST_CELL = 16_000  # Excel holds 32,767 UTF-16 units, and a character may take two.
@@ -15,7 +15,8 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 def render_sheet(pairs: Sequence[DrawnPair]) -> str:
-    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL)
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
     writer.writerow(["id", "question", "answer_a", "answer_b", *CRITERIA])
     for pair in pairs:
         answers = (pair.a_assisted or "", pair.a_hard)[:: 1 if pair.hinted_first else -1]
@@ -24,7 +25,7 @@ def render_sheet(pairs: Sequence[DrawnPair]) -> str:
 
 
 def read_labels(path: Path, pairs: Mapping[str, DrawnPair]) -> Labels:
-    """An empty cell is skipped. A pair may stand in several rows, one for each person."""
+    """Reads a filled-in sheet. Empty cells are skipped, and a pair may stand in several rows, one for each person."""
     labels = {name: dict[str, list[float]]() for name in CRITERIA}
     for row in read_rows(path, ["id", *CRITERIA]):
         if not (pair := pairs.get(row.text("id").strip().lower())):
@@ -43,7 +44,7 @@ def read_labels(path: Path, pairs: Mapping[str, DrawnPair]) -> Labels:
 
 
 def _as_cell(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text."""
+    """A text as a safe cell. A leading apostrophe keeps a spreadsheet from running it as a formula."""
     text = text.replace("\0", "").strip()
     text = text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]} [cut off]"
     first_visible = next((character for character in text if character.isprintable()), "")

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from gzero_jax.analysis.cost.prices import Offer, Prices, read_toml
+from gzero_jax.analysis.cost.prices import ChipPrice, Prices, read_toml
 from gzero_jax.analysis.cost.roofline import Roofline, Speeds
-from gzero_jax.machine import Machine
+from gzero_jax.hardware.machine import Machine
 from gzero_jax.pretrained.architecture import Sizes
-from gzero_jax.runs.ledger import Entry
-from gzero_jax.runs.tally import Batch
+from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.usage import Batch
 
 # How hard a chip's own efficiency is pulled towards that of all chips, against the pull of one point.
 _SHRINKAGE = 0.5
@@ -28,25 +28,27 @@ Point = Mapping[str, Any]
 
 
 class Efficiency(NamedTuple):
-    """Shares of a chip's specifications."""
+    """The shares of its peak bandwidth and peak FLOP/s that a chip reaches."""
 
     memory: float
     compute: float
 
-    def speeds(self, offer: Offer, prices: Prices) -> Speeds:
-        flops, hop = self.compute * offer.flops, prices.assumed["hop_microseconds"] * 1e-6
-        return Speeds(self.memory * offer.bandwidth, flops, flops, offer.link, hop)
+    def speeds(self, chip_price: ChipPrice, prices: Prices) -> Speeds:
+        flops = self.compute * chip_price.flops
+        hop = prices.assumed["hop_microseconds"] * 1e-6
+        return Speeds(self.memory * chip_price.bandwidth, flops, flops, chip_price.link, hop)
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishedSpeeds:
     points: Sequence[Point]
     models: Mapping[str, Sizes]
     prices: Prices
     """The shipped specifications. The points were measured on those chips, whatever a user overrides."""
 
     @classmethod
-    def load(cls) -> "Published":
+    @functools.cache
+    def load(cls) -> "PublishedSpeeds":
         tables = read_toml(Path(__file__).with_name("published.toml"))
         return cls(tables["points"], {name: Sizes(*sizes) for name, sizes in tables["models"].items()}, Prices.load())
 
@@ -58,15 +60,16 @@ class Published:
         return [work for work in ("decoding", "training") if work not in covered]
 
     def left_out_errors(self) -> list[float]:
-        """Each point's predicted speed over its published one, less 1, from a fit to the others."""
+        """Each published speed's relative error, when it is predicted from a fit to the others."""
         rests = (
-            Published([p for p in self.points if p is not point], self.models, self.prices) for point in self.points
+            PublishedSpeeds([p for p in self.points if p is not point], self.models, self.prices)
+            for point in self.points
         )
         return [rest._ratio(p, rest.efficiency(p["chip"])) - 1 for p, rest in zip(self.points, rests, strict=True)]
 
     @functools.cached_property
     def _efficiencies(self) -> dict[str, Efficiency]:
-        """By chip; under "", for a chip without a point."""
+        """The fitted efficiencies, keyed by chip. The key "" is for a chip with no published speed."""
         chips = ["", *sorted({point["chip"] for point in self.points})]
 
         def unpack(logs: np.ndarray) -> dict[str, Efficiency]:
@@ -85,11 +88,13 @@ class Published:
     def _ratio(self, point: Point, efficiency: Efficiency) -> float:
         if "share_of_peak" in point:
             return efficiency.compute / point["share_of_peak"]
-        chips, weight_bytes = point.get("chips", 1), point.get("weight_bytes", 2)
-        speeds = efficiency.speeds(self.prices.offers[point["chip"]], self.prices)
+        chips = point.get("chips", 1)
+        weight_bytes = point.get("weight_bytes", 2)
+        speeds = efficiency.speeds(self.prices.chip_prices[point["chip"]], self.prices)
         speeds = speeds._replace(flops=speeds.flops * 2 / weight_bytes)
         if "batch" in point:
-            (prompt, answer), count = point["lengths"], _STEADY_WAVES * point["batch"]
+            prompt, answer = point["lengths"]
+            count = _STEADY_WAVES * point["batch"]
             batch = Batch("sampled", "", np.full(count, prompt), np.full(count, answer), count * prompt)
             machine = Machine("", chips, 1, chips, point["batch"], None, 1, weight_bytes, activation_bytes=2)
         else:
@@ -99,7 +104,7 @@ class Published:
         return float(np.sum(batch.answers)) / seconds / point["tokens_per_second"]
 
 
-def fit_speeds(entries: Sequence[Entry], sizes: Sizes, guess: Speeds | None) -> Speeds:
+def fit_speeds(entries: Sequence[LedgerEntry], sizes: Sizes, guess: Speeds | None) -> Speeds:
     """The speeds at which the roofline gives these stages' seconds of sampling, scoring and training."""
     start = guess or _A_CPU
 
@@ -112,7 +117,7 @@ def fit_speeds(entries: Sequence[Entry], sizes: Sizes, guess: Speeds | None) -> 
             (predicted, entry.seconds[activity])
             for entry in entries
             if entry.machine
-            for activity, predicted in Roofline(sizes, entry.machine, scaled(logs)).seconds(entry.tally.batches).items()
+            for activity, predicted in Roofline(sizes, entry.machine, scaled(logs)).seconds(entry.usage.batches).items()
             if predicted and entry.seconds[activity]
         ]
         total = sum(measured for _, measured in both)

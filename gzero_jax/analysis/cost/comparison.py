@@ -1,12 +1,12 @@
-"""One workload across the market: each chip's best size, the cheapest and fastest, and what saves how much."""
+"""One workload on every machine: each chip's best size, the cheapest and the fastest, and what saves how much."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gzero_jax.analysis.cost.market import Market
+from gzero_jax.analysis.cost.catalogue import Catalogue
+from gzero_jax.analysis.cost.machines import Breakdown, MachineOption, hosted_dollars
 from gzero_jax.analysis.cost.prices import TIERS
-from gzero_jax.analysis.cost.quotes import Lines, Option, hosted_dollars
 from gzero_jax.analysis.cost.workload import Workload
 
 # A machine that takes at most this much longer does as well.
@@ -15,12 +15,12 @@ _HOSTED_PARAMETERS = (6e9, 9e9)
 
 
 @dataclass(frozen=True)
-class Quote:
-    option: Option
-    hours: Lines
+class CostEstimate:
+    option: MachineOption
+    hours: Breakdown
 
     @classmethod
-    def of(cls, option: Option, workload: Workload) -> "Quote":
+    def of(cls, option: MachineOption, workload: Workload) -> "CostEstimate":
         return cls(option, option.hours(workload))
 
     @property
@@ -35,68 +35,76 @@ class Quote:
         return {"hours": _as_json(self.hours), "dollars": dollars}
 
 
-def smallest_as_fast(quotes: Iterable[Quote], as_this: Quote) -> Quote:
-    good = (quote for quote in quotes if quote.run_hours <= _AS_FAST * as_this.run_hours)
-    return min([as_this, *good], key=lambda quote: quote.option.roofline.machine.chips)
+def smallest_as_fast(estimates: Iterable[CostEstimate], as_this: CostEstimate) -> CostEstimate:
+    good = (estimate for estimate in estimates if estimate.run_hours <= _AS_FAST * as_this.run_hours)
+    return min([as_this, *good], key=lambda estimate: estimate.option.roofline.machine.chips)
 
 
-def compare(market: Market, workload: Workload, named: str) -> dict[str, Any]:
-    """Each offer shows its cheapest size, and also its `named`, measured or fastest one."""
-    by_offer = [[Quote.of(option, workload) for option in market.options(o)] for o in market.prices.offers.values()]
-    own = [Quote.of(option, workload) for option in market.unlisted()]
-    by_chip = [*([quote] for quote in own), *filter(None, by_offer)]
-    sizes = min(by_chip, key=lambda quotes: _fastest(quotes).run_hours, default=[])
+def compare(catalogue: Catalogue, workload: Workload, named: str) -> dict[str, Any]:
+    """Prices the workload. Each chip shows its cheapest size, and also its `named`, measured or fastest one."""
+    by_chip_price = [
+        [CostEstimate.of(option, workload) for option in catalogue.options(o)]
+        for o in catalogue.prices.chip_prices.values()
+    ]
+    own = [CostEstimate.of(option, workload) for option in catalogue.unlisted()]
+    by_chip = [*([estimate] for estimate in own), *filter(None, by_chip_price)]
+    sizes = min(by_chip, key=lambda estimates: _fastest(estimates).run_hours, default=[])
     fastest = smallest_as_fast(sizes, _fastest(sizes)) if sizes else None
     shown = list(own)
-    for quotes in filter(None, by_offer):
-        cheapest = min(quotes, key=lambda quote: quote.bill(next(iter(quote.option.prices))))
-        shown += [q for q in quotes if q is cheapest or q is fastest or q.option.ran_it or q.option.name == named]
+    for estimates in filter(None, by_chip_price):
+        cheapest = min(estimates, key=lambda estimate: estimate.bill(next(iter(estimate.option.prices))))
+        shown += [q for q in estimates if q is cheapest or q is fastest or q.option.ran_it or q.option.name == named]
 
-    reference, hosted = workload.as_the_reference_does_it(), None
-    if _HOSTED_PARAMETERS[0] < market.sizes.body + market.sizes.head < _HOSTED_PARAMETERS[1]:
-        hosted = hosted_dollars(reference, market.prices.hosted)
+    authors = workload.as_the_authors_code_does_it()
+    hosted = None
+    if _HOSTED_PARAMETERS[0] < catalogue.sizes.body + catalogue.sizes.head < _HOSTED_PARAMETERS[1]:
+        hosted = hosted_dollars(authors, catalogue.prices.hosted)
     return {
         "rounds": workload.rounds,
         "evaluations": workload.evaluations,
-        "options": [_entry(quote, Quote.of(quote.option, reference)) for quote in shown],
-        "do_not_fit": [name for name, quotes in zip(market.prices.offers, by_offer, strict=True) if not quotes],
+        "options": [_entry(estimate, CostEstimate.of(estimate.option, authors)) for estimate in shown],
+        "do_not_fit": [
+            name for name, estimates in zip(catalogue.prices.chip_prices, by_chip_price, strict=True) if not estimates
+        ],
         "hosted": {"dollars": _as_json(hosted)} if hosted else None,
         "cheapest": dict(_cheapest(shown, hosted)),
         "fastest": fastest.option.name if fastest else None,
-        "savings": dict(_savings(shown, reference)),
+        "savings": dict(_savings(shown, authors)),
     }
 
 
-def _fastest(quotes: Iterable[Quote]) -> Quote:
-    return min(quotes, key=lambda quote: quote.run_hours)
+def _fastest(estimates: Iterable[CostEstimate]) -> CostEstimate:
+    return min(estimates, key=lambda estimate: estimate.run_hours)
 
 
-def _entry(ours: Quote, as_the_reference: Quote) -> dict[str, Any]:
+def _entry(ours: CostEstimate, authors: CostEstimate) -> dict[str, Any]:
     option = ours.option
     basis = "measured" if ours.hours["run"].measured else "estimated"
     head = {"name": option.name, "family": option.family, "chips": option.roofline.machine.chips, "basis": basis}
-    return head | {"uncalibrated": option.uncalibrated, **ours.as_json(), "reference": as_the_reference.as_json()}
+    return head | {"uncalibrated": option.uncalibrated, **ours.as_json(), "reference": authors.as_json()}
 
 
-def _cheapest(quotes: Sequence[Quote], hosted: Lines | None) -> Iterator[tuple[str, str]]:
+def _cheapest(estimates: Sequence[CostEstimate], hosted: Breakdown | None) -> Iterator[tuple[str, str]]:
     for tier in TIERS:
-        bills = {quote.option.name: quote.bill(tier) for quote in quotes if tier in quote.option.prices}
+        bills = {estimate.option.name: estimate.bill(tier) for estimate in estimates if tier in estimate.option.prices}
         if bills := bills | ({"hosted": hosted["run"].value} if hosted else {}):
             yield tier, min(bills, key=bills.__getitem__)
 
 
-def _savings(quotes: Sequence[Quote], reference: Workload) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """From the reference's algorithm on the cheapest GPUs, to ours on those GPUs, to ours on the cheapest TPU."""
+def _savings(estimates: Sequence[CostEstimate], authors: Workload) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The savings from the authors' algorithm on the cheapest GPUs, to ours there, to ours on the cheapest TPU."""
     for tier in TIERS:
-        gpus, tpus = ([q for q in quotes if q.option.family == f and tier in q.option.prices] for f in ("gpu", "tpu"))
+        gpus, tpus = (
+            [q for q in estimates if q.option.family == f and tier in q.option.prices] for f in ("gpu", "tpu")
+        )
         if gpus and tpus:
-            gpu, tpu = (min(each, key=lambda quote: quote.bill(tier)) for each in (gpus, tpus))
-            bills = {"reference_on_gpu": Quote.of(gpu.option, reference), "ours_on_gpu": gpu, "ours_on_tpu": tpu}
-            before, between, after = (quote.bill(tier) for quote in bills.values())
+            gpu, tpu = (min(each, key=lambda estimate: estimate.bill(tier)) for each in (gpus, tpus))
+            bills = {"reference_on_gpu": CostEstimate.of(gpu.option, authors), "ours_on_gpu": gpu, "ours_on_tpu": tpu}
+            before, between, after = (estimate.bill(tier) for estimate in bills.values())
             saved = {"by_algorithm": before - between, "by_hardware": between - after}
             names = {"gpu": gpu.option.name, "tpu": tpu.option.name}
-            yield tier, names | {name: quote.bill(tier) for name, quote in bills.items()} | saved
+            yield tier, names | {name: estimate.bill(tier) for name, estimate in bills.items()} | saved
 
 
-def _as_json(lines: Lines) -> dict[str, Any]:
-    return {name: figure.as_json() for name, figure in lines.items()}
+def _as_json(lines: Breakdown) -> dict[str, Any]:
+    return {name: amount.as_json() for name, amount in lines.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gzero_jax.progress import as_table, counted
+from gzero_jax.io.progress import as_table, counted
 
 Json = Mapping[str, Any]
 _TIERS = {"on_demand": "on demand", "spot": "spot"}
@@ -24,9 +24,9 @@ def describe_comparison(data: Json) -> str:
     return "\n\n".join([*paragraphs, "\n".join(_key(data)), "\n".join(_verdict(data))])
 
 
-def describe_run(quote: Json) -> str:
-    bills = (f"${_with_range(lines['run'], _dollars)} {_TIERS[tier]}" for tier, lines in quote["dollars"].items())
-    return f"{_with_range(quote['hours']['run'], _hours)} hours; {' or '.join(bills)}"
+def describe_run(estimate: Json) -> str:
+    bills = (f"${_with_range(lines['run'], _dollars)} {_TIERS[tier]}" for tier, lines in estimate["dollars"].items())
+    return f"{_with_range(estimate['hours']['run'], _hours)} hours; {' or '.join(bills)}"
 
 
 def _hours(value: float) -> str:
@@ -37,8 +37,8 @@ def _dollars(value: float) -> str:
     return f"{value:,.2f}"
 
 
-def _with_range(figure: Json, spell: Callable[[float], str]) -> str:
-    value, low, high = (spell(figure[end]) for end in ("value", "low", "high"))
+def _with_range(amount: Json, spell: Callable[[float], str]) -> str:
+    value, low, high = (spell(amount[end]) for end in ("value", "low", "high"))
     return value if low == high else f"{value} ({low} to {high})"
 
 
@@ -50,14 +50,14 @@ def _table(title: str, rows: Mapping[str, Json], spell: Callable[[float], str]) 
     names = list(next(iter(rows.values())))
     cells: list[Sequence[str]] = [(title, *names, "range of the run")]
     for label, lines in rows.items():
-        figures = (_cell(lines[name], spell) if name in lines else "" for name in names)
+        amounts = (_cell(lines[name], spell) if name in lines else "" for name in names)
         low, high = (spell(lines["run"][end]) for end in ("low", "high"))
-        cells.append((f"  {label}", *figures, f"{low} to {high}" if low != high else lines["run"]["basis"]))
+        cells.append((f"  {label}", *amounts, f"{low} to {high}" if low != high else lines["run"]["basis"]))
     return as_table(cells)
 
 
-def _cell(figure: Json, spell: Callable[[float], str]) -> str:
-    return ("~" if figure["basis"] == "estimated" else "") + spell(figure["value"])
+def _cell(amount: Json, spell: Callable[[float], str]) -> str:
+    return ("~" if amount["basis"] == "estimated" else "") + spell(amount["value"])
 
 
 def _key(data: Json) -> Iterator[str]:
@@ -83,6 +83,6 @@ def _verdict(data: Json) -> Iterator[str]:
         before, algorithm, hardware = (saving[key] for key in ("reference_on_gpu", "by_algorithm", "by_hardware"))
         moving = f"saves ${_dollars(hardware)} more" if hardware > 0 else f"costs ${_dollars(-hardware)} more: GPUs win"
         yield (
-            f"Savings, {_TIERS[tier]}: the reference's algorithm on {saving['gpu']} costs ${_dollars(before)}. "
+            f"Savings, {_TIERS[tier]}: the authors' algorithm on {saving['gpu']} costs ${_dollars(before)}. "
             f"Ours saves ${_dollars(algorithm)} there. Moving to {saving['tpu']} {moving}."
         )

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gzero_jax.config import Config
+from gzero_jax.config import BudgetConfig, PricesConfig
 from gzero_jax.errors import UserError
-from gzero_jax.files import as_path, read_text
-from gzero_jax.machine import Machine
-from gzero_jax.slices import CHIPS
+from gzero_jax.hardware.machine import Machine
+from gzero_jax.hardware.slices import CHIPS
+from gzero_jax.io.files import as_path, read_text
 
 TIERS = ("on_demand", "spot")
 _SPEEDS = ("tflop_s", "memory_tb_s", "link_gb_s")
@@ -20,7 +20,7 @@ _TPUS = {chip.name for chip in CHIPS}
 
 
 @dataclass(frozen=True)
-class Offer:
+class ChipPrice:
     """A chip, at one seller's prices."""
 
     name: str
@@ -29,9 +29,9 @@ class Offer:
     bandwidth: float
     link: float
     memory: float
-    """Bytes; 0 for a TPU."""
+    """A GPU's memory in bytes, and 0 for a TPU."""
     prices: Mapping[str, tuple[float, float]]
-    """By tier: the lowest and the highest dollars per chip-hour."""
+    """The lowest and the highest dollars per chip-hour, keyed by tier."""
 
     @property
     def is_tpu(self) -> bool:
@@ -43,7 +43,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class Prices:
-    offers: Mapping[str, Offer]
+    chip_prices: Mapping[str, ChipPrice]
     hosted: Mapping[str, float]
     assumed: Mapping[str, float]
 
@@ -52,17 +52,22 @@ class Prices:
         tables = read_toml(Path(__file__).with_name("prices.toml"))
         try:
             _override(tables, read_toml(as_path(own_file)) if own_file else {})
-            offers = {name: _offer(name, tables["chips"]) for name in tables["chips"]}
+            chip_prices = {name: _chip_price(name, tables["chips"]) for name in tables["chips"]}
         except UserError as error:
             raise UserError(f"--prices: {error}") from None
-        return cls(offers, tables["hosted"], tables["assumed"])
+        return cls(chip_prices, tables["hosted"], tables["assumed"])
 
 
-def hourly_price(config: Config, machine: Machine) -> float:
-    """Of a whole machine. 0 where it is not known, unless `--max_cost` needs it."""
-    offers = (offer for offer in Prices.load(config.prices.prices).offers.values() if offer.runs(machine))
-    listed = next((max(offer.prices["on_demand"]) for offer in offers if "on_demand" in offer.prices), 0.0)
-    if not (price := config.prices.price_per_hour or listed * machine.chips) and config.budget.max_cost:
+def hourly_price(config: PricesConfig, budget: BudgetConfig, machine: Machine) -> float:
+    """The dollars for an hour of the whole machine. An unknown price is 0, unless `--max_cost` needs it."""
+    chip_prices = (
+        chip_price for chip_price in Prices.load(config.prices).chip_prices.values() if chip_price.runs(machine)
+    )
+    listed = next(
+        (max(chip_price.prices["on_demand"]) for chip_price in chip_prices if "on_demand" in chip_price.prices), 0.0
+    )
+    price = config.price_per_hour or listed * machine.chips
+    if not price and budget.max_cost:
         raise UserError(f"--max_cost needs a price, and none is known for {machine.kind}. Set --price_per_hour.")
     return price
 
@@ -91,8 +96,9 @@ def _override(tables: dict[str, Any], own: Mapping[str, Any]) -> None:
                 tables[section][key] = _number(value, f"{section}.{key}", may_be_zero, most)
 
 
-def _offer(name: str, chips: Mapping[str, Any]) -> Offer:
-    own, known = chips[name], ("like", *_SPEEDS, "memory_gb", *TIERS)
+def _chip_price(name: str, chips: Mapping[str, Any]) -> ChipPrice:
+    own = chips[name]
+    known = ("like", *_SPEEDS, "memory_gb", *TIERS)
     if unknown := next((key for key in own if key not in known), None):
         raise UserError(f"[chips.{name}] cannot have {unknown}. A chip has {', '.join(known)}.")
     chip = str(own.get("like", name))
@@ -109,7 +115,7 @@ def _offer(name: str, chips: Mapping[str, Any]) -> Offer:
         prices[tier] = min(ends), max(ends)
     if not prices:
         raise UserError(f"[chips.{name}] needs a price: {' or '.join(TIERS)}.")
-    return Offer(name, chip, tflops * 1e12, terabytes * 1e12, gigabytes * 1e9, sum(memory) * 1e9, prices)
+    return ChipPrice(name, chip, tflops * 1e12, terabytes * 1e12, gigabytes * 1e9, sum(memory) * 1e9, prices)
 
 
 def _check_table(value: object, name: str) -> None:

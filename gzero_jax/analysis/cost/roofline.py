@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from gzero_jax.machine import Machine
+from gzero_jax.hardware.machine import Machine
 from gzero_jax.pretrained.architecture import Sizes
-from gzero_jax.runs.tally import Batch
+from gzero_jax.runs.usage import Batch
 
 # Forward, forward again, and backward to the activations. Full training's third is the weights' gradient instead.
 _TRAINING_PASSES = 3
@@ -35,7 +35,7 @@ class Roofline:
     speeds: Speeds
 
     def seconds(self, batches: Sequence[Batch]) -> dict[str, float]:
-        """By activity."""
+        """The seconds that the batches take, keyed by activity."""
         waves: list[list[Batch]] = []
         for batch in (batch for batch in batches if batch.kind == "sampled"):
             if batch.overlaps and waves:
@@ -51,7 +51,9 @@ class Roofline:
         }
 
     def _sampling(self, wave: Sequence[Batch]) -> float:
-        machine, lengths, attended = self.machine, _chained(wave), sum(map(_attended, wave))
+        machine = self.machine
+        lengths = _chained(wave)
+        attended = sum(map(_attended, wave))
         fitting = (machine.cache_tokens or math.inf) / (attended / lengths.sum())
         slots = min(machine.slots, max(machine.copies, fitting))
         draining = _still_running(lengths, slots)
@@ -62,18 +64,21 @@ class Roofline:
         return float(steps + cache + prefill)
 
     def _step(self, running: npt.ArrayLike) -> np.ndarray:
-        """One token for each running sequence, without the cache's traffic."""
+        """The seconds of one decode step with this many running sequences, without the cache's traffic."""
         machine, speeds = self.machine, self.speeds
         parameters = (self.sizes.body + self.sizes.head) * machine.copies / machine.chips
         batch = np.maximum(np.divide(running, machine.copies), 1)
-        loading, computing = parameters * machine.weight_bytes / speeds.bandwidth, 2 * parameters * batch / speeds.flops
+        loading = parameters * machine.weight_bytes / speeds.bandwidth
+        computing = 2 * parameters * batch / speeds.flops
         chips = machine.chips // machine.copies
         waiting = 2 * self.sizes.layers * 2 * (chips - 1) * speeds.hop_seconds
         roofline = np.maximum(loading, computing) if speeds.overlaps else loading + computing
         return roofline + np.maximum(waiting, batch * self._reducing(chips))
 
     def _forward(self, batch: Batch, flops: float) -> float:
-        machine, sizes, answers = self.machine, self.sizes, sum(batch.answers)
+        machine = self.machine
+        sizes = self.sizes
+        answers = sum(batch.answers)
         at_once = machine.row_tokens * machine.chips // machine.tensor
         padded = math.ceil((batch.prompt_tokens + answers) / at_once) * at_once
         beyond_layers = 2 * sizes.head * answers + 4 * sizes.layers * sizes.query_width * _attended(batch)
@@ -81,27 +86,27 @@ class Roofline:
 
     def _layers(self, tokens: int, flops: float) -> float:
         machine = self.machine
-        lanes = machine.chips // machine.tensor
+        data_shards = machine.chips // machine.tensor
         computing = 2 * self.sizes.body / (machine.tensor * flops)
-        # Where a copy is also split across lanes, each row gathers it while it computes.
-        gathered = self.sizes.body * machine.weight_bytes / machine.tensor * (1 - machine.copies / lanes)
+        # Where a copy is also split across data shards, each pack gathers it while it computes.
+        gathered = self.sizes.body * machine.weight_bytes / machine.tensor * (1 - machine.copies / data_shards)
         gathering = gathered / self.speeds.link / machine.row_tokens
-        return tokens / lanes * (max(computing, gathering) + self._reducing(machine.tensor))
+        return tokens / data_shards * (max(computing, gathering) + self._reducing(machine.tensor))
 
     def _reducing(self, chips: int) -> float:
-        """One token's two all-reduces in every layer."""
+        """The seconds of one token's two all-reduces in every layer."""
         sent = 2 * self.sizes.width * self.machine.activation_bytes * (chips - 1) / chips
         return 2 * self.sizes.layers * sent / self.speeds.link
 
 
 def _attended(batch: Batch) -> float:
-    """Over all answer tokens, the tokens that each sees."""
+    """The tokens that each answer token attends to, summed over the batch."""
     answers = np.asarray(batch.answers, float)
     return float(answers @ (batch.prompts + answers / 2))
 
 
 def _chained(wave: Sequence[Batch]) -> np.ndarray:
-    """A sample that starts as another ends keeps its slot busy, as if the two were one."""
+    """The time that each slot is busy, in tokens. A sample that starts as another ends counts as part of it."""
     lengths = np.zeros(max(len(batch.answers) for batch in wave), int)
     for index, batch in enumerate(wave):
         lengths[np.random.default_rng(index).permutation(len(lengths))[: len(batch.answers)]] += batch.answers

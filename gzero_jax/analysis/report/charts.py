@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from gzero_jax.analysis.report.record import RunRecord
 from gzero_jax.config import FAMILIES
 from gzero_jax.method.filter import rules_of
+from gzero_jax.runs.stages import PAIRS
 from gzero_jax.runs.stopwatch import ACTIVITIES
 
 _STYLE: Any = {
@@ -56,11 +57,11 @@ def _steps(phase: str, key: str, axes: Axes, run: RunRecord, shown: Callable[[np
 
 
 def _deltas(axes: Axes, run: RunRecord) -> None:
-    edges = np.histogram_bin_edges([row.delta for each in run.rounds for row in each.pool], "sqrt")
+    edges = np.histogram_bin_edges([entry.delta for each in run.rounds for entry in each.pool], "sqrt")
     for each in run.rounds:
         if each.window:
             colour = _colour(each.number)
-            counts, _ = np.histogram([row.delta for row in each.pool], edges)
+            counts, _ = np.histogram([entry.delta for entry in each.pool], edges)
             axes.stairs(counts, edges, color=colour, label=f"round {each.number}")
             axes.axvspan(each.window[0], each.window[1], color=colour, alpha=0.12, linewidth=0)
     axes.set(xlabel="δ", ylabel="rows")
@@ -70,7 +71,7 @@ def _dropped(axes: Axes, run: RunRecord) -> None:
     rules = rules_of(run.config.filter)
     left = np.zeros(len(rules))
     for each in run.rounds:
-        if pairs := each.stages.get("pairs"):
+        if pairs := each.stages.get(PAIRS.name):
             counts = [pairs["dropped"].get(rule, 0) for rule in rules]
             label = f"round {each.number}, {pairs['pairs']} kept"
             axes.barh(rules, counts, left=left, color=_colour(each.number), label=label)
@@ -82,7 +83,7 @@ def _dropped(axes: Axes, run: RunRecord) -> None:
 def _lengths(axes: Axes, run: RunRecord) -> None:
     for key, label in (("a_hard", "without the hint"), ("a_assisted", "with the hint")):
         answers = {
-            r.number: [len(text) for row in r.pool if (text := getattr(row, key)) is not None] for r in run.rounds
+            r.number: [len(text) for entry in r.pool if (text := getattr(entry, key)) is not None] for r in run.rounds
         }
         if quartiles := {number: np.percentile(each, [25, 50, 75]) for number, each in answers.items() if each}:
             low, median, high = np.transpose(list(quartiles.values()))
@@ -91,7 +92,7 @@ def _lengths(axes: Axes, run: RunRecord) -> None:
     _count_along(axes, "round")
 
 
-def _remedies(axes: Axes, run: RunRecord) -> None:
+def _penalties(axes: Axes, run: RunRecord) -> None:
     steps = [step for each in run.rounds for step in each.grpo]
     for name in ("shortness", "novelty", "copying"):
         if losses := [step[key] for step in steps if (key := f"challenger/{name}_penalty_mean") in step]:
@@ -99,7 +100,7 @@ def _remedies(axes: Axes, run: RunRecord) -> None:
     _count_along(axes, "step, over all rounds")
 
 
-def _watched(labels: Mapping[str, str], axes: Axes, run: RunRecord) -> None:
+def _monitored(labels: Mapping[str, str], axes: Axes, run: RunRecord) -> None:
     records = {0: run.base_watch} | {each.number: each.watch for each in run.rounds}
     for key, label in labels.items():
         if values := {
@@ -113,7 +114,8 @@ def _watched(labels: Mapping[str, str], axes: Axes, run: RunRecord) -> None:
 def _families(key: str, axes: Axes, run: RunRecord) -> None:
     rounds = [each for each in run.rounds if each.families]
     for place, each in enumerate(rounds):
-        values, height = [each.families.get(family, {}).get(key, 0) for family in FAMILIES], 0.8 / len(rounds)
+        values = [each.families.get(family, {}).get(key, 0) for family in FAMILIES]
+        height = 0.8 / len(rounds)
         rows = np.arange(len(FAMILIES)) + 0.4 - height * (place + 0.5)
         axes.barh(rows, values, height, color=_colour(each.number), label=f"round {each.number}")
     axes.set_yticks(range(len(FAMILIES)), FAMILIES)
@@ -157,12 +159,12 @@ _CHARTS: dict[str, Callable[[Axes, RunRecord], None]] = {
     "DPO: margin": partial(_steps, "dpo", "margin"),
     "Rows in each task family": partial(_families, "rows"),
     "Mean δ in each task family": partial(_families, "delta_mean"),
-    "GRPO: reward lost to the remedies": _remedies,
-    "Probes: answer length": partial(_watched, {"answer_chars": "median characters"}),
-    "Probes: entropy": partial(_watched, {"entropy": "nats a token"}),
-    "Probes: KL": partial(_watched, {"kl_from_base": "from the base", "kl_from_last": "from the last round"}),
+    "GRPO: reward lost to the optional penalties": _penalties,
+    "Probes: answer length": partial(_monitored, {"answer_chars": "median characters"}),
+    "Probes: entropy": partial(_monitored, {"entropy": "nats a token"}),
+    "Probes: KL": partial(_monitored, {"kl_from_base": "from the base", "kl_from_last": "from the last round"}),
     "Repetition": partial(
-        _watched, {"repetition": "in answers", "diversity": "distinct questions", "overlap": "with earlier rounds"}
+        _monitored, {"repetition": "in answers", "diversity": "distinct questions", "overlap": "with earlier rounds"}
     ),
     "Calibration of δ, in the latest round that has one": _calibration,
     "Where the time went": _time,
@@ -179,7 +181,8 @@ def _count_along(axes: Axes, label: str) -> None:
 
 
 def _share_scales(all_axes: Sequence[Axes]) -> None:
-    xs, ys = np.array([axes.get_xlim() for axes in all_axes]), np.array([axes.get_ylim() for axes in all_axes])
+    xs = np.array([axes.get_xlim() for axes in all_axes])
+    ys = np.array([axes.get_ylim() for axes in all_axes])
     for axes in all_axes:
         axes.set(xlim=(xs.min(), xs.max()), ylim=(ys.min(), ys.max()))
 
@@ -187,5 +190,6 @@ def _share_scales(all_axes: Sequence[Axes]) -> None:
 def _as_url(axes: Axes) -> str:
     figure: Any = axes.figure
     figure.legend(loc="outside upper center", ncols=3)
-    figure.savefig(svg := io.BytesIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

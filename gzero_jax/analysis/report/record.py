@@ -6,49 +6,53 @@ from dataclasses import dataclass
 from typing import Any
 
 from gzero_jax.config import Config
-from gzero_jax.files import exists
 from gzero_jax.method.dpo import pairs_needed
-from gzero_jax.method.filter import KEPT, Sieve
-from gzero_jax.method.records import PoolRow
-from gzero_jax.rows import read_rows
+from gzero_jax.method.filter import PairFilter
+from gzero_jax.method.records import PoolEntry
 from gzero_jax.runs.budget import Spent
-from gzero_jax.runs.folder import STAGE_GROUPS, RunFolder, Stage, summary_in
-from gzero_jax.runs.ledger import Entry
+from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.stages import DPO, GRPO, POOL
 
 Json = Mapping[str, Any]
-
-TRAINED = "trained on"
 
 
 @dataclass(frozen=True)
 class RoundRecord:
     number: int
     stages: Mapping[str, Json]
-    """The markers of those that are finished."""
+    """The records of the finished stages."""
     grpo: Sequence[Json]
     dpo: Sequence[Json]
-    pool: Sequence[PoolRow]
+    pool: Sequence[PoolEntry]
     window: Sequence[float] | None
-    fates: Sequence[str]
-    """What became of each row of the pool: `TRAINED`, or its fate in the sieve."""
+    outcomes: Sequence[str]
+    """What became of each entry of the pool: it was trained on, only kept, or dropped for some reason."""
     families: Mapping[str, Json]
     evaluation: Json | None
     watch: Json | None
     calibration: Json | None
 
     @classmethod
-    def read(cls, folder: RunFolder, number: int, config: Config) -> "RoundRecord":
-        stages = {name: marker for name in STAGE_GROUPS if (marker := folder.finished(Stage(number, name)))}
-        grpo, dpo = (
-            [row.fields for row in read_rows(path)] if exists(path) else []
-            for path in (folder.metrics(Stage(number, name)) for name in ("challenger", "solver"))
+    def read(cls, folder: RunFolder, number: int) -> "RoundRecord":
+        stages = folder.records(number)
+        pool = folder.pool(number) if POOL.name in stages else []
+        pair_filter = PairFilter(pool, folder.filter_config(number))
+        trained = (pairs_needed(folder.config.dpo) or len(pool)) if DPO.name in stages else 0
+        outcomes = list(_outcomes(pool, pair_filter, trained))
+        return cls(
+            number=number,
+            stages=stages,
+            grpo=[row.fields for row in folder.stage(number, GRPO).metrics.read_rows()],
+            dpo=[row.fields for row in folder.stage(number, DPO).metrics.read_rows()],
+            pool=pool,
+            window=pair_filter.window,
+            outcomes=outcomes,
+            families=pair_filter.counts()["families"],
+            evaluation=folder.evaluation_summary(number),
+            watch=folder.watch_record(number),
+            calibration=(folder.calibration(number) / "summary.json").read_object(),
         )
-        pool = list(map(PoolRow.from_row, read_rows(folder.pool(number)))) if "pool" in stages else []
-        floor = stages.get("pairs", {}).get("floor", config.filter.chosen_min_chars)
-        sieve = Sieve(pool, dataclasses.replace(config.filter, chosen_min_chars=floor))
-        fates = list(_fates(pool, sieve, pairs_needed(config.dpo) or len(pool) if "solver" in stages else 0))
-        later = folder.evaluation_summary(number), folder.watched(number), summary_in(folder.calibration(number))
-        return cls(number, stages, grpo, dpo, pool, sieve.window, fates, sieve.counts()["families"], *later)
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class RunRecord:
     rounds: Sequence[RoundRecord]
     planned_rounds: int
     base_evaluation: Json | None
-    ledger: Sequence[Entry]
+    ledger: Sequence[LedgerEntry]
     spent: Spent
     base_watch: Json | None
     stopped: Json | None
@@ -66,22 +70,37 @@ class RunRecord:
 
     @classmethod
     def read(cls, name: str, folder: RunFolder) -> "RunRecord":
-        config = folder.recorded_config()
-        rounds = [RoundRecord.read(folder, number, config) for number in folder.rounds()]
-        planned = config.rounds.num_rounds if folder.manifest()["inputs"]["command"] == "run" else 1
+        folder = dataclasses.replace(folder, config=folder.recorded_config())
+        rounds = [RoundRecord.read(folder, number) for number in folder.rounds()]
+        ledger = folder.ledger.entries()
+        spent = Spent.by(folder)
         # An older run has only its stages' seconds, and the command `eval` adds only to the ledger.
-        ledger, spent = folder.ledger.entries(), Spent.by(folder)
-        in_stages = sum(marker["seconds"] for each in rounds for marker in each.stages.values())
+        in_stages = sum(record["seconds"] for each in rounds for record in each.stages.values())
         in_the_ledger = sum(sum(entry.seconds.values()) for entry in ledger)
-        spent = spent._replace(hours=max(spent.hours, in_stages / 3600, in_the_ledger / 3600))
-        later = folder.watched(0), folder.stopped(), summary_in(folder.sweep)
-        return cls(name, config, rounds, planned, folder.evaluation_summary(0), ledger, spent, *later)
+        return cls(
+            name=name,
+            config=folder.config,
+            rounds=rounds,
+            planned_rounds=folder.config.rounds.num_rounds if folder.manifest()["inputs"]["command"] == "run" else 1,
+            base_evaluation=folder.evaluation_summary(0),
+            ledger=ledger,
+            spent=spent._replace(hours=max(spent.hours, in_stages / 3600, in_the_ledger / 3600)),
+            base_watch=folder.watch_record(0),
+            stopped=folder.stop_record(),
+            sweep=(folder.sweep / "summary.json").read_object(),
+        )
 
     @property
     def finished_rounds(self) -> int:
-        return sum("solver" in each.stages for each in self.rounds)
+        return sum(DPO.name in each.stages for each in self.rounds)
 
 
-def _fates(pool: Sequence[PoolRow], sieve: Sieve, wanted: int) -> Iterator[str]:
-    for fate in map(sieve.fate, pool):
-        yield TRAINED if fate == KEPT and (wanted := wanted - 1) >= 0 else fate
+def _outcomes(pool: Sequence[PoolEntry], pair_filter: PairFilter, trained: int) -> Iterator[str]:
+    """Each entry's outcome, where DPO has read the first `trained` pairs."""
+    pairs = 0
+    for entry in pool:
+        if reason := pair_filter.drop_reason(entry):
+            yield reason
+        else:
+            pairs += 1
+            yield "trained on" if pairs <= trained else "kept"

@@ -1,0 +1,28 @@
+"""The phases of a round, outside of a run folder."""
+
+from gzero_jax.config import Config
+from gzero_jax.engine.start import start_policy
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import Progress, say
+from gzero_jax.method.context import RoundContext
+from gzero_jax.method.trainer import Trainer
+from gzero_jax.policy import Role
+from gzero_jax.runs.describe import describe_step
+from gzero_jax.session.inputs import load_request
+from gzero_jax.session.limits import run_limits
+from gzero_jax.session.model import open_model
+from gzero_jax.session.training import plan_training
+
+
+def load_context(config: Config) -> RoundContext:
+    model = open_model(config, trains=True)
+    prompt = model.chat.render(load_request(config.proposals.challenger_prompt_file))
+    plan = plan_training(model, run_limits(config, model.chat.context_length, len(prompt)), Hosts())
+    policy = start_policy(config, model.pretrained, plan, model.chat.stop_rule, Progress(), trained=Role)
+    return RoundContext(policy, model.chat, config, prompt, round=1)
+
+
+def train(trainer: Trainer) -> None:
+    trainer.prepare()
+    for index in range(trainer.num_steps):
+        say(f"step {index}: {describe_step(trainer.step(index))}")

@@ -1,0 +1,114 @@
+"""The machines that could run a workload."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from gzero_jax.analysis.cost.calibration import PublishedSpeeds, fit_speeds
+from gzero_jax.analysis.cost.machines import MachineOption
+from gzero_jax.analysis.cost.prices import ChipPrice, Prices
+from gzero_jax.analysis.cost.roofline import Roofline, Speeds
+from gzero_jax.hardware.accelerators import GPU_COUNTS
+from gzero_jax.hardware.machine import Machine
+from gzero_jax.hardware.slices import CHIPS, Slice
+from gzero_jax.policy import TokenLimits
+from gzero_jax.pretrained.architecture import Sizes
+from gzero_jax.runs.ledger import LedgerEntry
+
+_USABLE_SHARE = 0.9
+_BFLOAT16 = 2
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """A ledger's stages on one machine, and the model that they ran."""
+
+    machine: Machine
+    entries: Sequence[LedgerEntry]
+    sizes: Sizes
+    is_the_workload: bool
+
+    @classmethod
+    def all_in(cls, entries: Sequence[LedgerEntry], sizes: Sizes, is_the_workload: bool) -> list["Pilot"]:
+        """A ledger's pilots: one for each kind of chip, at the latest count of chips that did any work."""
+        latest = {e.machine.kind: e.machine for e in entries if e.machine and e.usage.batches}
+        return [cls(m, [e for e in entries if _alike(e.machine, m)], sizes, is_the_workload) for m in latest.values()]
+
+    @property
+    def start_seconds(self) -> float:
+        return sum(entry.seconds["other" if entry.stage == "start" else "compiling"] for entry in self.entries)
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    prices: Prices
+    published: PublishedSpeeds
+    sizes: Sizes
+    limits: TokenLimits
+    machine_on: Callable[[Slice], Machine | None]
+    """Plans the run for a slice, and returns None if it does not fit."""
+    pilots: Sequence[Pilot] = ()
+    own_price: float = 0.0
+    """Dollars for an hour of a pilot's machine, if the user gave them."""
+
+    def options(self, chip_price: ChipPrice) -> Iterator[MachineOption]:
+        """The machines of one chip that the run fits, smallest first."""
+        pilot = next((pilot for pilot in self.pilots if chip_price.runs(pilot.machine)), None)
+        speeds = self.published.efficiency(chip_price.chip).speeds(chip_price, self.prices)
+        speeds = fit_speeds(pilot.entries, pilot.sizes, speeds) if pilot else speeds
+        family = "tpu" if chip_price.is_tpu else "gpu"
+        assumed = self.prices.assumed
+        for name, chips, machine in self._machines(chip_price):
+            prices = {tier: (low * chips, high * chips) for tier, (low, high) in chip_price.prices.items()}
+            if pilot and pilot.machine.chips == chips and pilot.sizes == self.sizes:
+                option = self._piloted(pilot, speeds)
+                yield dataclasses.replace(option, name=name, family=family, prices={**prices, **option.prices})
+            elif machine:
+                start = assumed["start_seconds"] + assumed[f"{family}_compile_seconds"]
+                uncalibrated = [] if pilot else self.published.uncalibrated(chip_price.chip)
+                roofline = Roofline(self.sizes, machine, speeds)
+                yield MachineOption(name, family, roofline, prices, start, uncalibrated, pilot.entries if pilot else ())
+
+    def unlisted(self) -> Iterator[MachineOption]:
+        """The machines that only a ledger knows, such as a CPU."""
+        for pilot in self.pilots:
+            if not any(chip_price.runs(pilot.machine) for chip_price in self.prices.chip_prices.values()):
+                yield self._piloted(pilot, fit_speeds(pilot.entries, pilot.sizes, None))
+
+    def _piloted(self, pilot: Pilot, speeds: Speeds) -> MachineOption:
+        name = f"{pilot.machine.kind} ({'this run' if pilot.is_the_workload else 'pilot'})"
+        ran_it = pilot.is_the_workload and pilot.sizes == self.sizes
+        roofline = Roofline(self.sizes, pilot.machine, speeds)
+        prices = {"on_demand": (self.own_price, self.own_price)} if self.own_price else {}
+        return MachineOption(name, "other", roofline, prices, pilot.start_seconds, (), pilot.entries, ran_it)
+
+    def _machines(self, chip_price: ChipPrice) -> Iterator[tuple[str, int, Machine | None]]:
+        if chip_price.is_tpu:
+            suffix = "" if chip_price.name == chip_price.chip else f" ({chip_price.name})"
+            for each in Slice.all_of(next(chip for chip in CHIPS if chip.name == chip_price.chip)):
+                yield each.name + suffix, each.chips, self.machine_on(each)
+        else:
+            yield from ((f"{chip_price.name}-{chips}", chips, self._gpus(chip_price, chips)) for chips in GPU_COUNTS)
+
+    def _gpus(self, chip_price: ChipPrice, chips: int) -> Machine | None:
+        """A GPU machine on which the sampler and the trainer take turns, or None if the run does not fit.
+
+        A copy of the weights spans as few GPUs as hold the longest pair.
+        """
+        sizes = self.sizes
+        weights = _BFLOAT16 * (sizes.body + 2 * sizes.head)
+        cached = _BFLOAT16 * sizes.cached_per_token
+        checkpointed = _BFLOAT16 * sizes.layers * sizes.width
+        working = max(self.limits.sequence * cached, 2 * self.limits.group * checkpointed)
+        for tensor in (count for count in GPU_COUNTS if count <= chips):
+            free = _USABLE_SHARE * tensor * chip_price.memory - weights
+            if free >= working:
+                copies = chips // tensor
+                slots = max(1, int(copies * self.prices.assumed["gpu_slots"]))
+                cache = int(copies * free / cached)
+                return Machine(chip_price.chip, chips, copies, tensor, slots, cache, 1, _BFLOAT16, _BFLOAT16)
+        return None
+
+
+def _alike(a: Machine | None, b: Machine) -> bool:
+    return a is not None and (a.kind, a.chips) == (b.kind, b.chips)

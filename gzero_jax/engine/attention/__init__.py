@@ -1,0 +1,1 @@
+"""Attention on the mesh, and the choice of its kernels at start-up."""

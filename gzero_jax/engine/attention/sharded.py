@@ -1,0 +1,93 @@
+"""Attention on the mesh. Each device attends within its own data shard and heads.
+
+Where the tensor axis does not divide the key-value heads, each is repeated, and its queries are shared out among
+the copies.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gzero_jax.engine.attention import kernels
+from gzero_jax.engine.mesh.context import MeshContext
+from gzero_jax.engine.mesh.sharding import kv_copies
+from gzero_jax.model.attention.paged import Cache
+
+CACHE_AXES = ("kv", "shards")
+_HEADS = ("shards", None, "kv")
+_PER_SHARD = ("shards",)
+
+
+def attend_packed(
+    mesh_context: MeshContext, q_BTKGH: Array, k_BTKH: Array, v_BTKH: Array, visible_until_BT: Array
+) -> Array:
+    def local(q: Array, k: Array, v: Array, visible_until: Array) -> Array:
+        q, k, v = (x[0].astype(mesh_context.attention_dtype) for x in (q, k, v))
+        return kernels.attend_packed(
+            mesh_context.kernels.packed_attention, mesh_context.hardware, q, k, v, visible_until[0]
+        )[None]
+
+    attend = _per_device(mesh_context, local, [_HEADS, _HEADS, _HEADS, _PER_SHARD], _HEADS)
+    return _shared_out(
+        mesh_context, q_BTKGH, lambda q: attend(q, *_repeated(mesh_context, k_BTKH, v_BTKH), visible_until_BT)
+    )
+
+
+def attend_paged(
+    mesh_context: MeshContext, q_BSKGH: Array, cache: Cache, pages_BSN: Array, lengths_BS: Array, shared_BS: Array
+) -> Array:
+    def local(q: Array, cache: Cache, pages: Array, lengths: Array, shared: Array) -> Array:
+        kernel = mesh_context.kernels.paged_attention
+        return kernels.attend_paged(kernel, mesh_context.hardware, q[0], cache, pages[0], lengths[0], shared[0])[None]
+
+    attend = _per_device(mesh_context, local, [_HEADS, CACHE_AXES, _PER_SHARD, _PER_SHARD, _PER_SHARD], _HEADS)
+    return _shared_out(mesh_context, q_BSKGH, lambda q: attend(q, cache, pages_BSN, lengths_BS, shared_BS))
+
+
+def write_cache(mesh_context: MeshContext, cache: Cache, k_BTKH: Array, v_BTKH: Array, slot_mapping_BT: Array) -> Cache:
+    def local(cache: Cache, k: Array, v: Array, slot_mapping: Array) -> Cache:
+        k, v = (kernels.as_cached(mesh_context.hardware, x[0].astype(mesh_context.attention_dtype)) for x in (k, v))
+        return cache.write(k, v, slot_mapping[0])
+
+    inputs = [CACHE_AXES, _HEADS, _HEADS, _PER_SHARD]
+    return _per_device(mesh_context, local, inputs, CACHE_AXES)(
+        cache, *_repeated(mesh_context, k_BTKH, v_BTKH), slot_mapping_BT
+    )
+
+
+def copy_page(mesh_context: MeshContext, cache: Cache, sources_B: Array, targets_B: Array, layers: int) -> Cache:
+    def local(cache: Cache, source: Array, destination: Array) -> Cache:
+        return cache.copy_page(source[0], destination[0], layers)
+
+    return _per_device(mesh_context, local, [CACHE_AXES, _PER_SHARD, _PER_SHARD], CACHE_AXES)(
+        cache, sources_B, targets_B
+    )
+
+
+def _repeated(mesh_context: MeshContext, k_BTKH: Array, v_BTKH: Array) -> tuple[Array, Array]:
+    copies = kv_copies(k_BTKH.shape[2], mesh_context.mesh.shape["tensor"])
+    return (k_BTKH, v_BTKH) if copies == 1 else (jnp.repeat(k_BTKH, copies, 2), jnp.repeat(v_BTKH, copies, 2))
+
+
+def _shared_out(mesh_context: MeshContext, q_BTKGH: Array, attend: Callable[[Array], Array]) -> Array:
+    batch_size, tokens, kv_heads, group, head_dim = q_BTKGH.shape
+    copies = kv_copies(kv_heads, mesh_context.mesh.shape["tensor"])
+    if copies == 1:
+        return attend(q_BTKGH)
+    padded = jnp.pad(q_BTKGH, ((0, 0), (0, 0), (0, 0), (0, -group % copies), (0, 0)))
+    return attend(padded.reshape(batch_size, tokens, kv_heads * copies, -1, head_dim)).reshape(padded.shape)[
+        ..., :group, :
+    ]
+
+
+def _per_device(
+    mesh_context: MeshContext, local: Callable[..., Any], inputs: list[Any], output: Any
+) -> Callable[..., Any]:
+    rules = mesh_context.rules("packed")
+    in_specs = tuple(rules.spec(*axes) for axes in inputs)
+    return jax.shard_map(
+        local, mesh=mesh_context.mesh, in_specs=in_specs, out_specs=rules.spec(*output), check_vma=False
+    )

@@ -1,0 +1,60 @@
+"""`--emulate`: CPU devices that stand for an accelerator's chips."""
+
+import dataclasses
+import os
+
+import jax
+
+from gzero_jax.config import HostsConfig
+from gzero_jax.engine.mesh.hardware import Hardware
+from gzero_jax.errors import UserError
+from gzero_jax.hardware.accelerators import accelerator_named
+from gzero_jax.hardware.slices import Slice
+
+# Many devices share a few cores, and XLA would abort when one of them is 40 seconds late for a collective.
+_PATIENCE = (
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=86400",
+    "--xla_cpu_collective_call_terminate_timeout_seconds=86400",
+)
+
+
+def prepare_devices(name: str, hosts: HostsConfig) -> None:
+    """Has JAX start with enough CPU devices, and with no others. Once it has started, this changes nothing."""
+    count = _devices_per_process(name, hosts)
+    os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*_PATIENCE, *os.environ.get("XLA_FLAGS", "").split()]))
+    jax.config.update("jax_platforms", "cpu")
+    if jax.config.values["jax_num_cpu_devices"] < count:
+        try:
+            jax.config.update("jax_num_cpu_devices", count)
+        except RuntimeError:
+            return
+
+
+def emulated_devices(name: str, hosts: HostsConfig) -> list[jax.Device]:
+    count = _devices_per_process(name, hosts)
+    by_process = [jax.local_devices(process, "cpu")[:count] for process in range(jax.process_count())]
+    if len(by_process[0]) < count:
+        raise UserError(
+            f"--emulate={name} needs {count} CPU devices, and JAX has already started with "
+            f"{len(by_process[0])}. Set JAX_NUM_CPU_DEVICES={count} before Python starts."
+        )
+    return [device for devices in by_process for device in devices]
+
+
+def emulated_hardware(name: str) -> Hardware:
+    wanted = accelerator_named(name)
+    real = (
+        Hardware.of_chip(wanted.chip)
+        if isinstance(wanted, Slice)
+        else Hardware("gpu", wanted.kind, True, wanted.memory)
+    )
+    return dataclasses.replace(real, emulated=True)
+
+
+def _devices_per_process(name: str, hosts: HostsConfig) -> int:
+    wanted = accelerator_named(name)
+    processes = hosts.num_processes or 1
+    host_count = wanted.chips // wanted.chips_per_host
+    if host_count % processes:
+        raise UserError(f"--num_processes={processes} does not divide the {host_count} hosts of --emulate={name}.")
+    return wanted.chips // processes

@@ -1,0 +1,126 @@
+"""What differs between a CPU, a GPU and a TPU. The rest of the engine reads it from here."""
+
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+from jax import Array
+
+from gzero_jax.hardware.slices import CHIPS, GIB, Chip, Slice
+from gzero_jax.model.attention.tpu import LANE_WIDTH
+from gzero_jax.model.cpu import weights_first_matmul
+from gzero_jax.model.matmul import matmul
+
+
+@dataclass(frozen=True)
+class Hardware:
+    platform: str
+    kind: str
+    native_bfloat16: bool
+    memory: int
+    """Bytes per device."""
+    attention_block: int = 512
+    decode_slots: int = 128
+    """The default decode slots of each host, or of each copy of the weights if that spans several."""
+    cached_tokens_per_slot: int | None = None
+    """The cache to plan for. None takes a share of the device's free memory, which nothing else would use."""
+    pages_at_once: int = 512
+    shortest_pack: int = 2048
+    head_chunk: int = 512
+    chip: Chip | None = None
+    weights_as_bits: bool = False
+    decode_matmul: Callable[[Array, Array], Array] = matmul
+    emulated: bool = False
+    """Whether CPU devices stand in for this hardware."""
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "Hardware":
+        if device.platform == "cpu":
+            return cls(
+                platform="cpu",
+                kind=device.device_kind,
+                native_bfloat16=_cpu_multiplies_bfloat16(),
+                memory=host_memory() // jax.local_device_count(),
+                attention_block=128,
+                decode_slots=64,
+                cached_tokens_per_slot=384,
+                pages_at_once=32,
+                shortest_pack=512,
+                head_chunk=128,
+                weights_as_bits=True,
+                decode_matmul=weights_first_matmul,
+            )
+        if chip := next((chip for chip in CHIPS if device.device_kind in chip.device_kinds), None):
+            return cls.of_chip(chip)
+        native = device.platform == "tpu" or _gpu_multiplies_bfloat16(device)
+        return cls(device.platform, device.device_kind, native, device.memory_stats()["bytes_limit"])
+
+    @classmethod
+    def of_chip(cls, chip: Chip) -> "Hardware":
+        """A TPU as the table of chips has it.
+
+        Asking the device instead could make `plan` and `run` choose other sizes.
+        """
+        return cls("tpu", f"TPU {chip.name}", True, chip.memory, chip=chip)
+
+    @property
+    def megacore(self) -> bool:
+        return self.chip is not None and self.chip.cores == 2
+
+    def smallest_part(self, devices: int, per_host: int) -> int:
+        """The fewest of these devices that can run a program without the others."""
+        return Slice(self.chip, devices).smallest_part if self.chip and devices > per_host else per_host
+
+    def attention_dtype(self, weights: str) -> str:
+        """The dtype of keys and values.
+
+        On a CPU it is float32, because XLA gathers and slices bfloat16 slowly there.
+        """
+        return "float32" if self.platform == "cpu" else weights
+
+    def padded_head_dim(self, head_dim: int) -> int:
+        """The size of a head in the cache and in the kernels: whole lanes on a TPU, and a power of two on a GPU."""
+        if self.platform == "tpu":
+            return math.ceil(head_dim / LANE_WIDTH) * LANE_WIDTH
+        return max(16, 1 << (head_dim - 1).bit_length()) if self.platform == "gpu" else head_dim
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc keep freed memory.
+
+    XLA's CPU runtime frees its scratch after every call, and would fault it in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold = -1
+        mmap_max = -4
+        arena_max = -8
+        for option, value in ((mmap_max, 0), (trim_threshold, 2 * GIB - 1), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def release_freed_memory() -> None:
+    """Returns freed memory to the system.
+
+    Aligned blocks never fit the holes that others have left, so holes pile up.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _cpu_multiplies_bfloat16() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpuinfo.read_text().split())
+
+
+def _gpu_multiplies_bfloat16(device: jax.Device) -> bool:
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return not major.isdigit() or int(major) >= 8  # NVIDIA's do from Ampere on.

@@ -1,0 +1,1 @@
+"""Where the time goes: traces, compilation time, and the peak rates of the devices."""

@@ -1,0 +1,1 @@
+"""Sampling with continuous batching and a paged KV cache."""

@@ -1,0 +1,73 @@
+"""A loss on packed sequences. Each micro-batch gives its part of the whole batch's loss, so gradients simply add up."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gzero_jax.engine.training.packing import MicroBatch
+from gzero_jax.policy import Example
+from gzero_jax.policy.losses import Loss, LossInputs
+
+_LOSSES: tuple[type[Loss], ...] = typing.get_args(Loss)
+_MOST_ANSWERS = 2
+
+
+class Objective(NamedTuple):
+    """A loss with its inputs for one micro-batch. E counts a pack's examples, of which there are at most T.
+
+    Which loss it is, and that loss's settings, are values and not constants. So all losses share one compiled program.
+    """
+
+    loss_index: Any
+    settings: tuple[Any, ...]
+    """The fields of each loss, which are zero for all but the one in use."""
+    ref_logprobs_BT: Any
+    segment_ids_BT: Any
+    """Each token's example × 2 + its answer. Other tokens have an id past the end."""
+    advantages_BE: Any
+    weights_BE: Any
+    """Each example's weight in the batch's loss, and zero where there is no example."""
+
+    @classmethod
+    def of(cls, loss: Loss, examples: Sequence[Example], batch: MicroBatch) -> "Objective":
+        """`batch` is one of those that the examples' groups were packed into."""
+        shape = batch.packed.tokens_BT.shape
+        ref_logprobs_BT, advantages_BE, weights_BE = np.zeros((3, *shape), np.float32)
+        segment_ids_BT = np.full(shape, _MOST_ANSWERS * shape[1], np.int32)
+        places: list[dict[int, int]] = [{} for _ in range(shape[0])]
+        for group, answer, shard, positions in batch.spans:
+            place = places[shard].setdefault(group, len(places[shard]))
+            ref_logprobs_BT[shard, positions] = examples[group].ref_logprobs[answer]
+            segment_ids_BT[shard, positions] = _MOST_ANSWERS * place + answer
+            advantages_BE[shard, place] = examples[group].advantage
+            weights_BE[shard, place] = 1 / len(examples) if loss.reduction == "mean" else 1
+
+        index = _LOSSES.index(type(loss))
+        settings = [np.zeros(len(dataclasses.fields(each)), np.float32) for each in _LOSSES]
+        settings[index][:] = dataclasses.astuple(loss)
+        return cls(np.int32(index), tuple(settings), ref_logprobs_BT, segment_ids_BT, advantages_BE, weights_BE)
+
+    def __call__(self, logprobs_BT: Array) -> Array:
+        losses = [loss_type(*settings) for loss_type, settings in zip(_LOSSES, self.settings, strict=True)]
+        branches = [jax.vmap(functools.partial(_example_losses, loss)) for loss in losses]
+        inputs = logprobs_BT, self.ref_logprobs_BT, self.segment_ids_BT, self.advantages_BE
+        losses_BE = jax.lax.switch(self.loss_index, branches, *inputs)
+        # A loss need not be finite where there is no example.
+        return jnp.where(self.weights_BE > 0, self.weights_BE * losses_BE, 0).sum()
+
+
+def _example_losses(
+    loss: Loss, logprobs_T: Array, ref_logprobs_T: Array, segment_ids_T: Array, advantages_E: Array
+) -> Array:
+    def sum_by_answer(values_T: Array) -> Array:
+        sums = jax.ops.segment_sum(values_T, segment_ids_T, num_segments=_MOST_ANSWERS * len(advantages_E))
+        return sums.reshape(-1, _MOST_ANSWERS).T
+
+    return loss(LossInputs(logprobs_T, ref_logprobs_T, advantages_E, sum_by_answer))

@@ -1,0 +1,134 @@
+"""Sequence groups packed into sequences of a few fixed lengths. Host code, with no JAX.
+
+The prompts in a pack form a prefix tree, in which a beginning that several share stands once. A prompt's last token is
+left out of the tree. Each of its answers follows as that last token and the answer without its own last, so every
+position of an answer predicts exactly one of its tokens.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gzero_jax.policy import SequenceGroup, Tokens
+
+NO_TARGET = -1
+
+# Filling a pack looks at this many groups per data shard, which keeps packing linear in their number.
+_WINDOW = 128
+# A longer pack costs memory and perhaps a compilation, so it has to waste clearly less.
+_WORTH_A_LONGER_PACK = 1.1
+_VERY_LONG = 4
+
+
+class PackedBatch(NamedTuple):
+    """One packed sequence for each data shard. `visible_until` is the mask of `model.attention.packed`."""
+
+    tokens_BT: Any
+    positions_BT: Any
+    visible_until_BT: Any
+    targets_BT: Any
+
+
+class AnswerSpan(NamedTuple):
+    """Where in a packed batch one answer's tokens are predicted."""
+
+    group: int
+    answer: int
+    shard: int
+    positions: slice
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    packed: PackedBatch
+    spans: list[AnswerSpan]
+
+    @property
+    def answer_tokens(self) -> int:
+        return int((self.packed.targets_BT != NO_TARGET).sum())
+
+
+def pack(groups: Sequence[SequenceGroup], data_shards: int, lengths: Sequence[int]) -> Iterator[MicroBatch]:
+    """Yields micro-batches, with the longest groups first. A group's answers stay in one pack."""
+    upcoming = iter(range(len(groups)))
+    pending: list[int] = []
+    while pending := pending + list(itertools.islice(upcoming, _WINDOW * data_shards - len(pending))):
+        pending.sort(key=lambda index: -_size(groups[index]))
+        length, *longer = (length for length in lengths if length >= _size(groups[pending[0]]))
+        packs, efficiency = _fill(groups, pending, data_shards, length)
+        # A very long length is there for the rare group that needs it, and is never taken by choice.
+        for other in longer if lengths[-1] <= _VERY_LONG * lengths[0] else longer[:-1]:
+            other_packs, other_efficiency = _fill(groups, pending, data_shards, other)
+            if other_efficiency > efficiency * _WORTH_A_LONGER_PACK:
+                length = other
+                packs = other_packs
+                efficiency = other_efficiency
+        batch = _lay_out(groups, packs, length)
+        placed = {span.group for span in batch.spans}
+        pending = [index for index in pending if index not in placed]
+        yield batch
+
+
+def _size(group: SequenceGroup) -> int:
+    return len(group.prompt) - 1 + sum(map(len, group.answers))
+
+
+def _common_prefix(a: Tokens, b: Tokens) -> int:
+    """How many tokens two prompts share in the tree."""
+    most = min(len(a), len(b)) - 1
+    return most if a == b else next((index for index in range(most) if a[index] != b[index]), most)
+
+
+def _fill(
+    groups: Sequence[SequenceGroup], pending: list[int], data_shards: int, length: int
+) -> tuple[list[list[int]], float]:
+    """Each pack's groups, and the efficiency: the tokens that those groups would take alone, over `length`."""
+    packs: list[list[int]] = []
+    unplaced = {index: _size(groups[index]) for index in pending}
+    for _ in range(data_shards):
+        members: list[int] = []
+        room = length
+        shared = dict.fromkeys(itertools.islice(unplaced, _WINDOW), 0)
+        # Of those that fit, the one that shares most with the pack comes next, and among equals the longest.
+        while shared := {index: tokens for index, tokens in shared.items() if unplaced[index] - tokens <= room}:
+            best = max(shared, key=shared.__getitem__)
+            members.append(best)
+            room -= unplaced.pop(best) - shared.pop(best)
+            for index in shared:
+                shared[index] = max(shared[index], _common_prefix(groups[best].prompt, groups[index].prompt))
+        packs.append(members)
+    return packs, sum(_size(groups[index]) for members in packs for index in members) / length
+
+
+def _lay_out(groups: Sequence[SequenceGroup], packs: list[list[int]], length: int) -> MicroBatch:
+    tokens, positions = np.zeros((2, len(packs), length), np.int32)
+    visible_until = np.tile(np.arange(1, length + 1, dtype=np.int32), (len(packs), 1))  # Padding sees only itself.
+    targets = np.full((len(packs), length), NO_TARGET, np.int32)
+    spans = []
+    for shard, members in enumerate(packs):
+        end = 0
+        prompt_positions: list[int] = []
+        previous: Tokens = (0,)
+        # Sorted prompts walk the tree depth first, so all that descends from a token follows it without a gap.
+        for index in sorted(members, key=lambda index: groups[index].prompt[:-1]):
+            prompt = groups[index].prompt
+            shared = _common_prefix(previous, prompt)
+            added = len(prompt) - 1 - shared
+            prompt_positions[shared:] = range(end, end + added)
+            end += added
+            previous = prompt
+            for number, answer in enumerate(groups[index].answers):
+                own = slice(end, end + len(answer))
+                end = own.stop
+                tokens[shard, own] = (prompt[-1], *answer[:-1])
+                targets[shard, own] = answer
+                positions[shard, own] = len(prompt_positions) + np.arange(len(answer))
+                visible_until[shard, own] = end
+                spans.append(AnswerSpan(index, number, shard, own))
+            tokens[shard, prompt_positions] = prompt[:-1]
+            positions[shard, prompt_positions] = np.arange(len(prompt_positions))
+            visible_until[shard, prompt_positions] = end
+    return MicroBatch(PackedBatch(tokens, positions, visible_until, targets), spans)

@@ -1,0 +1,113 @@
+"""AlpacaEval 2: each answer against the baseline's, before a judge."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gzero_jax.errors import UserError
+from gzero_jax.evals.benchmarks.length_control import LengthControl
+from gzero_jax.evals.intervals import Bootstrap
+from gzero_jax.evals.judges.pairwise import Contest, PairwiseJudge, is_judged
+from gzero_jax.evals.sources import side_file
+from gzero_jax.evals.task import Benchmark, Grades, Problem, Responses, Sampling, Source, Task
+from gzero_jax.io.rows import Row, read_rows
+
+_REPOSITORY = "tatsu-lab/alpaca_eval"
+_MAX_TOKENS = 8192
+_TIE = 1.5
+
+
+def grade(task: Task, responses: Responses, judge: PairwiseJudge | None) -> Grades:
+    """Grades the responses. One that comes with its `preference` needs no judge."""
+    answered = {index: (task.problems[index], rows[0]) for index, rows in enumerate(responses) if rows}
+    preferences = {index: _given_preference(row) for index, (_, row) in answered.items() if is_judged(row)}
+    unjudged = {
+        index: Contest(problem.number, problem.prompt, problem.row.text("output"), row.text("response"))
+        for index, (problem, row) in answered.items()
+        if index not in preferences
+    }
+    if unjudged:
+        if not judge:
+            raise UserError("AlpacaEval needs a judge: set --judge_url or --judge_model.")
+        preferences |= zip(unjudged, judge.preferences(list(unjudged.values())), strict=True)
+
+    verdicts = {index: _verdict(*both, preferences[index]) for index, both in answered.items()}
+    counted = np.array([preferences.get(index) is not None for index in range(len(responses))])
+    notes = {"unreadable": len(answered) - int(counted.sum()), "gamed_rows": len(task.extra_rows)}
+    if not counted.any():
+        return Grades({}, list(verdicts.values()), notes)
+
+    def column(key: str) -> np.ndarray:
+        return np.array([verdicts[index][key] or 0 for index in np.flatnonzero(counted).tolist()], float)
+
+    wins = column("preference") - 1
+    shorter_by = column("baseline_chars") - column("model_chars")
+    bootstrap = Bootstrap(task.name, len(responses))
+    all_wins = np.zeros(len(responses))
+    all_wins[counted] = wins
+    control = LengthControl.of(wins, shorter_by, column("instruction_difficulty"), task.extra_rows)
+    scores = {
+        "win_rate": bootstrap.share(all_wins, counted),
+        "lc_win_rate": bootstrap.score(*control.win_rates(bootstrap.weights[:, counted]), counted),
+    }
+    return Grades(scores, list(verdicts.values()), notes | {"difficulty": bool(column("instruction_difficulty").any())})
+
+
+def _given_preference(row: Row) -> float | None:
+    if not row.has("preference"):
+        return None
+    preference = row.number("preference") or _TIE  # Older annotations have 0 for a tie.
+    if not 1 <= preference <= 2:
+        raise row.wrong("preference", "between 1 and 2")
+    return preference
+
+
+def _verdict(problem: Problem, row: Row, preference: float | None) -> dict[str, Any]:
+    """A response's grade, in the shape that `--responses` reads back."""
+    with_difficulty = [each for each in (row, problem.row) if each.has("instruction_difficulty")]
+    baseline_chars = row.number("baseline_chars") if row.has("baseline_chars") else len(problem.row.text("output"))
+    return {
+        "prompt": problem.prompt,
+        "preference": preference,
+        "model_chars": row.number("model_chars") if row.has("model_chars") else len(row.text("response")),
+        "baseline_chars": baseline_chars,
+        "instruction_difficulty": with_difficulty[0].number("instruction_difficulty") if with_difficulty else None,
+    }
+
+
+def _with_gamed_rows(task: Task, file: Path | None) -> Task:
+    """Adds AlpacaEval's rows of answers that were made longer or shorter on purpose, and each problem's difficulty."""
+    path = side_file(_REPOSITORY, "df_gamed.csv", file)
+    gamed = list(read_rows(path, ("index", "preference", "std_delta_len", "instruction_difficulty"))) if path else []
+    if not gamed:
+        return task
+    difficulty = {int(row.number("index")): row.number("instruction_difficulty") for row in gamed}
+    if sorted(difficulty) != [problem.number for problem in task.problems]:
+        raise UserError(
+            f"{gamed[0].origin}: the gamed rows are for other instructions than these {len(task.problems)}."
+        )
+    problems = [
+        problem._replace(row=problem.row.with_defaults(instruction_difficulty=difficulty[problem.number]))
+        for problem in task.problems
+    ]
+    return dataclasses.replace(task, problems=problems, extra_rows=gamed)
+
+
+BENCHMARK = Benchmark(
+    title="AlpacaEval",
+    source=Source(
+        _REPOSITORY,
+        size=805,
+        columns=("output", "instruction_difficulty"),
+        local_names=("alpaca", "alpaca_eval_gpt4_baseline", "baseline_outputs"),
+        file="alpaca_eval_gpt4_baseline.json",
+        recognises=lambda row: row.has("instruction") and row.has("output"),
+    ),
+    grade=grade,
+    check=lambda problem: problem.row.text("output"),
+    sampling=lambda config: Sampling(min(config.eval_max_tokens, _MAX_TOKENS)),
+    prepare=_with_gamed_rows,
+    needs_judge=True,
+)

@@ -1,0 +1,94 @@
+"""IFEval, by lm-eval's copy of the official checker."""
+
+import contextlib
+import functools
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+from gzero_jax.errors import UserError
+from gzero_jax.evals.intervals import Bootstrap
+from gzero_jax.evals.judges.pairwise import PairwiseJudge
+from gzero_jax.evals.task import Benchmark, Grades, Problem, Responses, Source, Task
+from gzero_jax.io.files import in_bucket
+
+_SYSTEM_PROMPT = "Do exactly what the user's instructions say."
+
+
+def grade(task: Task, responses: Responses, _: PairwiseJudge | None) -> Grades:
+    checked: list[dict[str, list[bool]]] = [
+        follows(problem, rows[0].text("response")) if rows else {"strict": [], "loose": []}
+        for problem, rows in zip(task.problems, responses, strict=True)
+    ]
+    bootstrap = Bootstrap(task.name, len(checked))
+    scores = {}
+    for mode in ("strict", "loose"):
+        followed = [each[mode] for each in checked]
+        whole = [bool(each) and all(each) for each in followed]
+        scores[f"prompt_{mode}"] = bootstrap.share(whole, list(map(bool, followed)))
+        scores[f"instruction_{mode}"] = bootstrap.share(list(map(sum, followed)), list(map(len, followed)))
+    verdicts = [{"prompt": p.prompt, **each} for p, each in zip(task.problems, checked, strict=True) if each["strict"]]
+    return Grades(scores, verdicts)
+
+
+def follows(problem: Problem, response: str) -> dict[str, list[bool]]:
+    """Whether the response follows each of the problem's instructions."""
+    row = problem.row
+    checker = _checker()
+    example = checker.InputExample(0, row.nested("instruction_id_list"), problem.prompt, row.nested("kwargs"))
+    state = random.getstate()
+    results = {}
+    try:
+        for mode in ("strict", "loose"):
+            random.seed(0)  # Where an instruction's arguments are out of range, the checker draws others.
+            test = getattr(checker, f"test_instruction_following_{mode}")
+            results[mode] = test(example, response).follow_instruction_list
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise row.error(f"IFEval's checker does not take this row's instructions ({error!r:.100}).") from None
+    finally:
+        random.setstate(state)
+    return results
+
+
+def _find_sentence_tables(task: Task, file: Path | None) -> Task:
+    """Lets NLTK find an `nltk_data` folder beside the local data, or one folder up."""
+    import nltk
+
+    folders = file.absolute().parents[:2] if file and not in_bucket(file) else ()
+    nltk.data.path += [str(folder / "nltk_data") for folder in folders if (folder / "nltk_data").is_dir()]
+    return task
+
+
+@functools.cache
+def _checker() -> Any:
+    import langdetect
+    import nltk
+
+    langdetect.DetectorFactory.seed = 0
+    with contextlib.redirect_stdout(sys.stderr):  # This import downloads NLTK's sentence tables, and says so.
+        from lm_eval.tasks.ifeval import utils
+    try:
+        nltk.data.find("tokenizers/punkt_tab")
+    except LookupError:
+        raise UserError(
+            "IFEval needs NLTK's punkt_tab, which could not be downloaded. Fetch it elsewhere with "
+            "`python -m nltk.downloader -d nltk_data punkt_tab`, and put that folder beside --eval_data."
+        ) from None
+    return utils
+
+
+BENCHMARK = Benchmark(
+    title="IFEval",
+    source=Source(
+        "google/IFEval",
+        size=541,
+        columns=("instruction_id_list", "kwargs"),
+        local_names=("ifeval", "ifeval_input_data", "input_data", "prompts"),
+        recognises=lambda row: row.has("instruction_id_list"),
+    ),
+    grade=grade,
+    check=lambda problem: follows(problem, ""),
+    system_prompt=lambda _: _SYSTEM_PROMPT,
+    prepare=_find_sentence_tables,
+)

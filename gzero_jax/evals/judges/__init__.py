@@ -1,0 +1,1 @@
+"""Judges, which say which of two answers is better: behind an endpoint, or on our own engine."""

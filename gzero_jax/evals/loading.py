@@ -1,0 +1,85 @@
+"""From flags to tasks, with their data read and checked."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from gzero_jax.config import BENCHMARKS, PAPER_BENCHMARKS, EvalConfig
+from gzero_jax.errors import UserError
+from gzero_jax.evals.benchmarks import benchmark_named
+from gzero_jax.evals.benchmarks.final_answer import ANSWER_KEYS, BY_FINAL_ANSWER
+from gzero_jax.evals.sources import PROMPT_KEYS, find_file, from_hub, prompt_of
+from gzero_jax.evals.task import Benchmark, Problem, Task
+from gzero_jax.io.digest import digest
+from gzero_jax.io.files import as_path, exists
+from gzero_jax.io.rows import Row, read_rows
+
+_TAKEN_NAMES = (*BENCHMARKS, "average", "summary")
+
+
+def benchmark_for(name: str) -> Benchmark:
+    """The record of an entry of `--eval_tasks`: a benchmark's name, or the file of a user's own test."""
+    return benchmark_named(name) if name in BENCHMARKS else BY_FINAL_ANSWER
+
+
+def task_names(config: EvalConfig) -> list[str]:
+    """The tasks to run. One file in `--eval_data` is the data of the task named, or else of the one it looks like."""
+    names = list(dict.fromkeys(config.eval_tasks))
+    data = as_path(config.eval_data)
+    if not config.eval_data or not exists(data) or data.is_dir():
+        return names
+    if config.eval_tasks == PAPER_BENCHMARKS:
+        return [_task_of(data)]
+    if len(set(names).intersection(BENCHMARKS)) > 1:
+        raise UserError("--eval_data is one file, and --eval_tasks names several benchmarks. Give their folder.")
+    return names
+
+
+def load_tasks(names: Sequence[str], config: EvalConfig) -> list[Task]:
+    tasks = [_subset(_load(name, config), config.eval_limit) for name in names]
+    if len({task.name for task in tasks}) < len(tasks):
+        raise UserError("Two files in --eval_tasks have the same name. Rename one.")
+    for task in tasks:
+        for problem in task.problems:
+            task.benchmark.check(problem)
+    return tasks
+
+
+def _load(name: str, config: EvalConfig) -> Task:
+    benchmark = benchmark_for(name)
+    source = benchmark.source
+    file: Path | None
+    if source:
+        file = find_file(name, source, as_path(config.eval_data)) if config.eval_data else None
+        rows = list(read_rows(file, (*PROMPT_KEYS, *source.columns))) if file else from_hub(name, source)
+    else:
+        file = as_path(name)
+        name = file.stem
+        if name in _TAKEN_NAMES:
+            raise UserError(
+                f"--eval_tasks: your own test cannot be named {name}. For a benchmark's data, use --eval_data."
+            )
+        rows = list(read_rows(file, (*PROMPT_KEYS, *ANSWER_KEYS)))
+    if not rows:
+        raise UserError(f"{file or name} has no rows.")
+    problems = [Problem(number, prompt_of(row), row) for number, row in enumerate(rows)]
+    return benchmark.prepare(Task(name, benchmark, problems, benchmark.sampling(config)), file)
+
+
+def _task_of(file: Path) -> str:
+    """The benchmark that a file is the data of, or else the file's path, as a user's own test."""
+    sources = {name: source for name in BENCHMARKS if (source := benchmark_named(name).source)}
+    columns = [column for source in sources.values() for column in source.columns]
+    first = next(read_rows(file, (*PROMPT_KEYS, *columns)), Row({}, ""))
+    by_rows = [name for name, source in sources.items() if source.recognises and source.recognises(first)]
+    by_name = [name for name, each in sources.items() if not each.recognises and file.stem.lower() in each.local_names]
+    return next(iter(by_rows + by_name), str(file))
+
+
+def _subset(task: Task, limit: int) -> Task:
+    """The first `limit` problems by a hash of the prompt: the same for every seed, and part of every larger subset."""
+    shuffled = sorted(task.problems, key=lambda problem: digest(problem.prompt))
+    limit = limit or len(shuffled)
+    taken = sorted(shuffled[:limit], key=lambda problem: problem.number)
+    left_out = frozenset(problem.prompt.strip() for problem in shuffled[limit:])
+    return dataclasses.replace(task, problems=taken, left_out=left_out)

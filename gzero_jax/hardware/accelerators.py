@@ -1,0 +1,34 @@
+"""The accelerators that `--emulate` can name: TPU slices, and machines with GPUs."""
+
+from dataclasses import dataclass
+
+from gzero_jax.errors import UserError
+from gzero_jax.hardware.slices import GIB, Slice
+
+GPU_COUNTS = (1, 2, 4, 8)
+# As JAX names them. Of their 80 GB, it takes three quarters.
+_GPU_KINDS = {"a100": "NVIDIA A100-SXM4-80GB", "h100": "NVIDIA H100 80GB HBM3"}
+_GPU_MEMORY = int(0.75 * 79.2 * GIB)
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The GPUs of one host."""
+
+    kind: str
+    memory: int
+    chips: int
+
+    @property
+    def chips_per_host(self) -> int:
+        return self.chips
+
+
+def accelerator_named(name: str) -> Slice | Gpus:
+    gpu, _, count = name.lower().partition("-")
+    if gpu in _GPU_KINDS and (count or "1") in map(str, GPU_COUNTS):
+        return Gpus(_GPU_KINDS[gpu], _GPU_MEMORY, int(count or 1))
+    try:
+        return Slice.named(name, "--emulate")
+    except UserError as error:
+        raise UserError(f"{error} For GPUs, name {' or '.join(_GPU_KINDS)} with -1, -2, -4 or -8.") from None

@@ -1,0 +1,1 @@
+"""Input and output: files, rows, messages between hosts, and progress. No JAX."""

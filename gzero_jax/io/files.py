@@ -1,0 +1,194 @@
+"""Files, local or in a Cloud Storage bucket. A write is whole or absent, and never appends."""
+
+import codecs
+import contextlib
+import errno
+import io
+import json
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, TextIO, cast
+
+from gzero_jax.errors import UserError, first_line
+
+_BUCKET = "gs://"
+
+
+def as_path(name: str) -> Path:
+    """The path for a user's name of a file or folder. A bucket gets etils' path, which has the same methods."""
+    if "://" not in name:
+        return Path(name).expanduser()
+    if not name.startswith(_BUCKET) or not name.removeprefix(_BUCKET).partition("/")[0]:
+        raise UserError(f"{name!r} must be a local path, or look like gs://bucket/folder.")
+    import fsspec.config
+    from etils import epath
+
+    # Other hosts write there too, so a remembered listing would be wrong.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It would log a traceback for each error that we explain.
+    return cast(Path, epath.Path(name))
+
+
+def in_bucket(path: Path) -> bool:
+    return str(path).startswith(_BUCKET)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether this can be read only once, and is written in place."""
+    if in_bucket(path):
+        return False
+    return path.is_fifo() or path.is_char_device() or (path.parts[:2] == ("/", "dev") and path.name.startswith("std"))
+
+
+def exists(path: Path) -> bool:
+    with _explaining("read", path):
+        return path.exists()
+
+
+def children(folder: Path) -> list[Path]:
+    """A folder's entries in order of name, without hidden ones. A folder that is absent has none."""
+    with _explaining("read", folder):
+        found = folder.iterdir() if folder.is_dir() else ()
+        return sorted(path for path in found if path != folder and not path.name.startswith("."))
+
+
+@contextlib.contextmanager
+def reading_bytes(path: Path) -> Iterator[IO[bytes]]:
+    with _explaining("read", path), path.open("rb") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[TextIO]:
+    """Opens a text in UTF-8 or UTF-16, with its line ends as they are."""
+    try:
+        with reading_bytes(path) as file:
+            buffered = io.BufferedReader(cast(Any, file))
+            yield io.TextIOWrapper(buffered, _encoding(path, buffered.peek(4)[:4]), newline="")
+    except UnicodeError:
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    with reading(path) as file:
+        return file.read().replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: not valid JSON ({getattr(error, 'msg', error)}).") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return value
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[IO[bytes]]:
+    with _explaining("write", path):
+        if in_bucket(path):
+            # An object appears when it is closed, even after an error. So it is opened only once all is there.
+            whole = io.BytesIO()
+            yield whole
+            path.write_bytes(whole.getvalue())
+        elif is_stream(path):
+            with path.open("ab") as file:
+                yield file
+        else:
+            target = path.resolve()
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = target.with_name(f".{target.name}.partial")
+            try:
+                with draft.open("wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with _writing(path) as file:
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    # Escaping all but ASCII keeps Unicode line separators and lone surrogates intact for any reader.
+    with _writing(path) as file:
+        file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a whole folder, if it is there."""
+    with _explaining("remove", path), contextlib.suppress(FileNotFoundError):
+        if not path.exists():
+            return
+        if in_bucket(path):
+            cast(Any, path).rmtree()
+        elif path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def check_writable(path: Path) -> None:
+    """Refuses a path that cannot be written, before any work is done that would be lost."""
+    if in_bucket(path):
+        probe = path.with_name(f".{uuid.uuid4().hex}.probe")
+        with _explaining("write to", path.parent):
+            probe.write_bytes(b"probe")
+            probe.unlink()
+        return
+    with _explaining("write", path):
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if path.is_dir():
+            raise UserError(f"Cannot write {path}: it is a folder.")
+        if not is_stream(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UserError(f"Cannot write {path}: {folder} is not a writable folder.")
+
+
+def _encoding(path: Path, start: bytes) -> str:
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
+        raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Save it as CSV or JSON Lines.")
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, UTF-16 shows in the zero halves of its first characters.
+    return "utf-16-le" if start[1::2] == b"\0\0" else "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"
+
+
+@contextlib.contextmanager
+def _explaining(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, UnicodeError, BrokenPipeError):
+        raise
+    except Exception as error:  # The bucket's client has error types of its own.
+        if in_bucket(path):
+            reason = "it is not there" if isinstance(error, FileNotFoundError) else first_line(error)
+            advice = "Check that the bucket exists, and that your account may read and write its objects."
+            raise UserError(f"Cannot {verb} {path}: {reason}. {advice}") from None
+        if not isinstance(error, OSError):
+            raise
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = " Free some space, and run the same command again." if full else ""
+        raise UserError(f"Cannot {verb} {path}: {error.strerror}.{advice}") from None

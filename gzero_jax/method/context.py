@@ -1,0 +1,45 @@
+"""What the phases of a round work with, and the requests that they make of the two roles."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gzero_jax.config import Config
+from gzero_jax.method.proposals import Proposal, parse_proposal
+from gzero_jax.method.records import PoolEntry
+from gzero_jax.policy import Request, RngKey, Role, Sample, Tokens, TrainablePolicy
+from gzero_jax.text.chat import Chat
+
+_PROPOSER_TEMPERATURE = 1.0
+
+
+@dataclass(frozen=True)
+class RoundContext:
+    policy: TrainablePolicy
+    chat: Chat
+    config: Config
+    proposer_prompt: Tokens
+    round: int
+    earlier_pool: Callable[[int], Sequence[PoolEntry]] = lambda _: ()
+    """Returns the pool of an earlier round, given its number."""
+
+    def proposer_request(self, stage: str, item: int) -> Request:
+        room = self.chat.context_length - len(self.proposer_prompt)
+        max_tokens = min(self.config.proposals.challenger_max_tokens, room)
+        return Request(Role.PROPOSER, self.proposer_prompt, max_tokens, _PROPOSER_TEMPERATURE, self._key(stage, item))
+
+    def solver_request(self, proposal: Proposal, stage: str, item: int, *, with_hint: bool) -> Request:
+        config = self.config.answers
+        hinted_prompt = self.chat.prompt(proposal.hinted_question)
+        prompt = hinted_prompt if with_hint else self.chat.prompt(proposal.question)
+        # The unhinted answer is scored after the hinted prompt, so it has to fit there too.
+        max_tokens = min(config.solver_max_tokens, self.chat.context_length - len(hinted_prompt))
+        return Request(Role.SOLVER, prompt, max_tokens, config.solver_sample_temperature, self._key(stage, item))
+
+    def read_proposal(self, sample: Sample) -> Proposal | None:
+        """The proposal that the Proposer wrote, or None if it is invalid."""
+        proposal = parse_proposal(self.chat.answer_text(sample.token_ids))
+        max_tokens = self.config.model.max_prompt_tokens
+        return proposal if proposal and self.chat.fits(proposal.hinted_question, max_tokens) else None
+
+    def _key(self, stage: str, item: int) -> RngKey:
+        return RngKey(self.config.model.seed, self.round, stage, item)

@@ -1,0 +1,17 @@
+"""What GRPO and DPO have in common."""
+
+from typing import Protocol
+
+Metrics = dict[str, float]
+
+
+class Trainer(Protocol):
+    """A phase of training: `prepare`, and then `step` for each index up to `num_steps`."""
+
+    @property
+    def num_steps(self) -> int: ...
+
+    def prepare(self) -> None:
+        """Does all that needs the weights as they are before the first step."""
+
+    def step(self, index: int) -> Metrics: ...

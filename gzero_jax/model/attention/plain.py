@@ -1,0 +1,26 @@
+"""Both attentions by the textbook formula, in float32 and with every score in memory. Kernels are held to these."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gzero_jax.model.attention.packed import MASKED, dense_mask
+from gzero_jax.model.attention.paged import Cache
+from gzero_jax.model.matmul import contract
+
+
+def plain_packed_attention(q_TKGH: Array, k_TKH: Array, v_TKH: Array, visible_until_T: Array) -> Array:
+    return _attend(q_TKGH, k_TKH, v_TKH, dense_mask(visible_until_T))
+
+
+def plain_paged_attention(q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array) -> Array:
+    def one_slot(q_KGH: Array, pages_N: Array, length: Array) -> Array:
+        k_TKH, v_TKH = (store[:, pages_N].reshape(len(store), -1, store.shape[-1]).swapaxes(0, 1) for store in cache)
+        return _attend(q_KGH[None], k_TKH, v_TKH, jnp.arange(len(k_TKH))[None] < length)[0]
+
+    return jax.vmap(one_slot)(q_SKGH, pages_SN, lengths_S)
+
+
+def _attend(q_QKGH: Array, k_TKH: Array, v_TKH: Array, mask_QT: Array) -> Array:
+    scores_KGQT = jnp.where(mask_QT, contract("qkgh,tkh->kgqt", q_QKGH, k_TKH.astype(jnp.float32)), MASKED)
+    return contract("kgqt,tkh->qkgh", mask_QT * jax.nn.softmax(scores_KGQT), v_TKH.astype(jnp.float32))

@@ -1,0 +1,82 @@
+"""The metrics that show a collapse: how the Solver answers the probes, and what the Proposer asks."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gzero_jax.config import Config
+from gzero_jax.method.diversity import cluster_shares, highest_bleu, ngrams
+from gzero_jax.method.trainer import Metrics
+from gzero_jax.monitor.probes import PROBES
+from gzero_jax.policy import Policy, Request, RngKey, Role, Sample, SequenceGroup, sample_all
+from gzero_jax.text.chat import Chat
+
+# Clustering is quadratic, and the pool's order is random.
+_QUESTIONS_COMPARED = 128
+
+
+@dataclass(frozen=True)
+class ProbeSamples:
+    """A Solver's two answers to each probe."""
+
+    answers: list[str]
+    """Texts sampled at the Solver's own temperature, which is what the filter will see."""
+    draws: list[Sample]
+    """Samples at temperature 1, whose mean log-probabilities estimate entropy and KL."""
+
+
+def probe_requests(chat: Chat, config: Config) -> list[Request]:
+    """The requests for `answers`, then those for `draws`. All rounds get the same random numbers, to cut the noise."""
+    texts = PROBES[: config.watch.watch_prompts]
+    prompts = [chat.prompt(text) for text in texts if chat.fits(text, config.model.max_prompt_tokens)]
+    return [
+        Request(
+            Role.SOLVER,
+            prompt,
+            min(config.answers.solver_max_tokens, chat.context_length - len(prompt)),
+            temperature,
+            RngKey(config.model.seed, 0, f"watch/{kind}", item),
+        )
+        for kind, temperature in (("answer", config.answers.solver_sample_temperature), ("draw", 1.0))
+        for item, prompt in enumerate(prompts)
+    ]
+
+
+def probe_solver(policy: Policy, chat: Chat, requests: Sequence[Request]) -> ProbeSamples:
+    samples = sample_all(policy, requests)
+    count = len(requests) // 2
+    return ProbeSamples([chat.answer_text(sample.token_ids) for sample in samples[:count]], samples[count:])
+
+
+def solver_metrics(samples: ProbeSamples) -> Metrics:
+    return {
+        "answer_chars": float(statistics.median(map(len, samples.answers))),
+        "entropy": -float(np.concatenate([draw.logprobs for draw in samples.draws]).mean(dtype=np.float64)),
+        "repetition": statistics.fmean(map(repeated_share, samples.answers)),
+    }
+
+
+def kl_divergence(policy: Policy, requests: Sequence[Request], earlier: ProbeSamples) -> float:
+    """KL(earlier ‖ now) per token. It is taken on the earlier Solver's own draws, so its adapter need not be kept."""
+    prompts = [request.prompt for request in requests[len(earlier.answers) :]]
+    groups = [SequenceGroup(prompt, (draw.token_ids,)) for prompt, draw in zip(prompts, earlier.draws, strict=True)]
+    now = np.concatenate([logprobs for (logprobs,) in policy.score(Role.SOLVER, groups)])
+    log_ratios = now.astype(np.float64) - np.concatenate([draw.logprobs for draw in earlier.draws])
+    return float(np.mean(np.expm1(log_ratios) - log_ratios))  # Unbiased, and never negative.
+
+
+def repeated_share(text: str) -> float:
+    """The share of a text's 4-grams that it has used before."""
+    grams = ngrams(text)[-1]
+    return 1 - len(grams) / grams.total() if grams else 0.0
+
+
+def proposer_metrics(questions: Sequence[str], earlier: Sequence[str], threshold: float) -> Metrics:
+    questions = questions[:_QUESTIONS_COMPARED]
+    if not questions:
+        return {}
+    clusters = sum(1 / (share * len(questions)) for share in cluster_shares(questions, threshold))
+    overlap = {"overlap": statistics.fmean(highest_bleu(questions, earlier))} if earlier else {}
+    return {"diversity": clusters / len(questions)} | overlap

@@ -1,0 +1,100 @@
+"""Monitors a run. Each round's metrics are kept in `watch/`, with the samples that later rounds are compared on."""
+
+from collections.abc import Mapping
+
+from gzero_jax.io.digest import digest
+from gzero_jax.method.trainer import Metrics
+from gzero_jax.monitor.metrics import (
+    ProbeSamples,
+    kl_divergence,
+    probe_requests,
+    probe_solver,
+    proposer_metrics,
+    solver_metrics,
+)
+from gzero_jax.monitor.warnings import diagnose, proposer_warnings, solver_warnings
+from gzero_jax.policy import Sample
+from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.runner import StageRunner
+from gzero_jax.runs.stages import DPO, PAIRS, POOL, WATCH, Record
+from gzero_jax.text.chat import Chat
+
+
+class Monitor:
+    def __init__(self, folder: RunFolder, runner: StageRunner, chat: Chat, weights: Mapping[str, str]) -> None:
+        """Probes the base model, so no training may have been restored yet. `weights` tell it from other models."""
+        self._folder = folder
+        self._runner = runner
+        self._chat = chat
+        self._requests = probe_requests(chat, folder.config)
+        self._key = digest((dict(weights), [request.digest() for request in self._requests]))[:32]
+        self._records: dict[int, Record] = {}
+        folder.stop_file.remove()
+        self.observe(0)
+
+    def observe(self, number: int) -> None:
+        """Measures a round, unless it has been measured with the same probes."""
+        record = self._folder.watch_record(number)
+        if not record or record["key"] != self._key:
+            record = self._measure(number)
+            self._folder.watch_file(number).write_json(record)
+        self._records[number] = record
+
+    def reason_to_stop(self, number: int) -> str:
+        """Why the run should end after a round, if it should. The last sound Solver then becomes its result."""
+        folder = self._folder
+        counts = folder.records(number)[PAIRS.name]
+        if folder.stage(number + 1, POOL).record():  # The user has already chosen to go on.
+            return ""
+        if not counts["pairs"]:
+            reason = f"Round {number} has no pairs: {diagnose(counts)}"
+        elif self._records[number]["warnings"] and folder.config.watch.stop_on_warning:
+            reason = f"Round {number} has a warning, and --stop_on_warning is set. Without it, the run goes on."
+        else:
+            return ""
+        trained = [each for each in range(1, number + 1) if folder.records(each)[DPO.name]["steps"]]
+        if good := [each for each in trained if self._records[each]["solver_is_sound"]]:
+            reason += f" The result is round {good[-1]}, the last that trained the Solver without a warning about it."
+        else:
+            reason += " No round trained the Solver without a warning, so prefer the base model."
+        folder.stop_file.write_json({"round": number, "result": max(good, default=1), "reason": reason})
+        return reason
+
+    def _measure(self, number: int) -> Record:
+        samples, metrics = self._probe(number) if self._requests else (ProbeSamples([], []), {})
+        warnings: list[str] = []
+        if number and self._requests:
+            last = self._records[number - 1]["figures"]
+            base = self._records[0]["figures"]
+            warnings += solver_warnings(metrics, last, base, self._folder.filter_config(number).chosen_min_chars)
+        solver_is_sound = not warnings
+        if number:
+            earlier = [question for each in range(1, number) for question in self._questions(each)]
+            threshold = self._folder.config.grpo.bleu_distance_threshold
+            metrics |= proposer_metrics(self._questions(number), earlier, threshold)
+            warnings += proposer_warnings(metrics)
+        return {
+            "key": self._key,
+            "figures": metrics,
+            "warnings": warnings,
+            "solver_is_sound": solver_is_sound,
+            "answers": samples.answers,
+            "draws": [draw.as_json() for draw in samples.draws],
+        }
+
+    def _probe(self, number: int) -> tuple[ProbeSamples, Metrics]:
+        with self._runner.solver(WATCH) as policy:
+            samples = probe_solver(policy, self._chat, self._requests)
+            metrics = solver_metrics(samples)
+            if number:
+                earlier = sorted({0, number - 1})
+                kl = {each: kl_divergence(policy, self._requests, self._samples(each)) for each in earlier}
+                metrics |= {"kl_from_base": kl[0], "kl_from_last": kl[number - 1]}
+        return samples, metrics
+
+    def _samples(self, number: int) -> ProbeSamples:
+        record = self._records[number]
+        return ProbeSamples(record["answers"], list(map(Sample.from_json, record["draws"])))
+
+    def _questions(self, number: int) -> list[str]:
+        return [entry.question for entry in self._folder.whole_pool(number)]

@@ -1,0 +1,60 @@
+"""Warnings from a round's metrics, and the diagnosis of a round without pairs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gzero_jax.method.trainer import Metrics
+from gzero_jax.runs.describe import FOR_VALID_PROPOSALS
+
+_SHORTER = 0.75
+_LONGER = 1.5
+_LOWEST_ENTROPY = 0.6
+_HIGHEST_ENTROPY = 1.5
+_MORE_REPETITION = 0.15
+_LARGEST_STEP = 0.2
+_LEAST_DIVERSITY = 0.5
+_MOST_OVERLAP = 0.6
+
+_ADVICE = {
+    "too_long": "Lower --solver_max_tokens, or raise --chosen_max_chars.",
+    "too_short": "If answers have shrunk, see configs/stable.flags and --dpo_lr. If not, lower the filter's floor.",
+    "ratio": "The unhinted answers are far shorter than the hinted ones. See --chosen_rejected_ratio_max.",
+    "repetition": "The Solver repeats itself. Start again with a lower --dpo_lr, or with configs/stable.flags.",
+    "prompt_echo": "The Solver repeats the question. Check --renderer_name.",
+    "role_marker": "The Solver writes a role's name. Check --renderer_name.",
+    "maths_cap": "Raise --max_maths_share.",
+}
+
+
+def solver_warnings(now: Metrics, last: Metrics, base: Metrics, floor: int) -> Iterator[str]:
+    """Compares a round with the last and the base. `floor` is the length under which the filter drops an answer."""
+    length = now["answer_chars"]
+    began = base["answer_chars"]
+    before = last["answer_chars"]
+    if length < _SHORTER * began or length > _LONGER * max(1, began):
+        yield f"answers have {'shrunk' if length < began else 'grown'} from {began:.0f} to {length:.0f} characters."
+    elif length**2 < floor * before and before >= floor:
+        yield f"answers went from {before:.0f} to {length:.0f} characters; at that pace they fall under {floor} next."
+    if not _LOWEST_ENTROPY * base["entropy"] <= now["entropy"] <= _HIGHEST_ENTROPY * base["entropy"]:
+        yield f"entropy has gone from {base['entropy']:.2f} to {now['entropy']:.2f} nats a token."
+    if now["repetition"] > base["repetition"] + _MORE_REPETITION:
+        yield f"{now['repetition']:.0%} of an answer is repetition, against {base['repetition']:.0%} at the start."
+    if now["kl_from_last"] > _LARGEST_STEP:
+        yield f"this round alone moved the Solver by a KL of {now['kl_from_last']:.2f} nats a token."
+
+
+def proposer_warnings(now: Metrics) -> Iterator[str]:
+    if now.get("diversity", 1) < _LEAST_DIVERSITY:
+        yield f"only {now['diversity']:.0%} of the Proposer's questions are distinct."
+    if now.get("overlap", 0) > _MOST_OVERLAP:
+        yield f"its questions repeat those of earlier rounds, with a mean BLEU of {now['overlap']:.2f}."
+
+
+def diagnose(counts: Mapping[str, Any]) -> str:
+    """Says why a round has no pairs and what to do, from the filter's counts."""
+    if not counts["rows"]:
+        return f"No proposal was valid. {FOR_VALID_PROPOSALS}"
+    if not counts["in_window"]:
+        return "No row lies inside the delta window. Widen it, or raise --num_questions."
+    rule, dropped = max(counts["dropped"].items(), key=lambda each: each[1])
+    return f"{rule} dropped {dropped} of the {counts['in_window']} rows in the window. {_ADVICE[rule]}"

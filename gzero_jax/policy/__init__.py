@@ -1,0 +1,192 @@
+"""The one seam between the method and an engine: sample, score, update.
+
+Token ids cross it; text does not. Every log-probability is the model's own, at temperature 1.
+"""
+
+import base64
+import enum
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from gzero_jax.hardware.machine import Machine
+from gzero_jax.io.digest import digest
+from gzero_jax.policy.losses import Loss
+
+Tokens = tuple[int, ...]
+LogProbs = npt.NDArray[np.float32]
+
+
+class Role(enum.StrEnum):
+    """The two adapters on the one base model. The values are their names in flags and files."""
+
+    PROPOSER = "challenger"
+    SOLVER = "solver"
+
+
+class RngKey(NamedTuple):
+    """The seed of a sample's random numbers, which depend on nothing else. Stored runs rely on the `stage` strings."""
+
+    seed: int
+    round: int
+    stage: str
+    item: int
+
+    def entropy(self) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.seed, spawn_key=(self.round, zlib.crc32(self.stage.encode()), self.item))
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request for one sample."""
+
+    role: Role
+    prompt: Tokens
+    max_tokens: int
+    temperature: float
+    key: RngKey
+
+    def digest(self) -> str:
+        """A hash of the request. Together with the weights, it determines the sample."""
+        return digest((self.role.value, self.prompt, self.max_tokens, float(self.temperature), *self.key))[:32]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A sampled answer. `token_ids` include the stop token, if it ended with one."""
+
+    token_ids: Tokens
+    logprobs: LogProbs
+    finish_reason: Literal["stop", "length"]
+
+    def as_json(self) -> list[Any]:
+        return [self.token_ids, logprobs_as_text(self.logprobs), self.finish_reason]
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Sample":
+        return cls(tuple(fields[0]), logprobs_from_text(fields[1]), fields[2])
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """When a sample ends: at one of `token_ids`, or as soon as `ends_turn(answer so far)` holds."""
+
+    token_ids: frozenset[int]
+    ends_turn: Callable[[Sequence[int]], bool] | None = None
+
+    def __call__(self, answer: Sequence[int]) -> bool:
+        return answer[-1] in self.token_ids or (self.ends_turn is not None and self.ends_turn(answer))
+
+
+@dataclass(frozen=True)
+class SequenceGroup:
+    """A prompt with one or more answers, none of them empty. An engine may compute the prompt once."""
+
+    prompt: Tokens
+    answers: tuple[Tokens, ...]
+
+
+@dataclass(frozen=True)
+class Example:
+    """One training example: a GRPO rollout, or a preference pair with the answers (chosen, rejected)."""
+
+    group: SequenceGroup
+    ref_logprobs: tuple[LogProbs, ...]
+    """What the loss compares each answer with: the sampler's log-probabilities, or the reference policy's."""
+    advantage: float = 0.0
+
+
+class OptimizerStep(NamedTuple):
+    """The settings of one Adam step."""
+
+    learning_rate: float
+    weight_decay: float = 0.0
+    """Before the step, LoRA's B shrinks by exp(−learning_rate · weight_decay)."""
+    freeze_a: bool = False
+    """Whether LoRA's A stays as it is."""
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    """The loss and log-probabilities before an update. `logprobs` has one entry per example and answer."""
+
+    loss: float
+    gradient_norm: float
+    logprobs: list[tuple[LogProbs, ...]]
+
+
+@dataclass(frozen=True)
+class TokenLimits:
+    """The most tokens that an engine will be handed. They size its programs, not its work."""
+
+    sequence: int
+    """The length of a prompt with one answer."""
+    group: int
+    """The length of a prompt with all of its answers."""
+
+    def covers(self, other: "TokenLimits") -> bool:
+        return self.sequence >= other.sequence and self.group >= other.group
+
+
+class ChunkSizes(NamedTuple):
+    """The sizes of the chunks in which work is saved: large enough to keep an engine busy, yet soon done."""
+
+    samples: int
+    scored_tokens: int
+
+
+Samples = Generator[tuple[Request, Sample], None, None]
+
+
+class Policy(Protocol):
+    """A base model with an adapter for each role."""
+
+    def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
+        """Drains `queue`, yielding each sample as it ends.
+
+        The caller may add requests for any of `roles` between yields, and may close the generator early.
+        """
+
+    def score(self, role: Role, groups: Sequence[SequenceGroup]) -> list[tuple[LogProbs, ...]]:
+        """Returns log p(a_t | prompt, a_<t) for every token of every answer."""
+
+
+class TrainablePolicy(Policy, Protocol):
+    def reset_optimizer(self) -> None:
+        """Makes Adam start afresh at the next update."""
+
+    def update(self, role: Role, examples: Sequence[Example], loss: Loss, step: OptimizerStep) -> UpdateResult:
+        """Takes one Adam step on the role's adapter, down the gradient of `loss` on the examples."""
+
+
+class Backend(Policy, Protocol):
+    """A policy that computes its results itself, with what a run needs to time it and to save its work."""
+
+    machine: Machine
+    chunk_sizes: ChunkSizes
+    on_step_end: Callable[[], None]
+    """A hook that is called after each piece of work on the device, such as a few decode steps or a micro-batch."""
+
+    def compile_seconds(self) -> float:
+        """The seconds that this process has spent compiling."""
+
+
+def logprobs_as_text(logprobs: LogProbs) -> str:
+    return base64.b64encode(logprobs.astype("<f4").tobytes()).decode()
+
+
+def logprobs_from_text(text: str) -> LogProbs:
+    return np.frombuffer(base64.b64decode(text), "<f4").copy()
+
+
+def sample_all(policy: Policy, requests: Iterable[Request]) -> list[Sample]:
+    """Returns one sample per request, in the requests' order. Their keys must differ."""
+    queue = deque(requests)
+    keys = [request.key for request in queue]
+    samples = {request.key: sample for request, sample in policy.sample(queue, {request.role for request in queue})}
+    return [samples[key] for key in keys]

@@ -1,0 +1,79 @@
+"""The samples and scores of an unfinished stage, in numbered files that are written once."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gzero_jax.errors import UserError
+from gzero_jax.hardware.machine import Machine
+from gzero_jax.io.files import children, read_object
+from gzero_jax.io.progress import say
+from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.runs.stopwatch import Stopwatch
+
+
+class ResultCache:
+    def __init__(
+        self, folder: SharedPath, flags: Mapping[str, str], save_seconds: float, machine: Machine, stopwatch: Stopwatch
+    ) -> None:
+        """Loads what earlier tries saved. `flags` are those on which the results depend, beyond their keys."""
+        self._folder = folder
+        self._flags = flags
+        self._save_seconds = save_seconds
+        self.loaded: dict[str, Any] = {}
+        """The results of earlier tries."""
+        self._unsaved: dict[str, Any] = {}
+        self.machine: Machine | None = machine
+        """The machine that the stage runs on, or None if an earlier try ran on another."""
+        self.stopwatch = stopwatch
+        """The stage's seconds, over all tries."""
+        self._files = 0
+        folder.read(self._load)
+        self._saved_at = time.monotonic()
+
+    @property
+    def resumed(self) -> bool:
+        return self._files > 0
+
+    def add(self, results: Mapping[str, Any]) -> None:
+        """Adds results, which are saved together or not at all."""
+        self._unsaved |= results
+        self.save_if_due()
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self._saved_at >= self._save_seconds:
+            self.save()
+
+    def save(self, even_if_empty: bool = False) -> None:
+        if not self._unsaved and not even_if_empty:
+            return
+        if not self._files:
+            (self._folder / "flags.json").write_json(self._flags)
+        seconds = self.stopwatch.read()
+        machine = vars(self.machine) if self.machine else None
+        content = {
+            "seconds": sum(seconds.values()),
+            "activities": seconds,
+            "machine": machine,
+            "results": self._unsaved,
+        }
+        (self._folder / f"work_{self._files + 1:06}.json").write_rows([content])
+        self._files += 1
+        self._unsaved = {}
+        self._saved_at = time.monotonic()
+
+    def _load(self, folder: Path) -> None:
+        earlier_seconds: dict[str, float] = {}
+        for path in children(folder):
+            if path.match("work_??????.json"):
+                self._files = int(path.stem.removeprefix("work_"))
+                try:
+                    content = read_object(path)
+                    self.loaded |= content["results"]
+                    earlier_seconds = content.get("activities") or {"other": content["seconds"]}
+                    if self.machine and content.get("machine") != vars(self.machine):
+                        self.machine = None
+                except (UserError, KeyError):
+                    say(f"Note: {path} is damaged, so the work in it is done again.")
+        self.stopwatch.add(earlier_seconds)

@@ -1,0 +1,57 @@
+"""The stages that changed flags make stale: the first stage that read one of them, and all after it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gzero_jax.errors import UserError
+from gzero_jax.io.progress import say
+from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.stage_folder import StageFolder
+from gzero_jax.runs.stages import Record
+
+
+@dataclass(frozen=True)
+class StaleStages:
+    stages: list[StageFolder]
+    reason: str
+
+    @classmethod
+    def find(cls, folder: RunFolder) -> "StaleStages":
+        """Finds them. Unless `--redo` is set, it refuses where finished training or a finished pool would be lost."""
+        saved = [(stage, flags) for stage in folder.stages() if (flags := stage.saved_flags()) is not None]
+        for first, (stage, flags) in enumerate(saved):
+            if reason := _changed_flag(stage, flags):
+                stale = cls([stage for stage, _ in saved[first:]], reason)
+                if not folder.config.resume.redo:
+                    stale._refuse_to_lose_work(folder)
+                return stale
+        return cls([], "")
+
+    def discard(self) -> None:
+        if self.stages:
+            say(f"Redoing {', '.join(map(str, self.stages))}, because {self.reason}.")
+        # Last first, so that a kill in between leaves no result without the stage that shows it to be stale.
+        for stage in reversed(self.stages):
+            stage.discard()
+
+    def _refuse_to_lose_work(self, folder: RunFolder) -> None:
+        lost = [stage for stage in self.stages if _was_costly(stage.record() or {})]
+        if lost:
+            more = f" and {len(lost) - 1} more" if lost[1:] else ""
+            raise UserError(
+                f"In {folder.path}, {self.reason}. Going on would discard the finished {lost[0]}{more}. "
+                "Add --redo to do that, set the flag back, or choose another --tag."
+            )
+
+
+def _changed_flag(folder: StageFolder, saved: Mapping[str, str]) -> str:
+    """The first flag that differs from its saved value, in words."""
+    now = folder.stage.flag_values(folder.run.config)
+    for name, then in saved.items():
+        if now.get(name, then) != then:
+            return f"{folder} was made with --{name}={then}, not {now[name]}"
+    return ""
+
+
+def _was_costly(record: Record) -> bool:
+    return bool(record.get("steps") or record.get("proposals"))

@@ -1,0 +1,154 @@
+"""A policy that caches each result, so that the method can run an unfinished stage again from its top."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import cast
+
+from gzero_jax.config import ResumeConfig
+from gzero_jax.errors import UserError
+from gzero_jax.io.digest import digest
+from gzero_jax.io.progress import Progress, say
+from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.policy import (
+    Backend,
+    Example,
+    LogProbs,
+    OptimizerStep,
+    Request,
+    Role,
+    Sample,
+    Samples,
+    SequenceGroup,
+    TrainablePolicy,
+    UpdateResult,
+    logprobs_as_text,
+    logprobs_from_text,
+)
+from gzero_jax.policy.losses import Loss
+from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.resume.cache import ResultCache
+from gzero_jax.runs.stopwatch import Stopwatch
+from gzero_jax.runs.usage import TokenUsage
+
+
+class ResumablePolicy:
+    """Wraps a backend. It saves samples and scores as they come, returns saved ones at once, and counts all tokens."""
+
+    def __init__(self, backend: Backend, progress: Progress, config: ResumeConfig) -> None:
+        self._backend = backend
+        self._progress = progress
+        self._config = config
+        self.usage = TokenUsage()
+
+    @contextlib.contextmanager
+    def saving_to(
+        self, folder: SharedPath, flags: Mapping[str, str], on_step_end: Callable[[], None] = lambda: None
+    ) -> Iterator[ResultCache]:
+        """Caches the block's results in `folder`, which is removed if the block ends well.
+
+        The weights must be those of any earlier try. `on_step_end` is called at the start, and after each piece of
+        work on the device.
+        """
+        backend = self._backend
+        cache = ResultCache(
+            folder, flags, self._config.save_seconds, backend.machine, Stopwatch(backend.compile_seconds)
+        )
+        self._cache = cache
+        self.usage = TokenUsage()
+        if cache.loaded:
+            say(f"{self._progress.stage}: going on from {len(cache.loaded):,} saved samples and scores")
+
+        def save_and_call_back() -> None:
+            cache.save_if_due()  # Samples that have ended must not wait for the longest one.
+            on_step_end()
+
+        outer_hook = backend.on_step_end
+        backend.on_step_end = save_and_call_back
+        try:
+            with folder.hosts.deferring_signals():
+                on_step_end()
+                folder.hosts.stop_if_asked()
+                yield cache
+        except BaseException:
+            try:
+                cache.save()
+            except UserError as error:
+                say(f"The last seconds of work were not saved. {error}")
+            raise
+        finally:
+            backend.on_step_end = outer_hook
+        folder.remove(and_empty_parent=True)
+
+    def ledger_entry(self, number: int, stage: str) -> LedgerEntry:
+        """The work since `saving_to` was entered."""
+        return LedgerEntry(number, stage, self._cache.machine, self._cache.stopwatch.read(), self.usage)
+
+    def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
+        ended: dict[Role, list[SequenceGroup]] = {role: [] for role in Role if role in roles}
+        sampler = self._sample_in_chunks if self._config.deterministic else self._sample_continuously
+        try:
+            with contextlib.closing(sampler(queue, roles)) as samples, self._cache.stopwatch.timing("sampling"):
+                for request, sample in samples:
+                    ended[request.role].append(SequenceGroup(request.prompt, (sample.token_ids,)))
+                    yield request, sample
+        finally:
+            for index, (role, groups) in enumerate(ended.items()):
+                self.usage.add("sampled", role, groups, overlaps=index > 0)
+
+    def score(self, role: Role, groups: Sequence[SequenceGroup]) -> list[tuple[LogProbs, ...]]:
+        cache = self._cache
+        call = digest((role.value, [(group.prompt, group.answers) for group in groups]))[:32]
+        keys = [f"{call}/{index}" for index in range(len(groups))]
+        scores = {key: tuple(map(logprobs_from_text, cache.loaded[key])) for key in keys if key in cache.loaded}
+        for chunk in self._scoring_chunks(groups):
+            if missing := {keys[index]: groups[index] for index in chunk if keys[index] not in scores}:
+                with cache.stopwatch.timing("scoring"):
+                    scores |= zip(missing, self._backend.score(role, list(missing.values())), strict=True)
+                cache.add({key: list(map(logprobs_as_text, scores[key])) for key in missing})
+        self.usage.add("scored", role, groups)
+        return [scores[key] for key in keys]
+
+    def reset_optimizer(self) -> None:
+        cast(TrainablePolicy, self._backend).reset_optimizer()
+
+    def update(self, role: Role, examples: Sequence[Example], loss: Loss, step: OptimizerStep) -> UpdateResult:
+        self.usage.add("trained", role, [example.group for example in examples])
+        with self._cache.stopwatch.timing("training"):
+            return cast(TrainablePolicy, self._backend).update(role, examples, loss, step)
+
+    def _sample_continuously(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
+        uncached: deque[Request] = deque()
+
+        def take_from_queue() -> Samples:
+            while queue:
+                request = queue.popleft()
+                if saved := self._cache.loaded.get(request.digest()):
+                    yield request, Sample.from_json(saved)
+                else:
+                    uncached.append(request)
+
+        yield from take_from_queue()
+        with contextlib.closing(self._backend.sample(uncached, roles)) as samples:
+            for request, sample in samples:
+                self._cache.add({request.digest(): sample.as_json()})
+                yield request, sample
+                yield from take_from_queue()
+
+    def _sample_in_chunks(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
+        """Saves each chunk whole or runs it again whole, so that a sample has the same neighbours in every try."""
+        while queue:
+            chunk = [queue.popleft() for _ in range(min(len(queue), self._backend.chunk_sizes.samples))]
+            saved = {request: self._cache.loaded.get(request.digest(), ()) for request in chunk}
+            fresh = dict(self._backend.sample(deque(request for request in chunk if not saved[request]), roles))
+            self._cache.add({request.digest(): sample.as_json() for request, sample in fresh.items()})
+            for request in chunk:
+                yield request, fresh.get(request) or Sample.from_json(saved[request])
+
+    def _scoring_chunks(self, groups: Sequence[SequenceGroup]) -> Iterator[range]:
+        start = tokens = 0
+        for end, group in enumerate(groups, start=1):
+            tokens += len(group.prompt) + sum(map(len, group.answers))
+            if tokens >= self._backend.chunk_sizes.scored_tokens or end == len(groups):
+                yield range(start, end)
+                start, tokens = end, 0

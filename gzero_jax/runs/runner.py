@@ -1,0 +1,142 @@
+"""Runs a round's stages in a run folder. A stage that is finished is loaded instead of run."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from gzero_jax.errors import DamagedCheckpoint, Stopped, UserError
+from gzero_jax.io.progress import Progress, say
+from gzero_jax.method.trainer import Trainer
+from gzero_jax.policy import Policy
+from gzero_jax.runs.budget import Budget
+from gzero_jax.runs.describe import describe_step
+from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.resume.cache import ResultCache
+from gzero_jax.runs.resume.policy import ResumablePolicy
+from gzero_jax.runs.resume.steps import Checkpoints, TrainingSteps
+from gzero_jax.runs.stage_folder import StageFolder
+from gzero_jax.runs.stages import EVAL, STAGES, Record, Stage
+
+_T = TypeVar("_T")
+
+
+class _RestartRounds(Exception):
+    """A finished stage's checkpoint was damaged, so the rounds start over and train that stage again."""
+
+
+class StageRunner:
+    """The `method.round.Runner` that saves its work, and resumes from it."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        policy: ResumablePolicy,
+        checkpoints: Checkpoints,
+        progress: Progress,
+        budget: Budget,
+        start_entry: LedgerEntry | None,
+    ) -> None:
+        self.round = 0
+        self.policy = policy
+        self._folder = folder
+        self._checkpoints = checkpoints
+        self._progress = progress
+        self._budget = budget
+        self._start_entry = start_entry
+        """The command's start-up, which enters the ledger once there is work to do."""
+        self._unrestored: StageFolder | None = None
+        """The newest training stage that was skipped. Its checkpoint is restored once there is work to do."""
+
+    def run_rounds(self, count: int, run_round: Callable[[int], str | None]) -> str | None:
+        """Calls `run_round` for each round. If one returns a reason to stop, that is returned, and no more are run."""
+        while True:
+            with contextlib.suppress(_RestartRounds):
+                reason = None
+                for self.round in range(1, count + 1):
+                    if reason := run_round(self.round):
+                        break
+                self._restore()  # Nobody should learn of a damaged result only when they export it.
+                return reason
+
+    def train(self, stage: str, trainer: Trainer) -> None:
+        folder = self._folder.stage(self.round, STAGES[stage])
+        if self._skip_if_finished(folder):
+            self._unrestored = folder
+            return
+        flags = folder.stage.flag_values(self._folder.config)
+        with self._saving(folder, flags) as cache, self._progress.task("step", trainer.num_steps) as task:
+            steps = TrainingSteps(folder, self._checkpoints, self.policy, cache)
+            try:
+                trainer.prepare()
+                for index in range(steps.resume(), trainer.num_steps):
+                    metrics = trainer.step(index)
+                    steps.add(metrics, trainer.num_steps)
+                    task.advance(index + 1 - task.done)
+                    say(f"{task.line()}: {describe_step(metrics)}")
+            except Stopped:
+                steps.save()
+                raise
+            self._finish(folder, steps.finish())
+
+    def compute(self, stage: str, function: Callable[..., _T], *arguments: Any) -> _T:
+        folder = self._folder.stage(self.round, STAGES[stage])
+        codec = folder.stage.codec
+        assert codec, f"the stage {stage} needs a codec"
+        if self._skip_if_finished(folder):
+            return codec.load(self._folder, self.round)
+        # A sample's cache key covers its whole request, so only a flag that changes the weights can outdate it.
+        flags = folder.stage.flag_values(self._folder.config)
+        with self._saving(folder, {name: flags[name] for name in flags.keys() & {"run_phase1"}}):
+            result = function(*arguments)
+            self._finish(folder, codec.save(self._folder, self.round, result))
+        return result
+
+    @contextlib.contextmanager
+    def solver(self, stage: Stage = EVAL) -> Iterator[Policy]:
+        """Lends out the Solver as this round left it, for a stage that only measures it."""
+        with self._saving(self._folder.stage(self.round, stage), {}):
+            yield self.policy
+            self._folder.ledger.record(self.policy.ledger_entry(self.round, stage.name))
+
+    def for_folder(self, folder: RunFolder) -> "StageRunner":
+        """A runner for another folder, on the same policy and the same budget."""
+        return StageRunner(folder, self.policy, self._checkpoints, self._progress, self._budget, None)
+
+    def _skip_if_finished(self, folder: StageFolder) -> bool:
+        if folder.record() is None:
+            return False
+        say(f"{folder}: already finished")
+        folder.unfinished.remove(and_empty_parent=True)  # A kill can fall between the marker and the clean-up.
+        return True
+
+    def _restore(self) -> None:
+        folder = self._unrestored
+        self._unrestored = None
+        if not folder:
+            return
+        try:
+            self._checkpoints.restore(folder.checkpoint.path)
+        except DamagedCheckpoint as error:
+            say(f"{error} Falling back to the one before, and training {folder} again.")
+            folder.discard()
+            raise _RestartRounds from None
+
+    @contextlib.contextmanager
+    def _saving(self, folder: StageFolder, flags: dict[str, str]) -> Iterator[ResultCache]:
+        self._restore()
+        self._progress.stage = str(folder)
+        if self._start_entry:
+            self._folder.ledger.record(self._start_entry)
+            self._start_entry = None
+        try:
+            with self.policy.saving_to(folder.unfinished, flags, self._budget.check) as cache:
+                yield cache
+        finally:
+            with contextlib.suppress(UserError):  # It would hide why the stage ended.
+                self._budget.save()
+
+    def _finish(self, folder: StageFolder, record: Record) -> None:
+        entry = self.policy.ledger_entry(folder.round, folder.stage.name)
+        self._folder.ledger.record(entry)
+        folder.finish(record | {"seconds": round(sum(entry.seconds.values()), 2), "tokens": entry.usage.tokens})

@@ -1,0 +1,105 @@
+"""The table of stages: what each reads, trains and writes. `method/round.py` says what each computes."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gzero_jax.config import Config
+from gzero_jax.flags.declare import spell
+from gzero_jax.method.filter import Selection, select_pairs
+from gzero_jax.method.records import PoolEntry, as_json
+from gzero_jax.policy import Role
+from gzero_jax.runs.describe import describe_pool, describe_selection, describe_training
+
+if TYPE_CHECKING:
+    from gzero_jax.runs.folder import RunFolder
+
+Record = dict[str, Any]
+"""What a finished stage says of itself, in its marker and in `rounds_summary.json`."""
+
+# These name files, which may move. Their contents are compared instead.
+_PATH_FLAGS = ("model_name", "adapter", "challenger_prompt_file")
+
+
+class Codec(NamedTuple):
+    """How the result of a stage that does not train is kept. Both functions take the run folder and the round."""
+
+    save: Callable[["RunFolder", int, Any], Record]
+    load: Callable[["RunFolder", int], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    name: str
+    """Its name in the run folder, which is part of the stored format."""
+    flags: tuple[str, ...] = ()
+    """The flags that it reads, by name or by group. The engine's are never listed, so a run can change hardware."""
+    more_flags: Callable[[Config], tuple[str, ...]] = lambda _: ()
+    """The flags that it reads only at some values of the others."""
+    role: Role | None = None
+    """The role that it trains, if any. Such a stage also writes metrics and a checkpoint."""
+    codec: Codec | None = None
+    outputs: tuple[str, ...] = ()
+    """The paths that are removed when it is redone. `{}` stands for the round."""
+    followers: tuple["Stage", ...] = ()
+    """The stages that only measure its result. They are discarded with it."""
+    describe: Callable[[Record], str] = describe_training
+
+    def flag_values(self, config: Config) -> dict[str, str]:
+        values = config.flags(*self.flags, *self.more_flags(config))
+        return {name: spell(value) for name, value in values.items() if name not in _PATH_FLAGS}
+
+
+def _save_pool(folder: "RunFolder", number: int, pool: Sequence[PoolEntry]) -> Record:
+    folder.pool_file(number).write_rows(map(as_json, pool))
+    record: Record = {"proposals": folder.config.pool.num_questions, "valid": len(pool)}
+    if deltas := [entry.delta for entry in pool]:
+        record |= {"delta_mean": statistics.fmean(deltas), "delta_median": statistics.median(deltas)}
+    return record
+
+
+def _load_pool(folder: "RunFolder", number: int) -> list[PoolEntry]:
+    return folder.whole_pool(number)
+
+
+def _save_pairs(folder: "RunFolder", number: int, selection: Selection) -> Record:
+    (folder.round(number) / "dpo_data.jsonl").write_rows(map(as_json, selection.pairs))
+    folder.pool_file(number).write_rows(map(as_json, selection.pool))
+    return selection.counts
+
+
+def _load_pairs(folder: "RunFolder", number: int) -> Selection:
+    return select_pairs(folder.whole_pool(number), folder.filter_config(number))
+
+
+WATCH = Stage("watch", outputs=("watch/stopped.json", "watch/round_{}.json"))
+EVAL = Stage("eval", outputs=("round_{}/eval",))
+
+GRPO = Stage("challenger", flags=("model", "lora", "proposals", "answers", "grpo"), role=Role.PROPOSER)
+POOL = Stage(
+    "pool",
+    flags=("model", "lora", "proposals", "answers", "num_questions", "run_phase1"),
+    codec=Codec(_save_pool, _load_pool),
+    outputs=("calibration/round_{}", "round_{}/raw_pool.jsonl"),
+    describe=describe_pool,
+)
+PAIRS = Stage(
+    "pairs",
+    flags=("pool", "filter"),
+    more_flags=lambda config: () if config.pool.full_pool else ("dpo_max_steps", "dpo_batch_size"),
+    codec=Codec(_save_pairs, _load_pairs),
+    outputs=("round_{}/dpo_data.jsonl",),
+    describe=describe_selection,
+)
+DPO = Stage(
+    "solver",
+    flags=("model", "lora", "dpo"),
+    role=Role.SOLVER,
+    followers=(WATCH, EVAL),
+    describe=functools.partial(describe_training, untrained="NOT TRAINED: no pair is left"),
+)
+
+STAGES = {stage.name: stage for stage in (GRPO, POOL, PAIRS, DPO)}
+"""A round's stages, in order. Each depends on all before it, so redoing one redoes the rest."""

@@ -1,0 +1,47 @@
+"""Loading a model's weights to sample and score with it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import Progress
+from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.policy import Backend, TokenLimits
+from gzero_jax.runs.resume.policy import ResumablePolicy
+from gzero_jax.session.limits import answer_limits
+from gzero_jax.session.model import ModelSource
+
+
+def load_policy(model: ModelSource, hosts: Hosts, limits: TokenLimits, progress: Progress | None = None) -> Backend:
+    """Loads the weights on `--backend`, with the model's adapter as the Solver."""
+    config, stop_rule = model.config, model.chat.stop_rule
+    progress = progress or Progress()
+    if config.engine.backend == "numpy":
+        from gzero_jax.fallback.policy import NumpyPolicy
+
+        return NumpyPolicy(model.pretrained, model.adapter, stop_rule, progress)
+    from gzero_jax.engine.start import plan_execution, start_policy
+
+    plan = plan_execution(config, model.pretrained.architecture, limits, hosts)
+    if hosts.count > 1:
+        hosts.check_same(model.identity)
+    return start_policy(config, model.pretrained, plan, stop_rule, progress, model.adapter, (), hosts)
+
+
+@contextlib.contextmanager
+def resumable_solver(
+    model: ModelSource, label: str, max_tokens: int, unfinished: SharedPath, checkpoint: Path | None = None
+) -> Iterator[ResumablePolicy]:
+    """Loads the Solver, from a run's `checkpoint` if one is given, and saves its samples until the block ends."""
+    if checkpoint:
+        from gzero_jax.engine.checkpoints import read_solver
+
+        model = dataclasses.replace(model, adapter=read_solver(checkpoint))
+    progress = Progress()
+    progress.stage = label
+    limits = answer_limits(model.config.model, model.chat.context_length, max_tokens)
+    policy = ResumablePolicy(load_policy(model, unfinished.hosts, limits, progress), progress, model.config.resume)
+    with policy.saving_to(unfinished, {}):
+        yield policy

@@ -1,0 +1,87 @@
+"""A user's files, and the checks on their rows. Text that is too long is refused, and never cut."""
+
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from gzero_jax.config import InputConfig, OutputConfig
+from gzero_jax.errors import UserError
+from gzero_jax.io.files import as_path, read_json, read_text
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.rows import Row, read_rows
+from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.method.proposals import DEFAULT_REQUEST
+from gzero_jax.policy import Tokens
+from gzero_jax.session.model import ModelSource
+from gzero_jax.text.chat import Chat
+from gzero_jax.text.formats import Turn, as_turns
+
+# No tokenizer's text comes near this average. Past it, a text is refused without being tokenised.
+_MOST_CHARACTERS_PER_TOKEN = 64
+
+
+def input_path(config: InputConfig) -> Path:
+    if not config.input:
+        raise UserError("--input is missing: name the file of rows to read.")
+    return as_path(config.input)
+
+
+def input_rows(config: InputConfig, keys: Collection[str], copy: Path | None = None) -> Iterator[Row]:
+    """The rows of `--input`. They are read from `copy` if one is given, but errors still name the user's file."""
+    path = input_path(config)
+    row = None
+    for row in read_rows(copy or path, keys, name=path):
+        yield row
+    if row is None:
+        raise UserError(f"{config.input} has no rows.")
+
+
+def output_file(config: OutputConfig, hosts: Hosts) -> SharedPath:
+    if not config.output:
+        raise UserError("--output is missing: name the JSON Lines file to write.")
+    file = SharedPath(as_path(config.output), hosts)
+    file.check_writable()
+    return file
+
+
+def encode_prompt(model: ModelSource, row: Row, message: str | Sequence[Turn]) -> Tokens:
+    """The prompt for a row's message or conversation."""
+    turns = [Turn("user", message)] if isinstance(message, str) else message
+    limit = model.config.model.max_prompt_tokens
+    characters = sum(len(turn.content) for turn in turns)
+    if characters > _MOST_CHARACTERS_PER_TOKEN * limit:
+        raise row.error(f"the prompt has {characters:,} characters, far over --max_prompt_tokens={limit}.")
+    prompt = model.chat.render(turns)
+    if len(prompt) > limit:
+        raise row.error(f"the prompt has {len(prompt)} tokens, over --max_prompt_tokens={limit}. Raise the flag.")
+    if len(prompt) >= model.chat.context_length:
+        raise row.error(f"the prompt has {len(prompt)} tokens, and the model's context is {model.chat.context_length}.")
+    return prompt
+
+
+def encode_answer(chat: Chat, row: Row, key: str, prompt: Tokens, sampled: Tokens | None = None) -> Tokens:
+    """The answer in a row's field, which has to fit the model's context after `prompt`."""
+    text = row.text(key)
+    context = chat.context_length
+    if len(text) > _MOST_CHARACTERS_PER_TOKEN * context:
+        raise row.error(f"the field {key!r} has {len(text):,} characters, and the model's context is {context}.")
+    answer = chat.answer_ids(text, sampled)
+    if not answer:
+        raise row.error(f"the field {key!r} is empty, so it has no log-probability.")
+    tokens = len(prompt) + len(answer)
+    if tokens > context:
+        raise row.error(f"the prompt and {key!r} have {tokens} tokens, and the model's context is {context}.")
+    return answer
+
+
+def load_request(file_name: str) -> tuple[Turn, ...]:
+    """The turns that ask for a proposal: ours, or those of `--challenger_prompt_file`."""
+    if not file_name:
+        return DEFAULT_REQUEST
+    path = as_path(file_name)
+    messages = read_json(path) if path.suffix.lower() == ".json" else [{"role": "user", "content": read_text(path)}]
+    turns = tuple(Turn(role, content.strip()) for role, content in as_turns(messages) or ())
+    if not turns or not all(turn.content for turn in turns):
+        raise UserError(f"{path} must hold text, or a JSON list of turns that each have a role and a content.")
+    if turns[-1].role != "user":
+        raise UserError(f"{path}: the last turn must be the user's.")
+    return turns

@@ -1,0 +1,106 @@
+"""Opening a run folder for training: its lock, its checks, its budget, and the loaded model."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gzero_jax.analysis.cost.prices import hourly_price
+from gzero_jax.config import Config
+from gzero_jax.errors import Stopped
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import Progress
+from gzero_jax.policy import Role, TokenLimits
+from gzero_jax.runs.budget import Budget
+from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.lock import lock_folder
+from gzero_jax.runs.resume.changes import StaleStages
+from gzero_jax.runs.resume.policy import ResumablePolicy
+from gzero_jax.runs.runner import StageRunner
+from gzero_jax.runs.stages import DPO
+from gzero_jax.runs.summary import summarise_rounds
+from gzero_jax.session.model import ModelSource
+
+if TYPE_CHECKING:
+    from gzero_jax.engine.mesh.plan import ExecutionPlan
+    from gzero_jax.engine.policy import JaxPolicy
+
+
+@dataclass(frozen=True)
+class TrainingSession:
+    """A run folder that this command holds, with the policy that trains in it."""
+
+    model: ModelSource
+    folder: RunFolder
+    runner: StageRunner
+    backend: "JaxPolicy"
+
+    def fork(self, config: Config, inputs: Mapping[str, str]) -> "TrainingSession":
+        """Begins or resumes another run on the weights that are loaded, from fresh adapters."""
+        from gzero_jax.engine.start import start_adapters
+
+        folder = RunFolder.at(config, self.folder.path.hosts)
+        inputs = {**inputs, **self.model.identity}
+        _begin(folder, self.model, inputs, _check_resumable(folder, inputs), self.backend.plan)
+        start_adapters(self.backend, config, self.model.adapter, Role)
+        return dataclasses.replace(self, folder=folder, runner=self.runner.for_folder(folder))
+
+
+def plan_training(model: ModelSource, limits: TokenLimits, hosts: Hosts) -> "ExecutionPlan":
+    from gzero_jax.engine.start import plan_execution
+
+    return plan_execution(model.config, model.pretrained.architecture, limits, hosts)
+
+
+@contextlib.contextmanager
+def open_training(
+    model: ModelSource, folder: RunFolder, plan: "ExecutionPlan", inputs: Mapping[str, str], rounds: int
+) -> Iterator[TrainingSession]:
+    """Locks the folder, checks that the run can go on, and only then loads the weights.
+
+    `inputs` identify what the run is made from, besides the flags, the model and the adapter.
+    """
+    from gzero_jax.engine.checkpoints import Checkpoints
+    from gzero_jax.engine.start import start_policy
+
+    config = model.config
+    hosts = folder.path.hosts
+    dollars_per_hour = hourly_price(config.prices, config.budget, plan.machine)
+    inputs = {**inputs, **model.identity}
+    hosts.check_same(inputs)
+    with lock_folder(folder.path):
+        stale = _check_resumable(folder, inputs)
+        budget = Budget(folder, dollars_per_hour, model.opened_at)
+        if stale.stages or not folder.stage(rounds, DPO).record():
+            budget.refuse_if_used_up()
+
+        progress = Progress()
+        backend = start_policy(
+            config, model.pretrained, plan, model.chat.stop_rule, progress, model.adapter, Role, hosts
+        )
+        _begin(folder, model, inputs, stale, plan)
+        policy = ResumablePolicy(backend, progress, config.resume)
+        start_entry = LedgerEntry.start(plan.machine, time.monotonic() - model.opened_at)
+        runner = StageRunner(folder, policy, Checkpoints(backend), progress, budget, start_entry)
+        try:
+            yield TrainingSession(model, folder, runner, backend)
+        except Stopped:
+            raise Stopped(budget.reached()) from None
+
+
+def _check_resumable(folder: RunFolder, inputs: Mapping[str, str]) -> StaleStages:
+    """Refuses a run that cannot go on. It changes nothing."""
+    folder.check_inputs(inputs)
+    folder.ledger.entries()  # Damage there must not show only when a stage has done its work.
+    return StaleStages.find(folder)
+
+
+def _begin(
+    folder: RunFolder, model: ModelSource, inputs: Mapping[str, str], stale: StaleStages, plan: "ExecutionPlan"
+) -> None:
+    stale.discard()
+    folder.begin(model.pretrained.as_json() | {"revision": model.pretrained.revision}, inputs, plan.as_json())
+    summarise_rounds(folder)

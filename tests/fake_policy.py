@@ -1,0 +1,101 @@
+"""A stand-in for the JAX engine and its checkpoints, for tests of what happens around them.
+
+It compiles nothing. A role's weights are a hash of every update that it has had, and each sample and score is a hash of
+the weights and the request. So two runs agree only if they made the same updates, in the same order and Adam state.
+"""
+
+import contextlib
+import functools
+import json
+import random
+from unittest import mock
+
+import numpy as np
+
+from gzero_jax.errors import DamagedCheckpoint
+from gzero_jax.io.digest import digest
+from gzero_jax.io.files import write_json
+from gzero_jax.policy import ChunkSizes, Role, Sample, UpdateResult
+from gzero_jax.pretrained.model import PretrainedModel
+from gzero_jax.text.chat import Chat
+from tests import dialogues
+
+_open_chat = functools.cache(lambda folder: Chat(PretrainedModel.open(str(folder)), "auto"))
+
+
+def _rng(*values):
+    return np.random.default_rng(int(digest(values), 16))
+
+
+class FakePolicy:
+    compile_seconds = staticmethod(lambda: 0.0)
+    chunk_sizes = ChunkSizes(samples=4, scored_tokens=200)
+
+    def __init__(self, model, plan, stop_rule, progress, profiler, hosts):
+        self.plan, self.machine, self.architecture = plan, plan.machine, model.architecture
+        self._chat, self._hosts = _open_chat(model.folder), hosts
+        self.weights, self.optimizer = {}, ""
+        self.on_step_end = lambda: None
+
+    def set_adapter(self, role, factors, scale):
+        self.weights[role.value] = digest([scale, *(a.tobytes() + b.tobytes() for a, b in factors.values())])
+
+    def reset_optimizer(self):
+        self.optimizer = ""
+
+    def sample(self, queue, roles):
+        while queue:
+            request = queue.popleft()
+            rng = random.Random(digest((self.weights.get(request.role), request.digest())))
+            text = dialogues.proposal(rng) if request.role is Role.PROPOSER else f"Well {dialogues.words(rng, 2, 9)}."
+            whole = self._chat.answer_ids(f"{text}<|im_end|>")
+            ids = whole[: request.max_tokens]
+            logprobs = self._logprobs(request.role, request.prompt, ids)
+            yield request, Sample(ids, logprobs, "stop" if ids == whole else "length")
+            self._end_step()
+
+    def score(self, role, groups):
+        self._end_step()
+        return [tuple(self._logprobs(role, group.prompt, answer) for answer in group.answers) for group in groups]
+
+    def update(self, role, examples, loss, step):
+        logprobs = self.score(role, [example.group for example in examples])
+        seen = [(each.group, [x.tolist() for x in each.ref_logprobs], each.advantage) for each in examples]
+        self.optimizer = digest((self.optimizer, seen, loss))
+        self.weights[role.value] = digest((self.weights[role], self.optimizer, step))
+        return UpdateResult(*_rng(self.optimizer).random(2).tolist(), logprobs)
+
+    def _logprobs(self, role, prompt, answer):
+        by_the_base = _rng(prompt, answer).uniform(-2, -1, len(answer))
+        return np.float32(by_the_base + _rng(self.weights.get(role), prompt, answer).normal(0, 0.01, len(answer)))
+
+    def _end_step(self):
+        self.on_step_end()
+        self._hosts.stop_if_asked()
+
+
+class FakeCheckpoints:
+    def __init__(self, policy):
+        self._policy = policy
+
+    def save(self, folder, position):
+        state = {"weights": self._policy.weights, "optimizer": self._policy.optimizer, "position": position}
+        write_json(folder / "fake.json", state)
+
+    def restore(self, folder, training=None):
+        if not (folder / "fake.json").exists():
+            raise DamagedCheckpoint(f"The checkpoint {folder} is missing or damaged.")
+        state = json.loads((folder / "fake.json").read_text())
+        self._policy.weights = state["weights"]
+        if training:
+            self._policy.optimizer = state["optimizer"]
+        return state["position"]
+
+
+@contextlib.contextmanager
+def faking_the_engine():
+    with (
+        mock.patch("gzero_jax.engine.start.JaxPolicy", FakePolicy),
+        mock.patch("gzero_jax.engine.checkpoints.Checkpoints", FakeCheckpoints),
+    ):
+        yield

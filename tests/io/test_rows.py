@@ -1,0 +1,177 @@
+"""Every ordinary way to save some rows gives those rows."""
+
+import csv
+import io
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+
+from gzero_jax.errors import UserError
+from gzero_jax.io.rows import json_rows, read_rows
+from gzero_jax.method.records import PoolEntry
+from gzero_jax.text.formats import Turn
+from gzero_jax.text.pairs import PAIR_KEYS, with_plain_answers
+from tests.commands import cli
+
+PIECES = ["tea", " ", ",", ";", "\t", '"', "\n", "é", "語", "😀", "\u2028", "\x85", "\0", "[", "{", "\\", "<|im_end|>"]
+
+
+def as_sheet(rows, delimiter, above="", spell=str, end="\r\n"):
+    text = io.StringIO(above, newline="")
+    text.seek(0, io.SEEK_END)
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=end, quoting=csv.QUOTE_ALL if end == "\r" else 0)
+    comma = "," if delimiter == ";" else "."
+    writer.writerow(map(spell, rows[0]))
+    for row in rows:
+        writer.writerow(str(value).replace(".", comma) if type(value) is float else value for value in row.values())
+    return text.getvalue()
+
+
+FORMS = {
+    "lines": lambda rows: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows),
+    "lines with gaps": lambda rows: "\r\n" + "\r\n\r\n".join(map(json.dumps, rows)),
+    "other case": lambda rows: "\n".join(json.dumps({k.upper(): v for k, v in row.items()}) for row in rows),
+    "array": lambda rows: json.dumps(rows, ensure_ascii=False),
+    "indented array": lambda rows: "\n " + json.dumps(rows, indent=2).replace("\n", "\r\n") + "\n",
+    "csv": lambda rows: as_sheet(rows, ","),
+    "tsv": lambda rows: as_sheet(rows, "\t", spell=str.title, end="\n"),
+    "old mac": lambda rows: as_sheet(rows, ",", end="\r"),
+    "semicolons": lambda rows: as_sheet(rows, ";", above="sep=;\r\n") + ";;;\r\n\r\n",
+    "titled": lambda rows: as_sheet(rows, ",", above="My pool, with each question,,\r\n,,\r\n", spell=" {} ".format),
+    "bracketed title": lambda rows: as_sheet(rows, ",", above="[draft] pool\r\n"),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("form", FORMS)
+def test_random_rows_come_back(form, encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "LONGEST_ROW", 900)  # So that an array is longer than what is held of it.
+    rng = random.Random(form)
+
+    def text():
+        return "x" + "".join(rng.choices(PIECES, k=rng.randrange(8)))
+
+    rows = [
+        {
+            "question": text(),
+            "a_hard": text(),
+            "a_assisted": rng.choice([text(), None]),
+            "delta": rng.gauss(0, 1e-3),
+            "a_hard_ids": [1, 2],
+        }
+        for _ in range(3 if form == "array" else 40)
+    ]
+    (path := tmp_path / "rows.txt").write_bytes(FORMS[form](rows).encode(encoding))
+    expected = [
+        PoolEntry(r["question"], "", r["a_hard"], r["a_assisted"], None, None, r["delta"], (1, 2)) for r in rows
+    ]
+    assert list(map(PoolEntry.from_row, read_rows(path, PoolEntry.keys()))) == expected
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_file_that_is_mangled_at_random_gives_rows_or_a_message(seed, tmp_path):
+    rng, rows = random.Random(seed), [{"question": "a,b", "a_hard": "c\nd", "a_assisted": "e", "delta": 0.5}] * 3
+    for form in FORMS.values():
+        content = bytearray(form(rows).encode())
+        for _ in range(3):
+            content[(at := rng.randrange(len(content))) : at + rng.randrange(3)] = rng.choice(
+                [b"", b'"', b"\xff", b"\n", b","]
+            )
+        (path := tmp_path / "rows").write_bytes(content)
+        try:
+            assert len(list(map(PoolEntry.from_row, read_rows(path, PoolEntry.keys())))) < 8
+        except UserError as error:
+            assert str(error).startswith(str(path))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'prompt,id\n"two\nlines",1\nx,y,z\n', "line 4: more cells"),
+        (b'prompt,id\nfine,1\n"open,2\n', "line 3: a quote"),
+        (b"text,id\nx,1\n", "header with prompt"),
+        (b"prompt,prompt\nx,y\n", "two columns"),
+        (b'[{"prompt": "a"},\n\n {"prompt": 5}]', "line 3: the field 'prompt' must be text"),
+        (b'[{"prompt": "a"}', "closing bracket"),
+        (b"PK\x03\x04", "workbook"),
+        ("prompt\ncafé".encode("cp1252"), "Save it as UTF-8"),
+        (b'{"prompt": ' + b"[" * 101 + b"]" * 101 + b"}", "100 levels"),
+        (b'{"prompt": "' + b"x" * 17_000_000 + b'"}', "at most 16,000,000"),
+        (b'[{"prompt": "' + b"x" * 40_000_000 + b'"}]', "at most 16,000,000"),
+        (b"prompt\n" + b"x" * 17_000_000, "at most 16,000,000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_is_named(content, message, tmp_path):
+    (path := tmp_path / "rows").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        [row.text("prompt") for row in read_rows(path, ["prompt"])]
+
+
+def test_one_column_keeps_its_commas(tmp_path):
+    (path := tmp_path / "rows.csv").write_text('Prompt\nOne, two; three\n"Four, five"\n')
+    assert [row.fields for row in read_rows(path, ["prompt"])] == [
+        {"prompt": "One, two; three"},
+        {"prompt": "Four, five"},
+    ]
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+ASKED, GOOD, BAD = [turn("user", "Why?")], [turn("assistant", "So.")], [turn("assistant", "No.")]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        {"prompt": "Why?", "chosen": "So.", "rejected": "No."},
+        {"chosen": "Why? So.", "rejected": "Why? No."},
+        {"prompt": ASKED, "chosen": GOOD, "rejected": BAD},
+        {"prompt": "Why?", "chosen": GOOD, "rejected": BAD},
+        {"chosen": ASKED + GOOD, "rejected": ASKED + BAD},
+        {"prompt": "Why?", "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
+        {"prompt": ASKED, "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
+    ],
+)
+def test_each_of_trls_shapes_gives_the_same_pair(pair, tmp_path):
+    (row,) = map(with_plain_answers, read_rows(cli.write_rows(tmp_path / "pairs.jsonl", [pair]), PAIR_KEYS))
+    assert row.fields["prompt"] in ("Why?", (Turn("user", "Why?"),))
+    assert (row.text("chosen"), row.text("rejected")) == ("So.", "No.")
+
+
+@pytest.mark.parametrize(
+    ("pair", "message"),
+    [
+        ({"chosen": "So.", "rejected": "No."}, "'prompt' is missing"),
+        ({"chosen": ASKED + GOOD, "rejected": BAD}, "only in their last turn"),
+        ({"prompt": GOOD, "chosen": GOOD, "rejected": BAD}, "a turn of the user's"),
+        ({"prompt": [turn("tool", "x")], "chosen": GOOD, "rejected": BAD}, "'prompt' must be text, or a list"),
+    ],
+)
+def test_a_pair_that_is_none_is_named(pair, message, tmp_path):
+    with pytest.raises(UserError, match=f"line 1: .*{message}"):
+        list(map(with_plain_answers, read_rows(cli.write_rows(tmp_path / "pairs.jsonl", [pair]), PAIR_KEYS)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_filter_accounts_for_every_row_of_a_random_pool_read_from_a_pipe(seed, tmp_path):
+    rng = random.Random(seed)
+    answers = [None, "short", "User: " + "x" * 200, "ab" * 400, *(rng.randbytes(n).hex() for n in (60, 90, 400))]
+    pool = [
+        {"question": "q", "a_hard": "h" * 150, "a_assisted": rng.choice(answers), "delta": rng.randrange(9), "id": n}
+        for n in range(rng.randint(1, 300))
+    ]
+    low, high = sorted(rng.uniform(0, 100) for _ in range(2))
+    flags = "--input=/dev/stdin", f"--output={tmp_path / 'out'}", f"--pct_low={low}", f"--pct_high={high}", "--json"
+    command = [sys.executable, "-m", "gzero_jax.main", "filter", *flags]
+    counts = json.loads(subprocess.run(command, input=json.dumps(pool), capture_output=True, text=True).stdout)
+    inside = [row for row in pool if counts["window"][0] <= row["delta"] <= counts["window"][1]]
+    assert (counts["rows"], counts["in_window"]) == (len(pool), len(inside))
+    assert [pair["id"] for pair in cli.read_rows(tmp_path / "out")] == [
+        r["id"] for r in inside if r["a_assisted"] in answers[4:6]
+    ]
