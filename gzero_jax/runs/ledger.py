@@ -48,6 +48,9 @@ class Ledger:
     def entries(self) -> list[LedgerEntry]:
         return self.file.read(_read_entries)
 
+    def entry(self, number: int, stage: str) -> LedgerEntry | None:
+        return next((entry for entry in self.entries() if (entry.round, entry.stage) == (number, stage)), None)
+
     def record(self, entry: LedgerEntry) -> None:
         """Adds an entry. It replaces any that a killed try at that stage left, but an evaluation may be added to."""
         earlier = self.entries() if entry.stage == EVAL.name else self._without(entry.round, entry.stage)

@@ -89,6 +89,7 @@ class StageRunner:
         flags = folder.stage.flag_values(self._folder.config)
         with self._saving(folder, {name: flags[name] for name in flags.keys() & {"run_phase1"}}):
             result = function(*arguments)
+            self._record_usage(folder)
             self._finish(folder, codec.save(self._folder, self.round, result))
         return result
 
@@ -135,6 +136,14 @@ class StageRunner:
         finally:
             with contextlib.suppress(UserError):  # It would hide why the stage ended.
                 self._budget.save()
+
+    def _record_usage(self, folder: StageFolder) -> None:
+        """Enters a stage's tokens before its files are written: after that, a new try may find nothing left to do."""
+        ledger = self._folder.ledger
+        earlier = ledger.entry(folder.round, folder.stage.name)
+        if earlier and not self.policy.usage.batches:
+            self.policy.usage = earlier.usage
+        ledger.record(self.policy.ledger_entry(folder.round, folder.stage.name))
 
     def _finish(self, folder: StageFolder, record: Record) -> None:
         entry = self.policy.ledger_entry(folder.round, folder.stage.name)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gzero_jax.runs.stage_folder import StageFolder
+from gzero_jax.runs.stages import PAIRS
 from tests import tiny
 from tests.commands import cli
 from tests.commands.cli import contents
@@ -54,6 +55,21 @@ def test_a_stage_that_wrote_its_files_but_no_marker_is_redone(talker, unbroken, 
         (copy / f"round_{number}/stages/{stage}.json").unlink()
     assert cli.run(talker, copy, "--num_rounds=2").status == 0
     assert_same_run(copy, unbroken)
+
+
+def test_a_stop_between_the_pairs_and_their_marker_loses_no_count_of_tokens(talker, unbroken, tmp_path, monkeypatch):
+    save = PAIRS.codec.save
+
+    def save_then_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patches:
+        patches.setitem(vars(PAIRS), "codec", PAIRS.codec._replace(save=save_then_stop))
+        assert cli.run(talker, tmp_path).status == 75
+    (resumed,) = cli.run(talker, tmp_path, "--json").data["rounds"]
+    expected = json.loads((unbroken / "rounds_summary.json").read_text())[0]
+    assert resumed["pairs"]["tokens"] == expected["pairs"]["tokens"] != {}
 
 
 def test_a_run_goes_on_after_its_model_has_moved(talker, copy, tmp_path):
@@ -126,6 +142,7 @@ def test_other_engine_flags_redo_nothing(talker, unbroken, copy):
     assert contents(copy / "round_2") == contents(unbroken / "round_2")
 
 
+@pytest.mark.integration
 def test_more_rounds_extend_a_finished_run_on_the_real_engine(talker, two_rounds, tmp_path):
     unbroken = two_rounds[0]
     assert cli.run(talker, tmp_path).status == 0
@@ -135,6 +152,7 @@ def test_more_rounds_extend_a_finished_run_on_the_real_engine(talker, two_rounds
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.integration
 def test_a_run_goes_on_on_another_mesh(talker, two_rounds, tmp_path):
     unbroken = two_rounds[0]
     copy = shutil.copytree(unbroken, tmp_path / "copy")
