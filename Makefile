@@ -6,17 +6,22 @@ unexport PYTHONDONTWRITEBYTECODE
 QUICK_COMPILING := --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true
 OLD_EMITTERS := --xla_cpu_use_fusion_emitters=false
 
-.PHONY: quickstart install test test-slow test-installs test-versions docs
+.PHONY: quickstart install check lint test test-slow test-installs test-versions docs
 
 quickstart: install
 	$(BIN)/python -m gzero_jax.main --flagfile=configs/quickstart.flags
 
 install: .venv/installed
 
-test: .venv/installed-dev .venv/installed-libtpu
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check: lint
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not (integration or slow or install)"
+
+test: lint .venv/installed-libtpu
 	XLA_FLAGS="$(QUICK_COMPILING) $(OLD_EMITTERS)" $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 test-slow: .venv/installed-dev .venv/installed-libtpu

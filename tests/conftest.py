@@ -1,15 +1,20 @@
 """Fixtures for all tests. JAX never looks for a TPU, and has eight CPU devices here and one in child processes."""
 
 import fcntl
+import gc
 import os
 import pickle
 import signal
 from pathlib import Path
+from unittest import mock
 
 from tests.fake_policy import faking_the_engine
 
 os.environ.update(JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS") or "cpu", JAX_NUM_CPU_DEVICES="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # On tiny models, torch's threads only wait for each other.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = (
+    "1"  # Most tests spend longer compiling their programs than running them.
+)
 # libtpu only compiles here. Without these it would ask the cloud's metadata server which slice this is.
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0"
@@ -26,6 +31,17 @@ from tests.judges import server  # noqa: F401  (a fixture)
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(100_000)  # Tracing makes many objects, and each collection would walk all of torch and transformers.
+
+
+@pytest.fixture(autouse=True)
+def _optimised_programs(request):
+    """Compiles as users do, in the tests that run their programs for long."""
+    wanted = any(request.node.get_closest_marker(name) for name in ("optimised", "slow", "install"))
+    with mock.patch.dict(os.environ, JAX_DISABLE_MOST_OPTIMIZATIONS=str(int(not wanted))):
+        jax.config.update("jax_disable_most_optimizations", not wanted)
+        yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session")

@@ -55,6 +55,7 @@ def test_an_untested_version_is_refused_with_the_command_that_mends_it(name, ver
     assert any(word.startswith(name) and word.endswith(str(requirements()[name].specifier)) for word in command)
 
 
+@pytest.mark.integration
 def test_a_library_that_fails_to_import_is_named_with_the_command_that_mends_it(talker, tmp_path):
     (tmp_path / "flax.py").write_text("import jax\njax.a_name_that_was_removed")
     done = subprocess.run(

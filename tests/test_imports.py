@@ -48,6 +48,7 @@ def test_imports_point_one_way(module):
     assert set(imported_parts(SOURCES[module])) <= {part} | BASICS | MAY_IMPORT[part]
 
 
+@pytest.mark.integration
 def test_all_but_the_engine_and_the_model_import_without_jax_or_torch():
     modules = [
         f"gzero_jax.{name}"

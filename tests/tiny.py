@@ -1,6 +1,5 @@
 """Tiny models, made and saved by transformers, so that they owe nothing to our code."""
 
-import peft
 import tokenizers
 import torch
 import transformers
@@ -88,6 +87,8 @@ def load_torch(folder):
 
 def with_random_lora(model, **settings):
     """PEFT's LoRA on every matrix, with both factors nonzero."""
+    import peft  # It takes seconds, which most tests can do without.
+
     torch.manual_seed(1)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": MATRICES} | settings)
     model = peft.get_peft_model(model, config)

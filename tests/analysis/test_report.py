@@ -11,6 +11,8 @@ from playwright import sync_api
 
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 HOSTILE = "</script><script>window.ran = 1</script><!--<script><img src=x onerror='window.ran = 2'> {{ 7 * 7 }} 語🙂"
 CHARTS, CHARTS_OF_THE_WATCH = 15, 4
 

@@ -13,6 +13,8 @@ from gzero_jax.runs.ledger import LedgerEntry
 from gzero_jax.runs.usage import Batch, TokenUsage
 from tests import shapes
 
+pytestmark = pytest.mark.integration
+
 SIZES = Architecture.from_config(shapes.MODELS["qwen3_8b_base"]).sizes
 WEIGHTS_ONLY = Sizes(layers=1, width=0, body=1, head=0, query_width=0, kv_width=0)
 CHIP = Speeds(bandwidth=1e12, flops=2e14, training_flops=1e14, link=1e11)

@@ -15,6 +15,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from gzero_jax.main import main
+from tests.commands.flag_reads import checking_dispatch
 
 SIZES = [
     "--dtype=float32",
@@ -59,11 +60,18 @@ class Outcome(NamedTuple):
         return all(cause in last for cause in causes)
 
 
+@contextlib.contextmanager
+def on_one_device():
+    with mock.patch("gzero_jax.engine.start.jax", mock.Mock(wraps=jax, devices=lambda: jax.devices()[:1])):
+        yield
+
+
 def gzero(*arguments):
     """Runs a command in this process. It sees one device, unless it is given a `--mesh`."""
-    devices = jax.devices()[: None if any(str(each).startswith("--mesh=") for each in arguments) else 1]
+    has_mesh = any(str(each).startswith("--mesh=") for each in arguments)
     with (
-        mock.patch("gzero_jax.engine.start.jax", mock.Mock(wraps=jax, devices=lambda: devices)),
+        contextlib.nullcontext() if has_mesh else on_one_device(),
+        mock.patch("gzero_jax.main.dispatch", checking_dispatch),
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
     ):

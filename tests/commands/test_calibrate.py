@@ -10,6 +10,8 @@ from gzero_jax.analysis.calibration.draw import DrawnPair
 from gzero_jax.analysis.calibration.relation import relate
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 ROWS = 150
 
 

@@ -9,6 +9,8 @@ from gzero_jax.engine.sampling import decoding
 from gzero_jax.pretrained.model import PretrainedModel
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 FLAGS = (*cli.SIZES, "--eval_tasks=", "--mesh=1,2,4", "--json")
 WORK = ["scoring", "training", "decode", "tail decode"]
 

@@ -6,6 +6,8 @@ import pytest
 from tests import shapes
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):

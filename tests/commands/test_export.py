@@ -18,7 +18,7 @@ from gzero_jax.text.formats import Turn
 from tests import engines, tiny
 from tests.commands import cli
 
-pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")]
 
 PAIRS = [{"prompt": f"Describe {w}?", "chosen": f"Sure {w}.", "rejected": "Well ice."} for w in ("tea", "owls", "moss")]
 
@@ -87,6 +87,7 @@ def test_an_export_replaces_only_an_earlier_export(two_rounds, tmp_path):
     assert not list(tmp_path.glob("adapter*")) and (tmp_path / "notes.txt").exists()
 
 
+@cli.on_one_device()
 def test_the_python_interface_gives_what_the_commands_give(talker, two_rounds, tmp_path):
     source, output = cli.write_rows(tmp_path / "in.jsonl", [{"prompt": "Describe tea?"}]), tmp_path / "out.jsonl"
     assert (

@@ -4,6 +4,8 @@ import pytest
 
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 PAIRS = [{"prompt": f"Describe {w}?", "chosen": f"Sure {w}.", "rejected": "Well ice."} for w in ("tea", "owls", "moss")]
 
 

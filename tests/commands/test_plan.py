@@ -7,6 +7,8 @@ import pytest
 from tests import shapes
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def plan(tmp_path):

@@ -7,6 +7,8 @@ import pytest
 from gzero_jax.flags.parse import parse
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 GRPO_METRICS = "step reward_mean delta_mean_valid valid_frac penalty_mean length_penalty_mean hint_len_mean_chars"
 DPO_METRICS = "solver_dpo/step solver_dpo/lr dpo_loss accuracy margin chosen_reward rejected_reward"
 

@@ -5,7 +5,7 @@ import transformers
 from tests import tiny
 from tests.commands import cli
 
-pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")]
 
 ABSENT = ["jax", "jaxlib", "flax", "optax", "orbax", "torch", "peft"]
 PROMPTS = [{"prompt": f"Describe {w}?", "id": [i, "é"]} for i, w in enumerate(["rain maps tea", "owls", "salt jazz"])]

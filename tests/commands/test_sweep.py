@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from gzero_jax.analysis.sweep import Arm, Outcome, tabulate
-from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.errors import Stopped
 from gzero_jax.evals.intervals import BootstrapEstimate
 from tests.commands import cli
+from tests.fake_policy import FakePolicy
 
 
 def flags(talker, folder):
@@ -23,9 +23,10 @@ def swept(talker, tmp_path_factory):
     return folder, cli.gzero(*flags(talker, folder))
 
 
+@pytest.mark.integration
 def test_arms_share_a_pool_and_a_model_and_the_first_is_the_ordinary_run(swept, two_rounds, tmp_path):
     folder, outcome = swept
-    assert outcome.err.count("Loading") == 1 and outcome.data["winner"] == 0
+    assert outcome.err.count("Loading") == 1
     (lower, other_seed), (upper, _) = ([folder / "sweep" / arm for arm in row["arms"]] for row in outcome.data["rows"])
     assert cli.read_rows(lower / "round_1/dpo_data.jsonl") == cli.read_rows(two_rounds[0] / "round_1/dpo_data.jsonl")
     np.testing.assert_allclose(cli.adapters(lower, 1)["solver"], cli.adapters(two_rounds[0], 1)["solver"], atol=1e-6)
@@ -41,8 +42,10 @@ def test_arms_share_a_pool_and_a_model_and_the_first_is_the_ordinary_run(swept, 
     assert "50-100+code:0-25" in (folder / "report.html").read_text()
 
 
-def test_a_stopped_sweep_goes_on_and_a_new_arm_redoes_nothing(swept, talker, tmp_path, monkeypatch):
-    folder, update, calls = shutil.copytree(swept[0], tmp_path / "run"), JaxPolicy.update, []
+def test_a_stopped_sweep_goes_on_and_a_new_arm_redoes_nothing(fake_engine, talker, tmp_path, monkeypatch):
+    folder, update, calls = tmp_path / "run", FakePolicy.update, []
+    unbroken = cli.gzero(*flags(talker, folder)).data
+    records = cli.contents(folder, "*.jsonl")
     for arm in folder.glob("sweep/50-100*"):
         shutil.rmtree(arm)
 
@@ -52,10 +55,11 @@ def test_a_stopped_sweep_goes_on_and_a_new_arm_redoes_nothing(swept, talker, tmp
             raise Stopped
         return update(*arguments)
 
-    monkeypatch.setattr(JaxPolicy, "update", stops_once)
+    monkeypatch.setattr(FakePolicy, "update", stops_once)
     assert cli.gzero(*flags(talker, folder)).status == 75
     resumed = cli.gzero(*flags(talker, folder))
-    assert resumed.data["rows"] == swept[1].data["rows"] and "going on after step 1" in resumed.err and len(calls) == 5
+    assert resumed.data == unbroken and cli.contents(folder, "*.jsonl") == records
+    assert "going on after step 1" in resumed.err and len(calls) == 5
 
     smaller = cli.gzero(
         *flags(talker, folder), "--sweep_windows=0-50", "--sweep_seeds=0", "--sweep_pool_sizes=8,16"
@@ -67,6 +71,22 @@ def test_a_stopped_sweep_goes_on_and_a_new_arm_redoes_nothing(swept, talker, tmp
         sizes[0] == round(sizes[1] / 2)
         and json.loads((folder / "sweep/summary.json").read_text())["rows"] == smaller["rows"]
     )
+
+
+def test_the_arm_whose_answers_are_the_right_ones_wins_by_all_of_them(fake_engine, talker, tmp_path):
+    folder = tmp_path / "run"
+    arguments = *flags(talker, folder), "--sweep_seeds=0"
+    arms = [folder / "sweep" / row["arms"][0] for row in cli.gzero(*arguments).data["rows"]]
+
+    def table_if_right(evaluation):
+        responses = cli.read_rows(evaluation / "run_responses.jsonl")
+        cli.write_rows(tmp_path / "run.jsonl", [{"prompt": r["prompt"], "answer": r["response"]} for r in responses])
+        table = cli.gzero(*arguments).data
+        return table["winner"], [row["change"]["points"] for row in table["rows"]]
+
+    assert table_if_right(arms[1] / "round_1/eval") == (1, [0, 100])
+    assert table_if_right(arms[0] / "round_1/eval") == (0, [100, 0])
+    assert table_if_right(folder / "base/eval")[1] == [-100, -100]
 
 
 def test_the_winner_is_chosen_on_the_half_that_is_not_reported_and_seeds_widen_the_interval():

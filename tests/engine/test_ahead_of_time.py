@@ -1,6 +1,7 @@
 """What `plan` compiles, on CPU devices, so that it is checked where libtpu is missing too."""
 
 import jax
+import pytest
 
 from gzero_jax.config import Config
 from gzero_jax.engine import ahead_of_time
@@ -9,13 +10,30 @@ from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.limits import run_limits
 from tests import shapes
 
+pytestmark = pytest.mark.integration
 
-def test_every_program_compiles_from_its_abstract_arguments():
-    small = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 256, "head_dim": 16}
-    architecture = Architecture.from_config(shapes.MODELS["qwen3_8b_base"] | small | {"max_position_embeddings": 64})
-    config = Config().with_flags(mesh="1,1,2", decode_slots=4)
-    plan = ExecutionPlan.for_devices(
-        config.engine, config.lora, architecture, run_limits(config, architecture.context_length), jax.devices()[:2]
-    )
-    for name, resident in plan.resident_bytes().items():
-        assert ahead_of_time.compiled_peak_bytes(plan, name, frozenset({0})) >= resident > 0
+# A narrow vocabulary, because the compiler drops the head from programs that do not use it.
+SMALL = {"num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 2048, "vocab_size": 32, "head_dim": 16}
+
+
+@pytest.fixture(scope="module")
+def plan():
+    architecture = Architecture.from_config(shapes.MODELS["qwen3_8b_base"] | SMALL | {"max_position_embeddings": 64})
+    config = Config().with_flags(mesh="1,1,2", decode_slots=4, dtype="float32", cache_tokens=4096)
+    limits = run_limits(config, architecture.context_length)
+    return ExecutionPlan.for_devices(config.engine, config.lora, architecture, limits, jax.devices()[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "adapters", "caches"),
+    [("prefill", 1, 2, 1), ("decode", 1, 2, 1), ("score", 1, 1, 0), ("train", 1, 2, 0), ("adam", 0, 4, 0)],
+)
+def test_the_compiler_sees_the_bytes_that_we_estimate_and_adds_its_own(name, weights, adapters, caches, plan):
+    compiled = ahead_of_time.trace(plan, name).lower().compile().memory_analysis()
+    memory = plan.memory
+    arguments = weights * memory.weights + adapters * memory.adapter + caches * plan.pages * memory.page
+    assert compiled.argument_size_in_bytes == pytest.approx(arguments, rel=0.02)
+
+    beyond_resident = ahead_of_time.compiled_peak_bytes(plan, name, frozenset({0})) - plan.resident_bytes()[name]
+    results = compiled.output_size_in_bytes - compiled.alias_size_in_bytes
+    assert beyond_resident == pytest.approx(compiled.temp_size_in_bytes + results, rel=0.02) and beyond_resident > 0

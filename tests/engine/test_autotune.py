@@ -24,6 +24,8 @@ from gzero_jax.text.chat import Chat
 from tests import engines, shapes
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 SMALL = Architecture.from_config(
     shapes.MODELS["smollm2_135m"] | {"num_key_value_heads": 1, "num_attention_heads": 2, "head_dim": 16}
 )

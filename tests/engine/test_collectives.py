@@ -17,6 +17,8 @@ from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.limits import run_limits
 from tests import shapes
 
+pytestmark = pytest.mark.integration
+
 QWEN3_8B = Architecture.from_config(shapes.MODELS["qwen3_8b_base"])
 _COLLECTIVE = re.compile(
     r"= \(?\w+\[(?P<shape>[\d,]*)\].*? (?P<kind>all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)\(.*"

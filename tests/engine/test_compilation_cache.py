@@ -13,6 +13,8 @@ from gzero_jax.policy import TokenLimits, sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def asks_the_cache():

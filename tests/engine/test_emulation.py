@@ -19,8 +19,10 @@ from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.session.limits import run_limits
 from gzero_jax.session.sizing import plan_for_slice
 from gzero_jax.text.chat import Chat
-from tests import engines, shapes
+from tests import engines, shapes, tiny
 from tests.commands import cli
+
+pytestmark = [pytest.mark.integration, pytest.mark.optimised]
 
 # Each data shard has four slots, and pages for fewer than four of the longest sequences.
 _ONE_SHARD = ["--decode_slots=4", "--cache_tokens=512"]
@@ -77,7 +79,10 @@ def exact(talker):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_whole_round_runs_and_its_timings_are_not_the_chips(chip, talker, tmp_path):
-    outcome = cli.run(talker, tmp_path / "run", *flags_for(chip), "--watch_prompts=0", "--json")
+    # With an adapter from the start, every stage shares the programs for one adapter.
+    adapter = tiny.save_random_lora(talker, tmp_path / "adapter")
+    small = f"--adapter={adapter}", "--num_questions=4", "--solver_max_tokens=8", "--pct_high=100", "--dpo_max_steps=1"
+    outcome = cli.run(talker, tmp_path / "run", *flags_for(chip), *small, "--watch_prompts=0", "--json")
     assert_is_a_whole_round(outcome, tmp_path / "run", KERNELS[chip])
     assert "(interpreted)" in outcome.err and ("reference stands in" in outcome.err) == (chip == "h100-1")
 
@@ -104,7 +109,7 @@ def test_two_adapters_a_shared_prompt_and_a_preemption_in_one_batch(chip, talker
 
     monkeypatch.setattr(Scheduler, "_prefill_batch", watching)
     roles = [role for role in Role for _ in range(2 * policy.plan.mesh_context.data_shards)]
-    requests = [engines.request(engines.tokens(80), 100, item, role=role) for item, role in enumerate(roles)]
+    requests = [engines.request(engines.tokens(80), 52, item, role=role) for item, role in enumerate(roles)]
     samples = sample_all(policy, requests)
 
     assert prefilled_answers.count(0) < len(requests), "no prompt was shared"
@@ -131,7 +136,7 @@ def test_the_plan_is_the_one_that_is_planned_for_the_slice(name):
     for field in ("batch_sizes", "pages", "pages_per_sequence", "prefill_lengths", "pack_lengths"):
         assert getattr(emulated, field) == getattr(planned, field)
     # One process stands for all of the hosts, so no device may be left to another replica.
-    assert emulated.replica.mesh.size == 8
+    assert emulated.replica_context.mesh.size == 8
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.limits import run_limits
 from tests import shapes
 
+pytestmark = pytest.mark.integration
+
 ACCELERATORS = ["v4-8", "v5litepod-8", "v5p-8", "v6e-8", "h100-1"]
 # What has to be in each program: the kernels' names.
 KERNELS = {

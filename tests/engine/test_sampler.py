@@ -11,6 +11,8 @@ from gzero_jax.engine.sampling.sample_token import sample_token
 from gzero_jax.policy import Role, SequenceGroup, StopRule, sample_all
 from tests import engines, tiny
 
+pytestmark = pytest.mark.integration
+
 
 def mixed_requests():
     """Prompts that end before, on and after a page's edge, some of them repeated."""
@@ -127,6 +129,7 @@ def test_each_position_gets_fresh_random_numbers(random_model):
     assert len(set(sample.token_ids)) > 75
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("length", [pytest.param(16384, marks=pytest.mark.slow), 8192])
 def test_the_longest_answer_is_sampled_and_agrees_with_the_scorer(length, tmp_path):
     folder = tiny.save_model(tmp_path, "llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)

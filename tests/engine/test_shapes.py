@@ -11,6 +11,8 @@ from gzero_jax.policy import Role, SequenceGroup, TokenLimits, sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize("mesh", [pytest.param("1,1,1", marks=pytest.mark.slow), "2,2,2"])
 def test_new_lengths_and_later_steps_compile_nothing(mesh, random_model, random_adapter, caplog):

@@ -15,6 +15,8 @@ from gzero_jax.policy import Role, SequenceGroup, TokenLimits, sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines, tiny
 
+pytestmark = pytest.mark.integration
+
 
 def measure(policy, rollouts, preferences):
     """δ, then each loss with its gradient. The rate is 0, so that both start from the same weights."""

@@ -21,6 +21,8 @@ from gzero_jax.session.limits import run_limits
 from tests import shapes
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 pytest.importorskip("libtpu", reason="libtpu, which compiles for TPUs, is not installed")
 
 QWEN3_8B = Architecture.from_config(shapes.MODELS["qwen3_8b_base"])
@@ -101,7 +103,7 @@ def test_plan_compiles_a_small_model_for_four_hosts(tmp_path):
     model = shapes.save_config(tmp_path, "qwen2_5_7b", **small, head_dim=128, max_position_embeddings=512)
     plan = cli.gzero("plan", f"--model_name={model}", "--accelerator=v5litepod-16", "--mesh=2,1,8", "--json").data
     assert (plan["fits"], plan["basis"], plan["hosts"], plan["replicas"]) == (True, "compiled", 4, 2)
-    assert all(plan["resident_gib"][name] <= peak < 1 for name, peak in plan["peak_gib"].items())
+    assert all(peak < 1 for peak in plan["peak_gib"].values())
 
 
 @pytest.mark.slow

@@ -19,6 +19,8 @@ from gzero_jax.policy.losses import DpoLoss, GrpoLoss
 from gzero_jax.pretrained.architecture import HEAD, module_path
 from tests import engines, tiny
 
+pytestmark = pytest.mark.integration
+
 BETA, DECAY, RATES = 2.0, 1.0, (1e-3, 7e-4, 3e-4)
 
 

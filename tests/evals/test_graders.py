@@ -7,6 +7,8 @@ import pytest
 from gzero_jax.evals.benchmarks.final_answer import final_answer
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 
 def grade(task, data, responses, *flags):
     return cli.gzero("eval", f"--eval_tasks={task}", f"--eval_data={data}", f"--responses={responses}", *flags)

@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 
+import numpy as np
 import pytest
 
 from gzero_jax.engine.policy import JaxPolicy
@@ -9,6 +10,8 @@ from gzero_jax.evals.intervals import Bootstrap
 from gzero_jax.evals.summary import PAPER_FIGURES, Graded, describe_evaluation, summarise
 from gzero_jax.runs.resume.cache import ResultCache
 from tests.commands import cli
+
+pytestmark = pytest.mark.integration
 
 WORDS = ["rain", "maps", "tea", "owls", "salt", "jazz"]
 
@@ -42,6 +45,40 @@ def test_a_run_evaluates_the_base_once_and_each_round_against_it(evaluated):
     assert summary["average"]["figures"] == ["aime24 accuracy", "aime25 accuracy"]
 
 
+def last_line(row):
+    return row["response"].strip().splitlines()[-1]
+
+
+def with_answers(flags, folder, responses):
+    """Flags for data in which the right answer to each problem is how the given response ends."""
+    for name in ("aime24", "aime25"):
+        rows = [{"problem": row["prompt"], "answer": last_line(row)} for row in responses]
+        cli.write_rows(folder / f"{name}.jsonl", rows)
+    return *flags, f"--eval_data={folder}"
+
+
+def percent_equal(responses, right):
+    answers = {row["prompt"]: last_line(row) for row in right}
+    return 100 * np.mean([last_line(row) == answers[row["prompt"]] for row in responses])
+
+
+def test_each_rounds_score_and_change_are_those_of_its_own_responses(evaluated, flags, talker, tmp_path):
+    folder = shutil.copytree(evaluated[0], tmp_path / "run")
+    base, *rounds = (
+        cli.read_rows(folder / name / "eval/aime24_responses.jsonl") for name in ("base", "round_1", "round_2")
+    )
+    flags = with_answers(flags, tmp_path, right := base[::2])
+    before, *after = (percent_equal(responses, right) for responses in (base, *rounds))
+    assert before >= 50 and before not in after
+
+    in_the_run = cli.run(talker, folder, *flags, "--num_rounds=2", "--dpo_lr=1e-2", "--json").data["rounds"]
+    for summary, expected in zip(in_the_run, after, strict=True):
+        alone = cli.gzero("eval", *cli.stored_in(folder), *cli.SIZES, *flags, f"--round={summary['round']}", "--json")
+        assert alone.data == summary["eval"]
+        assert alone.data["aime24"]["accuracy"] == pytest.approx(expected)
+        assert alone.data["aime24"]["change"]["accuracy"]["points"] == pytest.approx(expected - before)
+
+
 def test_eval_on_a_run_gives_what_the_run_gave_and_so_does_adding_tasks_later(evaluated, flags, talker, tmp_path):
     folder = shutil.copytree(evaluated[0], tmp_path / "run")
     for name in ("base", "round_1/eval", "round_2/eval"):
@@ -63,9 +100,14 @@ def test_eval_resumes_keeps_every_response_and_passes_no_stale_one_off(flags, ta
         assert evaluate().status == 75
     whole = evaluate()
     assert "going on from" in whole.err and whole.data["aime24"]["cut_off"] < 12
+    responses = cli.read_rows(tmp_path / "aime24_responses.jsonl")
     assert evaluate("--eval_max_tokens=2").data["aime24"]["cut_off"] == 12
 
     monkeypatch.setattr(JaxPolicy, "sample", lambda *_: pytest.fail("a response was sampled again"))
+    regraded = evaluate(*with_answers((), tmp_path, responses[::2])).data["aime24"]
+    assert (
+        regraded["accuracy"] == pytest.approx(percent_equal(responses, responses[::2])) and regraded["accuracy"] >= 50
+    )
     assert evaluate().data == whole.data
     assert evaluate("--eval_limit=2").data["aime24"]["responses"] == 4
 

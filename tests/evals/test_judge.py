@@ -13,6 +13,8 @@ from tests.commands import cli
 from tests.judges import KEY
 from tests.pods.cluster import free_port
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def judged(tmp_path):

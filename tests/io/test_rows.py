@@ -111,6 +111,12 @@ def test_what_cannot_be_read_is_named(content, message, tmp_path):
         [row.text("prompt") for row in read_rows(path, ["prompt"])]
 
 
+def test_an_array_gives_the_values_that_lines_give(tmp_path):
+    row = {"text": "\ud83d", "id": 10**30, "score": float("inf")}
+    (path := tmp_path / "rows.json").write_text(json.dumps([row]))
+    assert [each.fields for each in read_rows(path)] == [row]
+
+
 def test_one_column_keeps_its_commas(tmp_path):
     (path := tmp_path / "rows.csv").write_text('Prompt\nOne, two; three\n"Four, five"\n')
     assert [row.fields for row in read_rows(path, ["prompt"])] == [
@@ -159,6 +165,7 @@ def test_a_pair_that_is_none_is_named(pair, message, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.integration
 def test_filter_accounts_for_every_row_of_a_random_pool_read_from_a_pipe(seed, tmp_path):
     rng = random.Random(seed)
     answers = [None, "short", "User: " + "x" * 200, "ab" * 400, *(rng.randbytes(n).hex() for n in (60, 90, 400))]

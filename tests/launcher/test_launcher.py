@@ -14,6 +14,8 @@ import pytest
 from gzero_jax.flags.parse import parse
 from tests import shapes
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parents[2]
 TOKEN = "hf_not_a_real_token"
 UV = """#!/bin/bash

@@ -12,6 +12,8 @@ from gzero_jax.model.attention.paged import Cache, paged_attention
 from gzero_jax.model.attention.plain import plain_packed_attention, plain_paged_attention
 from gzero_jax.model.attention.tpu import mosaic_paged_attention, splash_attention
 
+pytestmark = pytest.mark.integration
+
 KV_HEADS, GROUP, HEAD_DIM, PAGE_SIZE = 2, 2, 128, 64
 
 

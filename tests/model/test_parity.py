@@ -11,6 +11,8 @@ from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from tests import engines, tiny
 
+pytestmark = pytest.mark.integration
+
 BACKENDS = ("jax", "numpy")
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
@@ -32,27 +34,29 @@ VARIANTS = {
 
 
 @torch.no_grad()
-def assert_matches(policy, peer, prompt, answer, tolerance, greedy_tokens=12):
-    ((scored,),) = policy.score(Role.SOLVER, [SequenceGroup(prompt, (answer,))])
-    error = np.abs(scored - tiny.torch_logprobs(peer, prompt, answer).numpy()).max()
-    print(f"{type(policy).__name__}: largest error {error:.1e} over {len(answer)} tokens")
-    assert error < tolerance
+def assert_match(policies, peer, prompt, answer, tolerance, greedy_tokens=12):
+    expected = tiny.torch_logprobs(peer, prompt, answer).numpy()
+    for policy in policies:
+        ((scored,),) = policy.score(Role.SOLVER, [SequenceGroup(prompt, (answer,))])
+        error = np.abs(scored - expected).max()
+        print(f"{type(policy).__name__}: largest error {error:.1e} over {len(answer)} tokens")
+        assert error < tolerance
 
-    (sample,) = sample_all(policy, [engines.request(prompt, greedy_tokens, temperature=0)])
-    logits = peer(torch.tensor([[*prompt, *sample.token_ids[:-1]]])).logits[0, len(prompt) - 1 :]
-    assert list(sample.token_ids) == logits.argmax(-1).tolist()
-    np.testing.assert_allclose(sample.logprobs, logits.log_softmax(-1).amax(-1), atol=tolerance, rtol=0)
+        (sample,) = sample_all(policy, [engines.request(prompt, greedy_tokens, temperature=0)])
+        logits = peer(torch.tensor([[*prompt, *sample.token_ids[:-1]]])).logits[0, len(prompt) - 1 :]
+        assert list(sample.token_ids) == logits.argmax(-1).tolist()
+        np.testing.assert_allclose(sample.logprobs, logits.log_softmax(-1).amax(-1), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_family_and_switch_matches_transformers_past_the_trained_context(variant, tmp_path):
     family, switches = VARIANTS[variant]
     peer = tiny.load_torch(tiny.save_model(tmp_path, family, **switches))
-    for backend in BACKENDS:
-        policy = engines.load(tmp_path, backend, longest=768)
-        assert_matches(policy, peer, engines.tokens(380), engines.tokens(330), 1e-4)
+    policies = (engines.load(tmp_path, backend, longest=768) for backend in BACKENDS)
+    assert_match(policies, peer, engines.tokens(380), engines.tokens(330), 1e-4)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", ["Llama-3.1-8B-Instruct", "Qwen2.5-7B-Instruct", "Qwen3-4B"])
 def test_a_shrunken_real_config_matches_transformers_on_a_long_input(name, reference_data, tmp_path):
     config = json.loads((reference_data / "models" / name / "config.json").read_text())
@@ -84,15 +88,16 @@ def test_an_adapter_matches_peft_and_changes_the_output(tied, settings, tmp_path
     prompt, answer = engines.tokens(30), engines.tokens(50)
     moved = tiny.torch_logprobs(peer, prompt, answer) - tiny.torch_logprobs(tiny.load_torch(base), prompt, answer)
     assert moved.abs().max() > 0.05
-    for backend in BACKENDS:
-        assert_matches(engines.load(base, backend, tmp_path / "adapter"), peer, prompt, answer, 1e-4)
+    assert_match(
+        (engines.load(base, backend, tmp_path / "adapter") for backend in BACKENDS), peer, prompt, answer, 1e-4
+    )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_real_model_matches_transformers(backend, real_model):
+@pytest.mark.optimised
+def test_the_real_model_matches_transformers(real_model):
     chat = Chat(PretrainedModel.open(real_model), "auto")
     prompt = chat.prompt("Why do tides come twice a day?")
     answer = chat.answer_ids(" ".join(f"At hour {hour}, the Moon pulls the sea — 潮 rises." for hour in range(62)))
     assert len(answer) > 1000
-    policy = engines.load(real_model, backend, longest=len(prompt) + len(answer))
-    assert_matches(policy, tiny.load_torch(real_model), prompt, answer, 1e-3, greedy_tokens=32)
+    policies = (engines.load(real_model, backend, longest=len(prompt) + len(answer)) for backend in BACKENDS)
+    assert_match(policies, tiny.load_torch(real_model), prompt, answer, 1e-3, greedy_tokens=32)

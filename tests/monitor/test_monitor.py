@@ -7,6 +7,7 @@ from gzero_jax.monitor import monitor
 from tests.commands import cli
 
 
+@pytest.mark.integration
 def test_each_round_is_probed_against_the_base_and_the_round_before(two_rounds):
     first, second = (each["watch"] for each in json.loads((two_rounds[0] / "rounds_summary.json").read_text()))
     assert first["kl_from_base"] == first["kl_from_last"] > 0 and "overlap" not in first
@@ -14,6 +15,7 @@ def test_each_round_is_probed_against_the_base_and_the_round_before(two_rounds):
     assert two_rounds[1].out.count("KL from the base") == 2
 
 
+@pytest.mark.integration
 def test_a_round_without_pairs_ends_the_run_and_the_last_good_solver_is_the_result(
     two_rounds, talker, tmp_path, monkeypatch
 ):
@@ -37,6 +39,7 @@ def test_a_warning_stops_the_run_only_with_the_flag(fake_engine, talker, tmp_pat
     assert len(data["rounds"]) == 2 and "stopped" not in data and not (tmp_path / "watch/stopped.json").exists()
 
 
+@pytest.mark.integration
 def test_stable_flags_turns_every_safeguard_on(talker, tmp_path):
     first, second = cli.run(talker, tmp_path, "--flagfile=configs/stable.flags", "--num_rounds=2", "--json").data[
         "rounds"

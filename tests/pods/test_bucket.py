@@ -12,6 +12,8 @@ import requests
 from tests.commands import cli
 from tests.pods.cluster import free_port, on_hosts, statuses
 
+pytestmark = pytest.mark.integration
+
 
 class Bucket:
     def __init__(self, port):

@@ -9,6 +9,8 @@ from tests import tiny
 from tests.commands import cli
 from tests.pods.cluster import on_hosts, statuses
 
+pytestmark = pytest.mark.integration
+
 FLAGS = "--num_rounds=2", "--decode_slots=4", "--save_seconds=1000"
 SLOW = pytest.mark.slow
 

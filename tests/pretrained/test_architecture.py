@@ -92,8 +92,8 @@ def test_scaled_rope_equals_that_of_transformers_in_the_old_and_the_new_spelling
 
 
 def test_yarn_lengthens_the_context():
-    assert Architecture.from_config(SMALL).context == 4096
-    assert Architecture.from_config(SMALL | {"rope_scaling": YARN | {"factor": 8.0}}).context == 8192
+    assert Architecture.from_config(SMALL).context_length == 4096
+    assert Architecture.from_config(SMALL | {"rope_scaling": YARN | {"factor": 8.0}}).context_length == 8192
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ import pytest
 
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 NAME, COMMIT = "some/model", "c" * 40
 
 
@@ -81,7 +83,9 @@ def test_a_model_comes_from_a_mirror_that_lists_no_commit_and_then_from_the_cach
 
 
 def test_the_hub_is_not_asked_about_a_pinned_model_that_is_in_the_cache(hub, random_model):
-    program = f"from gzero_jax.pretrained.model import Pretrained; Pretrained.open({NAME!r}, {COMMIT!r}).tensors"
+    program = (
+        f"from gzero_jax.pretrained.model import PretrainedModel; PretrainedModel.open({NAME!r}, {COMMIT!r}).tensors"
+    )
     respond, asked = mirror_of(random_model, listed=("main", COMMIT)), []
     with hub(lambda path: asked.append(path) or respond(path)):
         subprocess.run([sys.executable, "-c", program], check=True)

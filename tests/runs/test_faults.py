@@ -70,6 +70,7 @@ def finish(talker, folder, unbroken):
     return outcome.err
 
 
+@pytest.mark.integration
 def test_sigterm_saves_the_steps_so_far(stopped, talker, tmp_path, real_unbroken):
     stopped(JaxPolicy, "update", GRPO_STEPS + 3, signal.SIGTERM, "--save_seconds=1000")
     assert "going on after step 2" in finish(talker, tmp_path, real_unbroken)
@@ -108,6 +109,7 @@ def cut_short(checkpoint):
 
 
 @pytest.mark.parametrize("damage", [flip_bits, mix_up, cut_short, shutil.rmtree])
+@pytest.mark.integration
 def test_a_damaged_result_is_trained_again_from_the_checkpoint_before(damage, talker, tmp_path, real_unbroken):
     shutil.copytree(real_unbroken, tmp_path, dirs_exist_ok=True)
     damage(tmp_path / "round_1/checkpoints/solver")
@@ -115,6 +117,7 @@ def test_a_damaged_result_is_trained_again_from_the_checkpoint_before(damage, ta
     assert "checkpoints/solver is missing or damaged" in said and "training round 1 solver again" in said
 
 
+@pytest.mark.integration
 def test_a_damaged_step_falls_back_to_the_one_before(stopped, talker, tmp_path, real_unbroken):
     stopped(JaxPolicy, "update", GRPO_STEPS + 4, signal.SIGTERM, "--save_seconds=0")
     kept = sorted((tmp_path / "round_1/unfinished/solver").glob("step_*"))
@@ -129,6 +132,7 @@ def test_steps_made_at_another_rate_are_not_passed_off_as_this_ones(stopped, tal
     assert "Redoing round 1 solver" in finish(talker, tmp_path, unbroken)
 
 
+@pytest.mark.integration
 def test_a_rate_that_overflows_applies_no_update_and_a_lower_one_goes_on(talker, tmp_path, real_unbroken):
     assert cli.run(talker, tmp_path, *STEPS, "--dpo_lr=1e30").is_refusal("not finite", "not applied", "--dpo_lr")
     assert not (tmp_path / "round_1/checkpoints/solver").exists()
@@ -143,6 +147,7 @@ def test_a_pool_that_was_cut_short_is_not_taken_for_whole(talker, tmp_path, unbr
 
 
 @pytest.mark.parametrize(("room", "flags"), [(3_000, []), (12_000, ["--compilation_cache="])])
+@pytest.mark.integration
 def test_a_disk_with_no_room_is_named_and_nothing_is_lost(room, flags, talker, tmp_path, real_unbroken):
     """The kernel refuses to let any file grow past `room`, which needs no file system of our own."""
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -163,6 +168,7 @@ def test_a_full_device_is_named(tmp_path):
     assert outcome.is_refusal("No space left", "Free some space")
 
 
+@pytest.mark.integration
 def test_memory_that_runs_out_is_named(talker, tmp_path):
     source = cli.write_rows(tmp_path / "in.jsonl", [{"prompt": "tea"}])
     flags = "sample", f"--model_name={talker}", f"--input={source}", f"--output={tmp_path / 'out.jsonl'}"
@@ -173,7 +179,8 @@ def test_memory_that_runs_out_is_named(talker, tmp_path):
 
 
 def test_a_second_process_is_refused_until_the_first_is_dead(talker, tmp_path, unbroken):
-    hold = "import sys; from gzero_jax.runs.lock import *\nwith lock_folder(SharedPath(Path(sys.argv[1]), Hosts())): input('held\\n')"
+    hold = "import sys; from gzero_jax.runs.lock import *\n"
+    hold += "with lock_folder(SharedPath(Path(sys.argv[1]), Hosts())): input('held\\n')"
     with subprocess.Popen(
         [sys.executable, "-c", hold, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:

@@ -10,6 +10,8 @@ import pytest
 from tests.commands import cli
 from tests.runs.killing import try_once
 
+pytestmark = pytest.mark.integration
+
 FLAGS = "--num_rounds=2", "--challenger_steps=2", "--deterministic", "--save_seconds=0", "--eval_max_tokens=32"
 SLOW_IMPORTS = [
     "tests.faulty",

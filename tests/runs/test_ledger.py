@@ -39,6 +39,7 @@ def recounted(talker, tmp_path_factory):
     return folder, saved
 
 
+@pytest.mark.integration
 def test_the_ledger_equals_a_recount_from_the_records(recounted, talker):
     (folder, saved), prompt = recounted, Chat(PretrainedModel.open(str(talker)), "auto").prompt
     entries, pool = ledger(folder), cli.read_rows(folder / "round_1/raw_pool.jsonl")
@@ -70,6 +71,7 @@ def test_the_ledger_equals_a_recount_from_the_records(recounted, talker):
         assert totals == {kind: count for kind, count in entry["tokens"].items() if kind != "prefilled"}
 
 
+@pytest.mark.integration
 def test_it_has_the_machine_and_the_seconds_of_each_activity(recounted):
     entries, summary = ledger(recounted[0]), json.loads((recounted[0] / "rounds_summary.json").read_text())[0]
     assert {(entry["machine"]["kind"], entry["machine"]["chips"]) for entry in entries.values()} == {("cpu", 1)}
@@ -79,6 +81,7 @@ def test_it_has_the_machine_and_the_seconds_of_each_activity(recounted):
         assert sum(seconds.values()) == pytest.approx(summary[stage]["seconds"], abs=0.01)
 
 
+@pytest.mark.integration
 def test_tensorboard_reads_the_metrics(recounted):
     folder = recounted[0]
     for stage in ("challenger", "solver"):

@@ -9,6 +9,8 @@ import pytest
 
 from tests.commands import cli
 
+pytestmark = pytest.mark.integration
+
 STORED = Path(__file__).parent / "stored"
 FINISHED = ("--storage_path=runs", "--tag=finished")
 

@@ -1,5 +1,6 @@
 """An estimate of the bytes on one device. It chooses the mesh, and stands in for the compiler where that is absent."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -28,12 +29,12 @@ class MemoryEstimate:
     dtype: str
     rank: int
 
-    @property
+    @functools.cached_property
     def weights(self) -> int:
         parameters = sum(map(math.prod, self.architecture.tensor_shapes().values()))
         return parameters * jnp.dtype(self.dtype).itemsize // (self.mesh.fsdp * self.mesh.tensor)
 
-    @property
+    @functools.cached_property
     def adapter(self) -> int:
         return sum(
             _FLOAT32 * math.prod(shape) // math.prod(map(self.mesh.parts, axes))
