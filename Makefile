@@ -21,8 +21,9 @@ lint: .venv/installed-dev
 check: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not (integration or slow or install)"
 
+# Three workers keep two cores busy, because some tests wait for other processes.
 test: lint .venv/installed-libtpu
-	XLA_FLAGS="$(QUICK_COMPILING) $(OLD_EMITTERS)" $(BIN)/pytest --numprocesses=2 --dist=loadfile
+	XLA_FLAGS="$(QUICK_COMPILING) $(OLD_EMITTERS)" $(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 test-slow: .venv/installed-dev .venv/installed-libtpu
 	$(BIN)/pytest -m slow
@@ -55,6 +56,7 @@ docs: install
 
 .venv/installed-dev: .venv/installed requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
+	-$(BIN)/pytest --collect-only --quiet > /dev/null # Compiles the modules that the tests import, and no others.
 	touch $@
 
 # It compiles for TPUs without having one. Only x86 Linux has it, and some package indexes refuse it.

@@ -65,7 +65,7 @@ def test_the_hosted_service_bills_the_references_tokens(qwen, tmp_path):
     assert bills["pairs"]["value"] == pytest.approx(2000 * (120 + 100 * 1000) / 1e6)
 
 
-def test_the_reference_scores_no_hinted_answer_of_a_remedy(qwen, tmp_path):
+def test_the_authors_code_scores_no_hinted_answer_that_a_penalty_needs(qwen, tmp_path):
     fixed = "[assumed]\nlog_deviation = 0\nvalid_share = 1\n[hosted]\nprefilled = 1\nsampled = 0\ntrained = 0"
     plain, remedied = (
         with_prices(tmp_path, fixed, qwen, "--json", flag).data["hosted"]["dollars"]["challenger"]["value"]

@@ -49,7 +49,7 @@ def test_a_decode_step_has_these_collectives(adapters, per_layer, tmp_path):
     assert counts == {("all-reduce", 2): per_layer} | beside_the_layers
 
 
-def test_decoding_moves_no_weights_even_where_they_are_split_over_lanes(tmp_path):
+def test_decoding_moves_no_weights_even_where_they_are_split_over_data_shards(tmp_path):
     found = collectives(tmp_path, "decode", 2, mesh="1,2,4")
     smallest_matrix = math.prod(QWEN3_8B.matrix_shape("k_proj")) // 4
     assert max(size for kind, loops, size in found if loops == 2 and kind != "all-reduce") < smallest_matrix
