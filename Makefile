@@ -22,8 +22,9 @@ check: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not (integration or slow or install)"
 
 # Three workers keep two cores busy, because some tests wait for other processes.
+# Sorted by their number of tests, the slowest files would come last and leave a core idle.
 test: lint .venv/installed-libtpu
-	XLA_FLAGS="$(QUICK_COMPILING) $(OLD_EMITTERS)" $(BIN)/pytest --numprocesses=3 --dist=loadfile
+	XLA_FLAGS="$(QUICK_COMPILING) $(OLD_EMITTERS)" $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 test-slow: .venv/installed-dev .venv/installed-libtpu
 	$(BIN)/pytest -m slow

@@ -14,9 +14,9 @@ from gzero_jax.flags.declare import spell
 from gzero_jax.flags.parse import parse
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.rows import Row
-from gzero_jax.policy import Policy, TokenLimits
+from gzero_jax.policy import Backend, Policy, TokenLimits
 from gzero_jax.session.dependencies import explaining_import_errors
-from gzero_jax.session.inference import load_policy
+from gzero_jax.session.inference import load_policy, raise_limits
 from gzero_jax.session.model import open_model
 
 
@@ -26,7 +26,7 @@ class Model:
     def __init__(self, config: Config) -> None:
         with explaining_import_errors():
             self._source = open_model(config)
-        self._loaded: tuple[TokenLimits, Policy] | None = None
+        self._loaded: tuple[TokenLimits, Backend] | None = None
 
     def sample(
         self,
@@ -55,9 +55,13 @@ class Model:
             return score_rows(self._source, rows, self._policy) if rows else []
 
     def _policy(self, limits: TokenLimits) -> Policy:
-        """Loads the weights, unless they are loaded for limits that cover these."""
-        if not (self._loaded and self._loaded[0].covers(limits)):
-            self._loaded = None  # Two copies might not fit.
+        """The policy, for these limits and all earlier ones. Its weights are loaded once."""
+        if self._loaded and not self._loaded[0].covers(limits):
+            earlier = self._loaded[0]
+            limits = TokenLimits(max(earlier.sequence, limits.sequence), max(earlier.group, limits.group))
+            stays = raise_limits(self._loaded[1], self._source, limits)
+            self._loaded = (limits, self._loaded[1]) if stays else None  # Two copies might not fit.
+        if not self._loaded:
             self._loaded = limits, load_policy(self._source, Hosts(), limits)
         return self._loaded[1]
 

@@ -18,9 +18,12 @@ BENCHMARKS = (*PAPER_BENCHMARKS,)
 """Every benchmark. Each has a module of its name in `evals/benchmarks/`."""
 ROUND_GROUPS = ("lora", "proposals", "answers", "grpo", "pool", "filter", "dpo")
 """The groups of flags that describe a round."""
+LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head")
 FAMILIES = ("writing", "explanation", "advice", "code", "maths", "other")
 CHECK_MODEL = "Qwen/Qwen3-0.6B-Base"
 """The model that `check` takes if none is named: a quick download, with the same heads as the paper's."""
+_INT32 = 2**31 - 1
+"""The most for a flag that sizes an array or a list of work."""
 JUDGE_KEY_VARIABLES = ("G_ZERO_JUDGE_KEY", "OPENAI_API_KEY")
 
 
@@ -76,13 +79,19 @@ class EngineConfig:
         "", "The devices on each axis of the mesh, as in data=1,fsdp=2,tensor=4. Chosen for you when empty."
     )
     decode_slots: int = flag(
-        0, "How many sequences are decoded at once, over all devices. Chosen for you when 0.", at_least=0
+        0,
+        "How many sequences are decoded at once, over all devices. Chosen for you when 0.",
+        at_least=0,
+        largest_count=_INT32,
     )
     cache_tokens: int = flag(
         0, "How many tokens the KV cache holds, over all devices. Chosen for you when 0.", at_least=0
     )
     micro_batch_tokens: int = flag(
-        0, "The length of the shortest packed sequence in scoring and training. Chosen for you when 0.", at_least=0
+        0,
+        "The length of the shortest packed sequence in scoring and training. Chosen for you when 0.",
+        at_least=0,
+        largest_count=_INT32,
     )
     packed_attention: str = flag(
         "auto",
@@ -186,7 +195,10 @@ class HostsConfig:
     """Many hosts (found by themselves on a TPU slice)"""
 
     num_processes: int = flag(
-        0, "How many processes run this command. Without --process_id, their ranks come from Slurm or MPI.", at_least=0
+        0,
+        "How many processes run this command. Without --process_id, their ranks come from Slurm or MPI.",
+        at_least=0,
+        largest_count=_INT32,
     )
     process_id: int = flag(-1, "This process's rank among --num_processes, from 0.", at_least=-1)
     coordinator_address: str = flag("", "The host:port at which process 0 waits for the others.")
@@ -223,8 +235,17 @@ class RoundsConfig:
 class LoraConfig:
     """LoRA"""
 
-    lora_rank: int = flag(32, "The rank of a new LoRA adapter.", at_least=1)
+    lora_rank: int = flag(32, "The rank of a new LoRA adapter.", at_least=1, largest_count=_INT32)
     lora_alpha: float = flag(32.0, "A new LoRA adapter's update is scaled by this over --lora_rank.", above=0)
+    lora_targets: tuple[str, ...] = flag(
+        LORA_TARGETS,
+        "The matrices that a new LoRA adapter changes. Without lm_head, more programs load its export unmerged.",
+        choices=LORA_TARGETS,
+    )
+
+    def __post_init__(self) -> None:
+        if not self.lora_targets:
+            raise UserError(f"--lora_targets must name at least one of {', '.join(LORA_TARGETS)}.")
 
 
 @dataclass(frozen=True)
@@ -252,11 +273,16 @@ class GrpoConfig:
     """Phase 1: GRPO on the Proposer"""
 
     run_phase1: bool = flag(True, "Train the Proposer with GRPO. If false, the base model proposes.")
-    challenger_steps: int = flag(6, "The number of GRPO steps in a round.", at_least=0)
+    challenger_steps: int = flag(6, "The number of GRPO steps in a round.", at_least=0, largest_count=_INT32)
     challenger_lr: float = flag(4e-5, "The Proposer's learning rate.", at_least=0)
-    challenger_batch_size: int = flag(8, "The number of groups of proposals in a GRPO step.", at_least=1)
+    challenger_batch_size: int = flag(
+        8, "The number of groups of proposals in a GRPO step.", at_least=1, largest_count=_INT32
+    )
     challenger_group_size: int = flag(
-        16, "The number of proposals in a GRPO group, whose mean reward is their baseline.", at_least=2
+        16,
+        "The number of proposals in a GRPO group, whose mean reward is their baseline.",
+        at_least=2,
+        largest_count=_INT32,
     )
     delta_clip_min: float = flag(-5.0, "The Proposer's reward counts any lower δ as this value.")
     hint_length_target_chars: int = flag(
@@ -292,7 +318,9 @@ class GrpoConfig:
 class PoolConfig:
     """Phase 2: the pool"""
 
-    num_questions: int = flag(2000, "How many proposals are sampled for a round's pool.", at_least=1)
+    num_questions: int = flag(
+        2000, "How many proposals are sampled for a round's pool.", at_least=1, largest_count=_INT32
+    )
     full_pool: bool = flag(
         False, "Sample a hinted answer for every question in the pool, not only for the pairs that DPO will read."
     )
@@ -359,7 +387,7 @@ class DpoConfig:
     )
     dpo_batch_size: int = flag(8, "The number of pairs in a DPO step.", at_least=1)
     dpo_max_steps: int = flag(50, "The most DPO steps in a round. 0 means no limit.", at_least=0)
-    dpo_num_epochs: int = flag(1, "The most passes that DPO makes over the pairs.", at_least=1)
+    dpo_num_epochs: int = flag(1, "The most passes that DPO makes over the pairs.", at_least=1, largest_count=_INT32)
     dpo_nll_weight: float = flag(
         0.0, "The weight in DPO's loss of the chosen answer's mean negative log-likelihood.", at_least=0
     )
@@ -436,7 +464,9 @@ class EvalConfig:
     eval_max_tokens: int = flag(
         16384, "The most tokens in an answer during evaluation. AlpacaEval stops at 8,192.", at_least=1
     )
-    aime_samples: int = flag(32, "How many answers are sampled for each AIME problem.", at_least=1)
+    aime_samples: int = flag(
+        32, "How many answers are sampled for each AIME problem.", at_least=1, largest_count=_INT32
+    )
     aime_temperature: float = flag(0.7, "The temperature at which AIME answers are sampled.", at_least=0)
 
     def __post_init__(self) -> None:
@@ -456,7 +486,9 @@ class JudgeConfig:
         "Qwen/Qwen3-235B-A22B-Instruct-2507", "The name of the model to ask --judge_url for."
     )
     eval_concurrency: int = flag(32, "How many requests to send to the judge at once.", at_least=1)
-    judge_timeout: float = flag(120.0, "How many seconds to wait for one reply of the judge.", above=0)
+    judge_timeout: float = flag(
+        120.0, "How many seconds to wait for one whole reply of the judge.", above=0, at_most=1_000_000
+    )
     judge_model: str = flag(
         "", "A hub id or folder of a model to run as the judge on this machine, instead of --judge_url."
     )
@@ -464,7 +496,12 @@ class JudgeConfig:
     def __post_init__(self) -> None:
         if self.judge_url and self.judge_model:
             raise UserError("Set --judge_url or --judge_model, not both. An endpoint's model is --alpaca_judge_model.")
-        if self.judge_url and not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", self.judge_url):
+        # Flags are stored with a run, so the query may name a version but no secret.
+        is_a_url = re.fullmatch(
+            r"https?://(\[[0-9a-fA-F:]+\]|[\w.-]+)(:\d{1,5})?(/[^?#\s]*)?(\?[^#\s]+)?", self.judge_url
+        )
+        has_a_secret = re.search(r"(?i)[?&][^=&]*(key|token|secret|password|sig|code|auth)[^=&]*=", self.judge_url)
+        if self.judge_url and (has_a_secret or not is_a_url):
             raise UserError("--judge_url must look like https://host/v1. Keep its key in $G_ZERO_JUDGE_KEY.")
 
     @property
@@ -507,7 +544,7 @@ class HostedConfig:
 class InputConfig:
     """Input"""
 
-    input: str = flag("", "The file of rows to read: JSON Lines, a JSON array, CSV or TSV.")
+    input: str = flag("", "The file of rows to read: JSON Lines, a JSON array, CSV, TSV or Parquet; gzip too.")
 
 
 @dataclass(frozen=True)
@@ -560,6 +597,8 @@ class Config:
     printing: PrintConfig = PrintConfig()
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
     """The flags that the user named, even at their default."""
+    typed: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    """Those of them that stood on the command line itself, and not in a flag file."""
 
     def __post_init__(self) -> None:
         for group in self.groups().values():

@@ -1,6 +1,7 @@
 """The entry point: `python -m gzero_jax.main`, or `gzero` once installed."""
 
 import difflib
+import io
 import json
 import os
 import signal
@@ -19,6 +20,8 @@ _READER_GONE = 141
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal's encoding may lack δ, or a letter of a path.
     return exit_status(lambda: _execute(sys.argv[1:] if arguments is None else arguments))
 
 
@@ -57,9 +60,6 @@ def _execute(arguments: Sequence[str]) -> int:
         raise UserError(f"There is no command {name!r}. {advice}")
     if stray:
         raise UserError(f"Unexpected argument {stray[0]!r}. Flags look like --name=value.")
-    for flag, value in vars(config.hosted).items():
-        if value:
-            print(f"Note: --{flag} belongs to the authors' hosted code, and is ignored.", file=sys.stderr)
     result = dispatch(name, config)
     stream = sys.stderr if result.data.get("output") == "/dev/stdout" else sys.stdout  # Keeps piped rows clean.
     print(json.dumps(result.data) if config.printing.json else result.text, file=stream)

@@ -89,6 +89,14 @@ def reference_data():
 
 
 @pytest.fixture(scope="session")
+def faults(reference_data):
+    """Small inputs on which other tools have gone wrong, with the right results."""
+    if not (folder := reference_data.parent / "faults").is_dir():
+        pytest.skip("there is no folder `faults` beside the reference data")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def random_model(build_once):
     """The folder of a tiny random Qwen3."""
     return build_once("random_model", lambda folder: tiny.save_model(folder, "qwen3"))

@@ -23,7 +23,7 @@ MESHES = ["2,2,2", "1,8,1", "2,1,4"]
 def load(folder, backend="jax", adapter=None, stop=NEVER, longest=256, mesh="1,1,1", **flags):
     """`adapter` is a PEFT folder for the Solver."""
     model = PretrainedModel.open(str(folder))
-    solver = adapter and PeftAdapter.open(adapter, model.architecture)
+    solver = adapter and PeftAdapter.open(adapter, model)
     if backend == "numpy":
         return NumpyPolicy(model, solver, stop, Progress())
     config = Config().with_flags(

@@ -8,8 +8,11 @@ import os
 import pkgutil
 import signal
 import sys
+from importlib.machinery import PathFinder
 
-sys.modules["torch"] = None  # transformers would import it, which takes seconds.
+# transformers would import torch, which takes seconds. A None in `sys.modules` would trip SciPy up.
+_find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name == "torch" else _find(name, *rest)
 
 from gzero_jax.main import main  # noqa: E402
 

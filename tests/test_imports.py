@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "fallback": {"policy", "pretrained"},
     "check": {"runs", "policy", "engine", "model", "fallback", "pretrained"},
     "evals": {"policy", "text"},
-    "analysis": {"runs", "method", "policy", "pretrained", "evals"},
+    "analysis": {"runs", "method", "policy", "pretrained", "evals", "text"},
     "session": {"analysis", "evals", "runs", "method", "text", "policy", "engine", "fallback", "pretrained"},
     "api": {"commands", "session", "policy"},
     "main": {"commands"},

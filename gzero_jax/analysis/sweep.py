@@ -1,4 +1,4 @@
-"""A sweep's arms, and their table. The winner is chosen on one half of the problems, and reported on the other."""
+"""A sweep's arms, and their table. The leader is chosen on one half of the problems, and tested on the other."""
 
 import itertools
 import math
@@ -68,7 +68,17 @@ def tabulate(outcomes: Mapping[Arm, Outcome]) -> dict[str, Any]:
         settings.setdefault((arm.window, arm.size), {})[arm] = outcome
     rows = list(map(_row, settings.values()))
     contenders = [index for index, row in enumerate(rows) if "chosen_on" in row and row["pairs"]]
-    return {"rows": rows, "winner": max(contenders, key=lambda index: rows[index]["chosen_on"], default=None)}
+    leader = max(contenders, key=lambda index: rows[index]["chosen_on"], default=None)
+    held_out = [[each.reporting for each in by_seed.values() if each.reporting] for by_seed in settings.values()]
+    rest = [changes for index, changes in enumerate(held_out) if index != leader and changes]
+    wins = leader is not None and rest and all(_is_better(held_out[leader], other) for other in rest)
+    return {"rows": rows, "leader": leader, "winner": leader if wins else None}
+
+
+def _is_better(ours: Sequence[BootstrapEstimate], theirs: Sequence[BootstrapEstimate]) -> bool:
+    """Whether the interval of the difference, paired by problem and by seed, lies above zero."""
+    _, low, _ = _over_seeds([our.minus(their) for our, their in zip(ours, theirs, strict=False)])
+    return low > 0
 
 
 def _row(by_seed: Mapping[Arm, Outcome]) -> dict[str, Any]:
@@ -91,7 +101,7 @@ def _over_seeds(changes: Sequence[BootstrapEstimate]) -> tuple[float, float, flo
     if len(changes) > 1:
         between = stats.t.ppf(0.975, len(changes) - 1) * stats.sem([change.value for change in changes])
     below, above = (math.hypot(end - mean.value, between) for end in mean.interval)
-    return mean.value, mean.value - below, mean.value + above
+    return mean.value, max(-1.0, mean.value - below), min(1.0, mean.value + above)
 
 
 def sweep_cells(summary: Mapping[str, Any]) -> list[list[str]]:
@@ -110,9 +120,14 @@ def sweep_cells(summary: Mapping[str, Any]) -> list[list[str]]:
 
 
 def sweep_remark(summary: Mapping[str, Any]) -> str:
-    if summary["winner"] is None:
+    if summary.get("leader", summary["winner"]) is None:
         return "No trained arm was evaluated, so there is no winner."
+    verdict = (
+        "There is no winner: the arm that leads on the other half cannot be told from the rest on this one."
+        if summary["winner"] is None
+        else "The winner was chosen on the other half."
+    )
     return (
-        "The change is from the base, in the mean of the evaluation's figures, on half of the problems. The winner was "
-        "chosen on the other half. Intervals are 95%, over problems and seeds; they leave out the spread between pools."
+        f"The change is from the base, in the mean of the evaluation's figures, on half of the problems. {verdict} "
+        "Intervals are 95%, over problems and seeds; they leave out the spread between pools."
     )

@@ -58,7 +58,7 @@ def compare_sampling(
 
 def _numpy_logprobs(model: PretrainedModel, adapter: PeftAdapter, group: SequenceGroup) -> np.ndarray:
     """NumPy's log-probabilities, from one pass that keeps no weights, so that a model of any size fits the host."""
-    decoder = NumpyDecoder(model.architecture, model.tensors, keep_weights=False)
+    decoder = NumpyDecoder(model.stored_architecture, model.tensors, keep_weights=False)
     (answer,) = group.answers
     tokens = group.prompt + answer[:-1]
     hidden_TD = decoder.extend(decoder.new_cache(len(tokens)), tokens, adapter)

@@ -8,6 +8,7 @@ from typing import Any
 
 from gzero_jax.config import ROUND_GROUPS, Config
 from gzero_jax.errors import explaining_memory_errors
+from gzero_jax.flags.unread import note_unread_by
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.session.dependencies import explaining_import_errors
 from gzero_jax.session.processes import start_processes
@@ -82,6 +83,7 @@ COMMANDS = {
 
 def dispatch(name: str, config: Config) -> Result:
     """Runs a command, on one host or on many."""
+    note_unread_by(name, config, {other: config.flags(*command.flags) for other, command in COMMANDS.items()})
     processes = start_processes(name, config) if COMMANDS[name].uses_devices else contextlib.nullcontext(Hosts())
     with explaining_import_errors(), processes as hosts, explaining_memory_errors():
         return importlib.import_module(f"{__name__}.{name}").execute(config, hosts)

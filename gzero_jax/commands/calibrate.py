@@ -11,7 +11,8 @@ from gzero_jax.commands import Result
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.evals.judges.cached import CachedJudge
-from gzero_jax.io.digest import digest
+from gzero_jax.flags.unread import note_unread
+from gzero_jax.io.digest import digest, digest_of_list
 from gzero_jax.io.files import as_path
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import counted, say
@@ -58,27 +59,31 @@ def execute(config: Config, hosts: Hosts) -> Result:
             return _write_sheet(SharedPath(as_path(flags.sheet), hosts), source, kept)
         if flags.labels:
             labels = read_labels(as_path(flags.labels), kept)
-            labelled_by = f"from {flags.labels}"
+            about = {"labelled_by": f"from {flags.labels}"}
         else:
-            labels, labelled_by = _ask_judge(source, kept)
-        summary = {"labelled_by": labelled_by, "criteria": relate(kept, labels, flags.delta_bins)}
+            labels, about = _ask_judge(source, kept)
+        summary = {**about, "criteria": relate(kept, labels, flags.delta_bins)}
         (folder / "summary.json").write_json(summary)
     return Result(summary | {"output": str(folder)}, f"{describe_calibration(summary)}\n\nIt is kept in {folder}")
 
 
 def _from_file(config: Config, hosts: Hosts) -> _Source:
-    pool = list(map(PoolEntry.from_row, input_rows(config.input, PoolEntry.keys())))
-    name = digest([(entry.question, entry.a_hard, entry.a_assisted) for entry in pool])[:12]
+    note_unread(config, ("tag", "round"), "the pool is --input")
+    pool = [PoolEntry.from_row(row).without_tokens() for row in input_rows(config.input, PoolEntry.keys())]
+    name = digest_of_list((entry.question, entry.a_hard, entry.a_assisted) for entry in pool)[:12]
     return _Source(pool, SharedPath(as_path(config.storage.storage_path) / "calibrations" / name, hosts), config)
 
 
 def _from_run(config: Config, hosts: Hosts) -> _Source:
     run = RunFolder.existing(config, hosts)
+    note_unread(
+        config, ("renderer_name", "max_prompt_tokens", "seed", "answers"), "a run's pool is answered with its own"
+    )
     finished = run.rounds_with(POOL)
     number = config.round.round or max(finished, default=1)
     if number not in finished:
         raise UserError(f"Round {number} of {run.path} has no finished pool. Go on with the run, or give --input.")
-    pool = run.pool(number)
+    pool = [entry.without_tokens() for entry in run.stream_pool(number)]
     if not pool:
         raise UserError(f"The pool of round {number} is empty. Name another --round.")
     solver = dataclasses.replace(run.config, answers=run.recorded_config().answers)
@@ -120,7 +125,7 @@ def _hinted_answers(source: _Source, indices: Sequence[int]) -> list[str]:
     if not all(model.chat.fits(source.pool[index].proposal.hinted_question, limit) for index in indices):
         raise UserError(f"A question with its hint is longer than --max_prompt_tokens={limit}. Raise the flag.")
     checkpoint = run.solver_checkpoint(source.round - 1) if run else None
-    unfinished = source.folder / "unfinished" / digest(model.identity)[:12]
+    unfinished = source.folder / "unfinished" / digest(model.weights if run else model.identity_as_computed)[:12]
     with resumable_solver(model, "calibrate", config.answers.solver_max_tokens, unfinished, checkpoint) as policy:
         context = RoundContext(policy, model.chat, config, (), source.round)
         samples = sample_all(policy, (hinted_request(context, source.pool, index) for index in indices))
@@ -142,7 +147,7 @@ def _write_sheet(sheet: SharedPath, source: _Source, kept: dict[str, DrawnPair])
     )
 
 
-def _ask_judge(source: _Source, kept: dict[str, DrawnPair]) -> tuple[Labels, str]:
+def _ask_judge(source: _Source, kept: dict[str, DrawnPair]) -> tuple[Labels, dict[str, str]]:
     config = source.config
     name = config.judge.judge_model or config.judge.alpaca_judge_model
     if _is_the_solver(name, source):
@@ -156,7 +161,7 @@ def _ask_judge(source: _Source, kept: dict[str, DrawnPair]) -> tuple[Labels, str
         raise UserError(f"None of the judge's verdicts could be read; see {cached.file}. Name another.")
     if unreadable := sum(len(pairs) - len(by_pair) for by_pair in labels.values()):
         say(f"Note: {counted(unreadable, 'comparison')} could not be read in both orders, and are left out.")
-    return labels, f"model-labelled, by {name}"
+    return labels, {"labelled_by": f"model-labelled, by {name}", "judge_reading": judge.reading}
 
 
 def _is_the_solver(judge: str, source: _Source) -> bool:

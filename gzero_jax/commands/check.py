@@ -41,7 +41,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     folder.ledger.file.check_writable()
     model = PretrainedModel.open(name).or_random_weights()
     if config.model.adapter:
-        adapter = PeftAdapter.open(as_path(config.model.adapter), model.architecture)
+        adapter = PeftAdapter.open(as_path(config.model.adapter), model)
     else:
         adapter = random_adapter(model.architecture, config.lora.lora_rank)
     limits = run_limits(config, model.architecture.context_length)

@@ -76,6 +76,8 @@ def _means_the_run(run: RunFolder) -> bool:
     finds_the_pilot = config.cost.pilot and ("tag" not in config.given or run.check.manifest())
     if names_a_run and config.given <= _ABOUT_A_RUN and not finds_the_pilot:
         raise UserError(f"There is no run in {run.path}. Name one with --storage_path and --tag, or add --from_flags.")
+    if "tag" in config.typed and not finds_the_pilot:
+        say(f"Note: there is no run in {run.path}, so the flags are priced.")
     return False
 
 

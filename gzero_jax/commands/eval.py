@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gzero_jax.commands import Result
@@ -13,18 +13,21 @@ from gzero_jax.evals.judges.pairwise import is_judged
 from gzero_jax.evals.loading import load_tasks, task_names
 from gzero_jax.evals.responses import given_responses
 from gzero_jax.evals.summary import Evaluation, describe_evaluation, summarise
+from gzero_jax.flags.unread import note_unread
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import as_path
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.policy import Policy
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.folder import RECORDED_FLAGS, RunFolder
 from gzero_jax.runs.lock import lock_folder
 from gzero_jax.runs.stages import EVAL
 from gzero_jax.runs.summary import summarise_rounds
 from gzero_jax.session.evaluation import prepare_evaluator, prepare_judge
 from gzero_jax.session.inference import resumable_solver
 from gzero_jax.session.model import ModelSource, open_model
+
+_SAMPLING = ("eval_max_tokens", "aime_samples", "aime_temperature")
 
 
 class _Outcome(NamedTuple):
@@ -46,16 +49,17 @@ def execute(config: Config, hosts: Hosts) -> Result:
 
 def _means_a_run(config: Config, hosts: Hosts) -> bool:
     """Whether the flags mean a run. A named model wins over a run that merely lies under the default tag."""
-    default = Config()
-    names_a_model = (config.model.model_name, config.model.adapter) != (default.model.model_name, "")
-    names_a_run = config.storage.tag != default.storage.tag
-    if config.round.round or (names_a_run and not names_a_model):
+    names_a_model = "model_name" in config.given or bool(config.model.adapter)
+    names_a_run = "tag" in config.given
+    # A flag file may name the model and the tag of a run that is yet to come.
+    if config.round.round or "tag" in config.typed or (names_a_run and not names_a_model):
         return True
     return (names_a_run or not names_a_model) and bool(RunFolder.at(config, hosts).manifest())
 
 
 def _grade_responses(config: Config, hosts: Hosts) -> _Outcome:
-    names = task_names(config.eval)
+    note_unread(config, ("model_name", "adapter", "renderer_name", "tag", "round", *_SAMPLING), "--responses are given")
+    names = task_names(config)
     if len(names) != 1:
         raise UserError("--responses are graded on one task. Name it in --eval_tasks.")
     (task,) = load_tasks(names, config.eval)
@@ -72,21 +76,23 @@ def _grade_responses(config: Config, hosts: Hosts) -> _Outcome:
 
 def _evaluate_model(config: Config, hosts: Hosts) -> _Outcome:
     model = open_model(config)
-    evaluator = _evaluator(model, hosts)
-    weights = digest(model.identity)[:12]
+    evaluator = _evaluator(model, hosts, model.identity_as_computed)
+    weights = digest(model.identity_as_computed)[:12]
     folder = _output_folder(config, hosts, weights)
     unfinished = folder / "unfinished" / weights
     solver = functools.partial(resumable_solver, model, EVAL.name, config.eval.eval_max_tokens, unfinished)
     with lock_folder(folder):
+        (folder / "summary.json").remove()  # It may be another model's, and nothing is to be added to it.
         return _Outcome(model.pretrained.name, evaluator.evaluate(folder, solver), folder)
 
 
 def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
     run = RunFolder.existing(config, hosts)
+    note_unread(config, RECORDED_FLAGS, "a run is evaluated with its own")
     chosen = run.choose_round(config.round.round)
     model = open_model(run.config, run.pinned_commit())
     run.check_inputs(model.identity)
-    evaluator = _evaluator(model, hosts)
+    evaluator = _evaluator(model, hosts, model.weights)
 
     @contextlib.contextmanager
     def solver_of(number: int) -> Iterator[Policy]:
@@ -98,6 +104,7 @@ def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
 
     with lock_folder(run.path):
         run.ledger.entries()  # Damage there must not show only after the sampling.
+        run.add_inputs(model.identity)
         base = evaluator.evaluate(run.evaluation(0), functools.partial(solver_of, 0))
         evaluation = evaluator.evaluate(run.evaluation(chosen), functools.partial(solver_of, chosen), base)
         summarise_rounds(run)
@@ -106,8 +113,8 @@ def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
     return _Outcome(f"Round {chosen} of {run.path}", evaluation, run.evaluation(chosen))
 
 
-def _evaluator(model: ModelSource, hosts: Hosts) -> Evaluator:
-    evaluator = prepare_evaluator(model, hosts)
+def _evaluator(model: ModelSource, hosts: Hosts, weights: Mapping[str, str]) -> Evaluator:
+    evaluator = prepare_evaluator(model, hosts, weights)
     if not evaluator:
         raise UserError("No task is left. Name some in --eval_tasks; alpaca needs --judge_url or --judge_model.")
     return evaluator

@@ -1,6 +1,6 @@
 """`export`: a round's Solver in the formats that other programs load."""
 
-import tempfile
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +9,26 @@ from gzero_jax.commands import Result
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.evals.summary import describe_evaluation
-from gzero_jax.io.files import (
-    as_path,
-    check_writable,
-    children,
-    exists,
-    read_object,
-    remove,
-    write_bytes,
-    write_json,
-    write_text,
-)
+from gzero_jax.flags.unread import note_unread
+from gzero_jax.io.files import as_path, check_writable, children, exists, read_object, write_json, write_text
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
+from gzero_jax.io.replace import replacing
+from gzero_jax.pretrained.architecture import HEAD
 from gzero_jax.pretrained.merge import write_merged
+from gzero_jax.pretrained.peft import PeftAdapter
+from gzero_jax.pretrained.tokenizer_files import write_tokenizer
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import DPO
 from gzero_jax.session.model import ModelSource, open_model
 
 _MANIFEST = "gzero_export.json"
-# All that an export writes. Only these are cleared away from an earlier one.
-_OWN_FILES = ("*.safetensors*", "*config.json", "tokenizer*", "chat_template.*", "README.md")
+# The files of an export by 0.4.0, whose manifest does not list them.
+_WRITTEN_BY_0_4 = re.compile(
+    r"(adapter_model|model(-\d{5}-of-\d{5})?)\.safetensors|model\.safetensors\.index\.json|README\.md"
+    r"|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja"
+)
+_MAKE_IT_LOADABLE = ("adapter_config.json", "config.json")
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
@@ -42,7 +41,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
         raise UserError(f"--output={output} holds files that are no earlier export. Name an empty or new folder.")
     number = run.choose_round(config.round.round)
     source = open_model(run.config.with_flags(adapter=""), run.pinned_commit())
-    run.check_inputs({"model or revision": source.pretrained.revision})
+    run.check_inputs({"model or revision": source.pretrained.revision} | source.pretrained.digests)
     if str(source.pretrained.weights_folder.resolve()) == str(output.resolve()):
         raise UserError(f"--output={output} is the run's base model. Name another folder.")
     from gzero_jax.engine.checkpoints import read_solver
@@ -52,30 +51,49 @@ def execute(config: Config, hosts: Hosts) -> Result:
         say(f"Note: by round {number} the Solver had not been trained, so this export equals the base model.")
 
     data: dict[str, Any] = {"output": str(output), "round": number, "merged": config.export.merge}
-    write_json(output / _MANIFEST, {"round": number, "base_model": run.manifest()["model"], "gzero-jax": __version__})
-    for path in children(output):
-        if any(map(Path(path.name).match, _OWN_FILES)):
-            remove(path)
-    _write_text_files(source, output, _card(source, run, number, config.export.merge))
-    text = f"Wrote round {number} as {'a whole model' if config.export.merge else 'a PEFT adapter'} to {output}"
-    if config.export.merge:
-        dtype = "bfloat16" if config.engine.dtype == "bfloat16" else "float32"
-        data |= {"dtype": dtype, "rounding_error": write_merged(source.pretrained, adapter, dtype, output)}
-        text += f"\nRounding to {dtype} changed the update by {data['rounding_error']:.2%} of its size."
-    else:
-        adapter.save(output, source.pretrained.name, source.pretrained.commit)
-    return Result(data, text)
+    manifest = {"round": number, "base_model": run.manifest()["model"], "gzero-jax": __version__}
+    merge = config.export.merge
+    lines = [f"Wrote round {number} as {'a whole model' if merge else 'a PEFT adapter'} to {output}"]
+    caveat = "" if merge else _about_the_head(source, adapter)
+    with replacing(output, _MANIFEST, manifest, _is_from_0_4, _MAKE_IT_LOADABLE) as draft:
+        _write_text_files(source, draft, _card(source, run, number, merge, caveat))
+        if merge:
+            dtype = "bfloat16" if config.engine.dtype == "bfloat16" else "float32"
+            data |= {"dtype": dtype, "rounding_error": write_merged(source.pretrained, adapter, dtype, draft)}
+            lines.append(f"Rounding to {dtype} changed the update by {data['rounding_error']:.2%} of its size.")
+        else:
+            note_unread(config, ["dtype"], "an adapter is written in float32. It is for --merge")
+            adapter.save(draft, source.pretrained.name, source.pretrained.commit)
+    if caveat:
+        say(f"Note: {caveat}")
+    return Result(data, "\n".join(lines))
+
+
+def _is_from_0_4(name: str) -> bool:
+    return bool(_WRITTEN_BY_0_4.fullmatch(name))
+
+
+def _about_the_head(source: ModelSource, adapter: PeftAdapter) -> str:
+    """Which programs need a merged export, if the adapter changes the head."""
+    if HEAD not in adapter.factors:
+        return ""
+    problem = "Some servers refuse that, as vLLM may."
+    if source.pretrained.stored_architecture.tied_head:
+        problem = (
+            "The base model ties that to its embedding, so llama.cpp refuses the adapter, vLLM may, and PEFT's "
+            "`merge_and_unload` changes the embedding too."
+        )
+    return (
+        f"This adapter changes `{HEAD}`. {problem} For those, export with `--merge`, or train with a `--lora_targets` "
+        f"that leaves out `{HEAD}`. PEFT loads it as it is."
+    )
 
 
 def _write_text_files(source: ModelSource, output: Path, card: str) -> None:
     """Writes the card, and the tokenizer and stops of the chat format that the Solver was trained in."""
     chat = source.chat
     generation = source.pretrained.folder / "generation_config.json"
-    with tempfile.TemporaryDirectory() as scratch:
-        chat.tokenizer.backend.chat_template = chat.template()
-        chat.tokenizer.backend.save_pretrained(scratch)
-        for path in children(Path(scratch)):
-            write_bytes(output / path.name, path.read_bytes())
+    write_tokenizer(source.pretrained, chat.template(), output)
     settings = {
         key: value for key, value in (read_object(generation) if exists(generation) else {}).items() if key[0] != "_"
     }
@@ -83,7 +101,7 @@ def _write_text_files(source: ModelSource, output: Path, card: str) -> None:
     write_text(output / "README.md", card)
 
 
-def _card(source: ModelSource, run: RunFolder, number: int, merged: bool) -> str:
+def _card(source: ModelSource, run: RunFolder, number: int, merged: bool, caveat: str) -> str:
     model = source.pretrained
     base = model.name if model.commit else Path(model.name).name
     front = [f"library_name: {'transformers' if merged else 'peft'}", "tags: [g-zero, dpo]"]
@@ -98,6 +116,8 @@ def _card(source: ModelSource, run: RunFolder, number: int, merged: bool) -> str
     ]
     if source.chat.stop_text:
         paragraphs[-1] += f" Stop generating at `{source.chat.stop_text!r}`."
+    if caveat:
+        paragraphs.append(caveat)
     if summary := run.evaluation_summary(number):
         paragraphs += ["## Evaluation", _as_block(describe_evaluation(summary))]
     else:

@@ -1,5 +1,6 @@
 """`report`: a run, or several, on one page."""
 
+from gzero_jax.analysis.report.entries import PAGE_BYTES
 from gzero_jax.analysis.report.page import render_page
 from gzero_jax.analysis.report.record import RunRecord
 from gzero_jax.commands import Result
@@ -17,6 +18,8 @@ def execute(config: Config, hosts: Hosts) -> Result:
     check_writable(output)
     if output.suffix in (".json", ".jsonl", ".flags"):
         raise UserError(f"--output={output} looks like a record, which the page would replace. Name an .html file.")
-    runs = [RunRecord.read(name, folder) for name, folder in folders.items()]
+    runs = [
+        RunRecord.read(name, folder, PAGE_BYTES // len(folders), len(folders) == 1) for name, folder in folders.items()
+    ]
     write_text(output, render_page(runs))
     return Result({"output": str(output), "runs": list(folders)}, f"Wrote {output}")

@@ -23,7 +23,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
         base = evaluator.evaluate(folder.evaluation(0), runner.solver) if evaluator else None
         if base:
             report(f"Base model\n{describe_evaluation(base.summary)}")
-        monitor = Monitor(folder, runner, model.chat, model.identity)
+        monitor = Monitor(folder, runner, model.chat, model.weights)
 
         def run_and_measure(number: int) -> str:
             run_round(session.round_context(number), runner)

@@ -15,12 +15,13 @@ from gzero_jax.session.inference import load_policy
 from gzero_jax.session.inputs import encode_prompt, input_rows, output_file
 from gzero_jax.session.limits import answer_limits
 from gzero_jax.session.model import ModelSource, open_model
+from gzero_jax.text.pairs import PAIR_KEYS, read_prompt_or_pair
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    rows = list(input_rows(config.input, ["prompt"]))
+    rows = list(input_rows(config.input, PAIR_KEYS))
     output = output_file(config.output, hosts)
-    hosts.check_same({"--input": digest([row.text("prompt") for row in rows])})
+    hosts.check_same({"--input": digest(list(map(read_prompt_or_pair, rows)))})
     model = open_model(config)
     answered = answer_rows(model, rows, functools.partial(load_policy, model, hosts))
     output.write_rows(answered)
@@ -44,7 +45,7 @@ def answer_rows(model: ModelSource, rows: Sequence[Row], load: Callable[[TokenLi
             config.answers.solver_sample_temperature,
             RngKey(config.model.seed, 0, "sample", item),
         )
-        for item, prompt in enumerate(encode_prompt(model, row, row.text("prompt")) for row in rows)
+        for item, prompt in enumerate(encode_prompt(model, row, read_prompt_or_pair(row)) for row in rows)
     ]
     policy = load(answer_limits(config.model, chat.context_length, max_tokens))
     return [
@@ -54,6 +55,7 @@ def answer_rows(model: ModelSource, rows: Sequence[Row], load: Callable[[TokenLi
             "token_ids": list(sample.token_ids),
             "logprobs": sample.logprobs.tolist(),
             "finish_reason": sample.finish_reason,
+            **chat.thinking_mark,
         }
         for row, sample in zip(rows, sample_all(policy, requests), strict=True)
     ]

@@ -15,17 +15,17 @@ from gzero_jax.method.delta import score_deltas
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.policy import Policy, SequenceGroup, TokenLimits
 from gzero_jax.session.inference import load_policy
-from gzero_jax.session.inputs import encode_answer, encode_prompt, input_rows, output_file
+from gzero_jax.session.inputs import check_answer_ids, check_answer_text, encode_prompt, input_rows, output_file
 from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import ModelSource, open_model
-
-_KEYS = ("question", "hint", "a_hard")
+from gzero_jax.text.conversations import PROMPT_KEYS, read_prompt
+from gzero_jax.text.turns import Turn, Turns
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    rows = list(input_rows(config.input, _KEYS))
+    rows = list(input_rows(config.input, ("question", "hint", "a_hard", *PROMPT_KEYS)))
     output = output_file(config.output, hosts)
-    hosts.check_same({"--input": digest([row.text(key) for row in rows for key in _KEYS])})
+    hosts.check_same({"--input": digest(list(map(_read_triple, rows)))})
     model = open_model(config)
     scored = score_rows(model, rows, functools.partial(load_policy, model, hosts))
     output.write_rows(scored)
@@ -40,10 +40,17 @@ def score_rows(model: ModelSource, rows: Sequence[Row], load: Callable[[TokenLim
     """Each row with its δ. `load` is called once the rows are known to be sound."""
     halves = []
     for row in rows:
-        proposal = Proposal(row.text("question"), row.text("hint"))
-        hinted = encode_prompt(model, row, proposal.hinted_question)
-        answers = (encode_answer(model.chat, row, "a_hard", hinted),)
-        unhinted = encode_prompt(model, row, proposal.question)
+        turns, hint, text = _read_triple(row)
+        with_hint = Turn("user", Proposal(turns[-1].content, hint).hinted_question)
+        hinted = encode_prompt(model, row, (*turns[:-1], with_hint))
+        check_answer_text(model.chat, row, "a_hard", text)
+        answers = (model.chat.answer_ids(text),)
+        check_answer_ids(model.chat, row, "a_hard", hinted, answers[0])
+        unhinted = encode_prompt(model, row, turns)
         halves.append((SequenceGroup(unhinted, answers), SequenceGroup(hinted, answers)))
     scores = score_deltas(load(limits_for([hinted for _, hinted in halves])), halves)
     return [{**row.fields, **vars(score), "delta": score.delta} for row, score in zip(rows, scores, strict=True)]
+
+
+def _read_triple(row: Row) -> tuple[Turns, str, str]:
+    return read_prompt(row, "question"), row.text("hint"), row.text("a_hard")

@@ -1,5 +1,6 @@
 """`TrainablePolicy` on a mesh: one frozen base, an adapter per role, and one optimiser at a time."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -42,6 +43,7 @@ from gzero_jax.policy import (
     SequenceGroup,
     StopRule,
     UpdateResult,
+    check_finite,
 )
 from gzero_jax.policy.losses import Loss
 from gzero_jax.pretrained.model import PretrainedModel
@@ -62,23 +64,34 @@ class JaxPolicy:
         hosts: Hosts | None = None,
     ) -> None:
         self.hosts = hosts or Hosts()
-        self.plan = plan
         self.architecture = model.architecture
-        self.machine = plan.machine
-        self.chunk_sizes = ChunkSizes(2 * plan.slots, 64 * plan.mesh_context.data_shards * plan.pack_lengths[0])
         self.on_step_end: Callable[[], None] = lambda: None
-        self._mesh_context = plan.mesh_context
-        self._place = plan.mesh_context.rules("weights").place
+        self._stop_rule = stop_rule
         self._progress = progress
         self._profiler = profiler or Profiler(None, progress)
-        self.sampler = Sampler(plan, stop_rule, self.hosts, progress, self._profiler)
+        self._follow(plan)
         as_bits = plan.mesh_context.hardware.weights_as_bits
         self.decoder = weights.load_decoder(
-            model.architecture, model.tensors, plan.mesh_context.dtype, self._place, as_bits
+            model.stored_architecture, model.tensors, plan.mesh_context.dtype, self._place, as_bits
         )
         self.adapters: dict[Role, Adapter] = {}
         """Each role's adapter. A role without one is the base model, and cannot be trained."""
         self.optimizer: AdamState | None = None
+
+    def take_plan(self, plan: ExecutionPlan) -> bool:
+        """Goes on under a plan for other limits, with the loaded weights. False if it would shard them otherwise."""
+        if plan.mesh_context.mesh != self._mesh_context.mesh:
+            return False
+        self._follow(plan)
+        return True
+
+    def _follow(self, plan: ExecutionPlan) -> None:
+        self.plan = plan
+        self.machine = plan.machine
+        self.chunk_sizes = ChunkSizes(2 * plan.slots, 64 * plan.mesh_context.data_shards * plan.pack_lengths[0])
+        self._mesh_context = plan.mesh_context
+        self._place = plan.mesh_context.rules("weights").place
+        self.sampler = Sampler(plan, self._stop_rule, self.hosts, self._progress, self._profiler)
 
     def set_adapter(self, role: Role, factors: Mapping[str, tuple[np.ndarray, np.ndarray]], scale: float) -> None:
         adapter = {}
@@ -101,7 +114,10 @@ class JaxPolicy:
         def score_micro_batch(batch: MicroBatch) -> jax.Array:
             return scoring.score(self._mesh_context, self.decoder, adapters, batch.packed)
 
-        return self._run_packed("scored", groups, score_micro_batch)
+        scores = self._run_packed("scored", groups, score_micro_batch)
+        for logprobs in itertools.chain(*scores):
+            check_finite(logprobs)
+        return scores
 
     def reset_optimizer(self) -> None:
         self.optimizer = None

@@ -117,6 +117,8 @@ def start_adapters(policy: JaxPolicy, config: Config, solver: PeftAdapter | None
     for role in trained:
         random = np.random.default_rng(RngKey(config.model.seed, 0, f"lora/{role}", 0).entropy())
         factors = fresh_factors(policy.architecture, config.lora.lora_rank, random)
+        # All are drawn, so that a matrix starts the same whichever others are left out.
+        factors = {name: both for name, both in factors.items() if name in config.lora.lora_targets}
         policy.set_adapter(role, factors, config.lora.lora_alpha / config.lora.lora_rank)
     if solver:
         policy.set_adapter(Role.SOLVER, solver.factors, solver.scale)

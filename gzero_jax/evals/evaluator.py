@@ -8,11 +8,14 @@ from typing import Any
 from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.evals.judges.judge import Judge
 from gzero_jax.evals.judges.pairwise import PairwiseJudge
+from gzero_jax.evals.kept import add_to_summary
 from gzero_jax.evals.responses import ResponseSampler, Solver
 from gzero_jax.evals.summary import Evaluation, Graded, Scores, summarise
-from gzero_jax.evals.task import Grades, Responses, Task
+from gzero_jax.evals.task import UNFINISHED, WHOLE_TEXT, Grades, Responses, Task
 from gzero_jax.io.digest import digest
+from gzero_jax.io.rows import Row
 from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.text.thinking import without_thinking
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,13 @@ class Grader:
             "left_out": len(task.left_out),
             "cut_off": sum(row.text("finish_reason") == "length" for row in rows) if knows_ends else None,
         }
+        if unfinished := sum(UNFINISHED in _without_thinking(row).fields for row in rows):
+            counts["unfinished_thinking"] = unfinished
         return Graded(grades.scores, counts | dict(grades.notes))
 
     def grades(self, task: Task, responses: Responses, folder: SharedPath | None) -> Grades:
         judge = PairwiseJudge(CachedJudge(self.judge, folder), self.seed) if self.judge and folder else None
-        return task.benchmark.grade(task, responses, judge)
+        return task.benchmark.grade(task, [list(map(_without_thinking, rows)) for rows in responses], judge)
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,9 @@ class Evaluator:
     def evaluate(self, folder: SharedPath, solver: Solver, base: Evaluation | None = None) -> Evaluation:
         """Evaluates a model. Responses and the judge's replies are reused, but grading is cheap and is done anew."""
         responses = self.sampler.responses(folder, solver)
-        (folder / "summary.json").remove()
         graded = {task.name: self.grader.grade(task, responses[task.name], folder) for task in self.tasks}
         evaluation = summarise(graded, base)
-        (folder / "summary.json").write_json(evaluation.summary)
+        add_to_summary(folder, evaluation)
         return evaluation
 
     def halves(self, folder: SharedPath, solver: Solver) -> list[Scores]:
@@ -70,3 +74,14 @@ class Evaluator:
                     grades = self.grader.grades(half, [responses[task.name][index] for index in taken], folder)
                     scores |= {(task.name, name): score for name, score in grades.scores.items()}
         return halves
+
+
+def _without_thinking(row: Row) -> Row:
+    """The row as every grader sees it."""
+    text = row.fields.get("response")
+    if not isinstance(text, str):  # It brings its verdict instead, or its grader will ask for the field.
+        return row
+    answer = without_thinking(text, starts_in_thinking=str(row.fields.get("starts_in_thinking")).lower() == "true")
+    if answer is None:
+        return row.with_fields(response="", **{UNFINISHED: True})
+    return row.with_fields(response=answer, **{WHOLE_TEXT: text})

@@ -29,6 +29,12 @@ class BootstrapEstimate:
         value, lows, highs = (np.mean([vars(each)[part] for each in estimates], axis=0) for part in vars(estimates[0]))
         return cls(float(value), lows, highs)
 
+    def minus(self, other: "BootstrapEstimate") -> "BootstrapEstimate":
+        """The paired difference between two changes from one base. It weighs the unseen problem once."""
+        seen = (self.lows + self.highs - other.lows - other.highs) / 2
+        unseen = np.maximum(self.highs - self.lows, other.highs - other.lows) / 2
+        return BootstrapEstimate(self.value - other.value, seen - unseen, seen + unseen)
+
     @property
     def interval(self) -> tuple[float, float]:
         low = np.quantile(self.lows, 0.025)

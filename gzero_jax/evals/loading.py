@@ -4,15 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from gzero_jax.config import BENCHMARKS, PAPER_BENCHMARKS, EvalConfig
+from gzero_jax.config import BENCHMARKS, Config, EvalConfig
 from gzero_jax.errors import UserError
 from gzero_jax.evals.benchmarks import benchmark_named
 from gzero_jax.evals.benchmarks.final_answer import ANSWER_KEYS, BY_FINAL_ANSWER
-from gzero_jax.evals.sources import PROMPT_KEYS, find_file, from_hub, prompt_of
+from gzero_jax.evals.sources import find_file, from_hub, stem_of
 from gzero_jax.evals.task import Benchmark, Problem, Task
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import as_path, exists
 from gzero_jax.io.rows import Row, read_rows
+from gzero_jax.text.conversations import PROMPT_KEYS, read_prompt
 
 _TAKEN_NAMES = (*BENCHMARKS, "average", "summary")
 
@@ -22,17 +23,16 @@ def benchmark_for(name: str) -> Benchmark:
     return benchmark_named(name) if name in BENCHMARKS else BY_FINAL_ANSWER
 
 
-def task_names(config: EvalConfig) -> list[str]:
+def task_names(config: Config) -> list[str]:
     """The tasks to run. One file in `--eval_data` is the data of the task named, or else of the one it looks like."""
-    names = list(dict.fromkeys(config.eval_tasks))
-    data = as_path(config.eval_data)
-    if not config.eval_data or not exists(data) or data.is_dir():
+    names = list(dict.fromkeys(config.eval.eval_tasks))
+    data = as_path(config.eval.eval_data)
+    if not config.eval.eval_data or not exists(data) or data.is_dir() or len(set(names).intersection(BENCHMARKS)) < 2:
         return names
-    if config.eval_tasks == PAPER_BENCHMARKS:
-        return [_task_of(data)]
-    if len(set(names).intersection(BENCHMARKS)) > 1:
+    # A run's own flag file lists every flag, so only a typed list shows that all of these are wanted.
+    if "eval_tasks" in config.typed:
         raise UserError("--eval_data is one file, and --eval_tasks names several benchmarks. Give their folder.")
-    return names
+    return [_task_of(data), *(name for name in names if name not in BENCHMARKS)]
 
 
 def load_tasks(names: Sequence[str], config: EvalConfig) -> list[Task]:
@@ -54,7 +54,7 @@ def _load(name: str, config: EvalConfig) -> Task:
         rows = list(read_rows(file, (*PROMPT_KEYS, *source.columns))) if file else from_hub(name, source)
     else:
         file = as_path(name)
-        name = file.stem
+        name = stem_of(file)
         if name in _TAKEN_NAMES:
             raise UserError(
                 f"--eval_tasks: your own test cannot be named {name}. For a benchmark's data, use --eval_data."
@@ -62,7 +62,7 @@ def _load(name: str, config: EvalConfig) -> Task:
         rows = list(read_rows(file, (*PROMPT_KEYS, *ANSWER_KEYS)))
     if not rows:
         raise UserError(f"{file or name} has no rows.")
-    problems = [Problem(number, prompt_of(row), row) for number, row in enumerate(rows)]
+    problems = [Problem(number, read_prompt(row), row) for number, row in enumerate(rows)]
     return benchmark.prepare(Task(name, benchmark, problems, benchmark.sampling(config)), file)
 
 
@@ -72,7 +72,9 @@ def _task_of(file: Path) -> str:
     columns = [column for source in sources.values() for column in source.columns]
     first = next(read_rows(file, (*PROMPT_KEYS, *columns)), Row({}, ""))
     by_rows = [name for name, source in sources.items() if source.recognises and source.recognises(first)]
-    by_name = [name for name, each in sources.items() if not each.recognises and file.stem.lower() in each.local_names]
+    by_name = [
+        name for name, each in sources.items() if not each.recognises and stem_of(file).lower() in each.local_names
+    ]
     return next(iter(by_rows + by_name), str(file))
 
 
@@ -81,5 +83,4 @@ def _subset(task: Task, limit: int) -> Task:
     shuffled = sorted(task.problems, key=lambda problem: digest(problem.prompt))
     limit = limit or len(shuffled)
     taken = sorted(shuffled[:limit], key=lambda problem: problem.number)
-    left_out = frozenset(problem.prompt.strip() for problem in shuffled[limit:])
-    return dataclasses.replace(task, problems=taken, left_out=left_out)
+    return dataclasses.replace(task, problems=taken, left_out=shuffled[limit:])

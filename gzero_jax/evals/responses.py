@@ -6,37 +6,67 @@ from pathlib import Path
 from typing import Any
 
 from gzero_jax.errors import UserError
-from gzero_jax.evals.sources import PROMPT_KEYS, prompt_of
 from gzero_jax.evals.task import Problem, Responses, Task
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.policy import Policy, Request, RngKey, Role, Tokens, sample_all
 from gzero_jax.text.chat import Chat
+from gzero_jax.text.conversations import PROMPT_KEYS, final_reply, read_prompt
+from gzero_jax.text.turns import Turn, Turns
 
 Solver = Callable[[], AbstractContextManager[Policy]]
 """A function that lends out the model, and saves its samples meanwhile. It is called only if a response is missing."""
 
-_KEYS = (*PROMPT_KEYS, "response", "output", "finish_reason", "preference", "model_chars", "baseline_chars")
+_RESPONSE_KEYS = ("response", "output", "text", "completion")
+_KEYS = (*PROMPT_KEYS, *_RESPONSE_KEYS, "finish_reason", "preference", "model_chars", "baseline_chars")
 
 
 def given_responses(task: Task, path: Path) -> tuple[Responses, int]:
     """A file's responses, matched by prompt, and the number of its rows whose prompt the task does not have."""
-    found: dict[str, list[Row]] = {problem.prompt.strip(): [] for problem in task.problems}
+    found: dict[Turns, list[Row]] = {_stripped(problem.turns): [] for problem in task.problems}
+    by_last_turn: dict[Turn, set[Turns]] = {}
+    for problem in (*task.problems, *task.left_out):
+        by_last_turn.setdefault(_stripped(problem.turns)[-1], set()).add(_stripped(problem.turns))
     unknown = 0
     for row in read_rows(path, _KEYS):
-        if "response" not in row.fields and row.has("output"):
-            row = row.with_defaults(response=row.text("output"))
-        prompt = prompt_of(row).strip()
+        prompt = _problem_of(row, by_last_turn)
         if prompt not in found:
-            unknown += prompt not in task.left_out
+            unknown += prompt is None
         elif found[prompt] and not task.benchmark.takes_many_responses:
             raise row.error(f"this prompt was answered before, and {task.name} takes one response to each.")
         else:
-            found[prompt].append(row)
+            found[prompt].append(_with_response(row))
     if not any(found.values()):
         raise UserError(f"{path} answers none of the {len(found)} prompts of {task.name}; {unknown} are unknown.")
-    return [found[problem.prompt.strip()] for problem in task.problems], unknown
+    return [found[_stripped(problem.turns)] for problem in task.problems], unknown
+
+
+def _stripped(turns: Turns) -> Turns:
+    return tuple(Turn(role, content.strip()) for role, content in turns)
+
+
+def _problem_of(row: Row, by_last_turn: Mapping[Turn, set[Turns]]) -> Turns | None:
+    """The conversation that a row answers. Its last turn is enough to tell, where no other problem ends so."""
+    turns = _stripped(read_prompt(row))
+    candidates = by_last_turn.get(turns[-1], set())
+    if turns in candidates:
+        return turns
+    if len(candidates) > 1:
+        raise row.error(
+            "several problems end with this prompt. Give the row their system prompt and earlier turns too."
+        )
+    return next(iter(candidates), None)
+
+
+def _with_response(row: Row) -> Row:
+    """The row with its answer under `response`."""
+    if "token_ids" in row.fields and "text" in row.fields:
+        key = "text"  # `sample` wrote it. A `response` or an `output` beside it came with the data set.
+    else:
+        key = next((key for key in _RESPONSE_KEYS if key in row.fields), "")
+    response = row.text(key) if key else final_reply(row)
+    return row if response is None else row.with_fields(response=response)
 
 
 class ResponseSampler:
@@ -64,7 +94,7 @@ class ResponseSampler:
     def responses(self, folder: SharedPath, solver: Solver) -> dict[str, Responses]:
         kept = {task.name: _read_kept(folder, task.name) for task in self._tasks}
         missing = [
-            (task.name, problem.prompt, key, request)
+            (task.name, problem.recorded_prompt, key, request)
             for task in self._tasks
             for problem, requests in zip(task.problems, self._requests[task.name], strict=True)
             for key, request in requests.items()
@@ -83,10 +113,14 @@ class ResponseSampler:
                         "prompt_tokens": len(request.prompt),
                         "tokens": len(sample.token_ids),
                         "key": key,
+                        **self._chat.thinking_mark,
                     }
                 self._store(folder, kept)  # Leaving the block removes the saved samples.
         return {
-            task: [[Row(rows[key], task) for key in requests] for requests in self._requests[task]]
+            task: [
+                [Row({**rows[key], **self._chat.thinking_mark}, task) for key in requests]
+                for requests in self._requests[task]
+            ]
             for task, rows in kept.items()
         }
 

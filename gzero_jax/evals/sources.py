@@ -8,13 +8,14 @@ from gzero_jax.errors import UserError, first_line
 from gzero_jax.evals.task import Source
 from gzero_jax.io.files import children, exists
 from gzero_jax.io.rows import Row, read_rows
+from gzero_jax.text.conversations import PROMPT_KEYS
 
-PROMPT_KEYS = ("prompt", "instruction", "problem", "question")
-_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
-def prompt_of(row: Row) -> str:
-    return row.text(next(filter(row.has, PROMPT_KEYS), "prompt"))
+def stem_of(file: Path) -> str:
+    """A file's name without the suffixes of its format and of gzip."""
+    return _unzipped(file).stem
 
 
 def from_hub(name: str, source: Source) -> list[Row]:
@@ -43,9 +44,9 @@ def find_file(name: str, source: Source, data: Path) -> Path:
     if not data.is_dir():
         return data
     folders = [data, *(folder for folder in children(data) if folder.name in (name, name.rstrip("0123456789")))]
-    files = [path for folder in folders for path in children(folder) if path.suffix.lower() in _SUFFIXES]
+    files = [path for folder in folders for path in children(folder) if _unzipped(path).suffix.lower() in _SUFFIXES]
     for stem in source.local_names:
-        if found := next((path for path in files if path.stem.lower() == stem), None):
+        if found := next((path for path in files if stem_of(path).lower() == stem), None):
             return found
     raise UserError(f"--eval_data: {data} has no {name}.jsonl. Add it, or leave {name} out of --eval_tasks.")
 
@@ -59,6 +60,10 @@ def side_file(repository: str, name: str, local_data: Path | None) -> Path | Non
         return _download(repository, name)
     except (OSError, huggingface_hub.errors.HTTPError):
         return None
+
+
+def _unzipped(file: Path) -> Path:
+    return Path(file.name.removesuffix(".gz"))
 
 
 def _download(repository: str, file: str) -> Path:

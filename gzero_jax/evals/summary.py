@@ -25,9 +25,18 @@ class Graded(NamedTuple):
     counts: Mapping[str, Any]
 
 
+class Figure(NamedTuple):
+    """One of the paper's scores, and its change from the base."""
+
+    level: BootstrapEstimate
+    change: BootstrapEstimate | None = None
+
+
 class Evaluation(NamedTuple):
     tasks: Mapping[str, Graded]
     summary: dict[str, Any]
+    figures: Mapping[tuple[str, str], Figure]
+    """Those of the paper's scores that are complete."""
 
 
 class ScoreLine(NamedTuple):
@@ -49,18 +58,24 @@ def summarise(tasks: Mapping[str, Graded], base: Evaluation | None = None) -> Ev
         for task, name in levels
         if base and name in base.tasks[task].scores
     }
-    summary: dict[str, dict[str, Any]] = {}
-    averaged = [figure for figure in PAPER_FIGURES if figure in levels and not tasks[figure[0]].counts["missing"]]
-    if len(averaged) > 1:
-        level = {"value": BootstrapEstimate.mean([levels[figure] for figure in averaged])}
-        change = (
-            {"value": BootstrapEstimate.mean([changes[f] for f in averaged])} if changes.keys() >= set(averaged) else {}
-        )
-        summary["average"] = _entry(level, change) | {"figures": [" ".join(figure) for figure in averaged]}
+    complete = [key for key in PAPER_FIGURES if key in levels and not tasks[key[0]].counts["missing"]]
+    figures = {key: Figure(levels[key], changes.get(key)) for key in complete}
+    summary = average_of(figures)
     for task, graded in tasks.items():
         own = ({name: estimate for (of, name), estimate in each.items() if of == task} for each in (levels, changes))
         summary[task] = _entry(*own) | {"complete": not graded.counts["missing"], **graded.counts}
-    return Evaluation(tasks, summary)
+    return Evaluation(tasks, summary, figures)
+
+
+def average_of(figures: Mapping[tuple[str, str], Figure]) -> dict[str, Any]:
+    """A summary that has only the entry `average`, or nothing if there are fewer than two figures."""
+    keys = [key for key in PAPER_FIGURES if key in figures]
+    if len(keys) < 2:
+        return {}
+    level = {"value": BootstrapEstimate.mean([figures[key].level for key in keys])}
+    changes = [change for key in keys if (change := figures[key].change)]
+    mean_change = {"value": BootstrapEstimate.mean(changes)} if len(changes) == len(keys) else {}
+    return {"average": _entry(level, mean_change) | {"figures": [" ".join(key) for key in keys]}}
 
 
 def primary_change(after: Scores, before: Scores) -> BootstrapEstimate | None:
@@ -126,6 +141,12 @@ def _remarks(entry: Mapping[str, Any]) -> Iterator[str]:
         yield f"{entry['unknown']} unknown prompts are ignored"
     if entry["cut_off"] is not None:
         yield f"{entry['cut_off']} of {entry['responses']} answers cut off"
+    if entry.get("unfinished_thinking"):
+        yield f"{entry['unfinished_thinking']} never finished thinking, and so have no answer"
+    if entry.get("boxes_from_thinking"):
+        yield f"{entry['boxes_from_thinking']} cut-off answers are graded by the last box of their thinking"
+    if entry.get("timed_out"):
+        yield f"{entry['timed_out']} took too long to compare, and count as wrong"
     if "unreadable" in entry:
         yield f"{entry['unreadable']} verdicts unreadable, and not scored"
     if "lc_win_rate" in entry and not entry["gamed_rows"]:

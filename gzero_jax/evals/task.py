@@ -9,17 +9,31 @@ from gzero_jax.config import EvalConfig
 from gzero_jax.evals.intervals import Score
 from gzero_jax.evals.judges.pairwise import PairwiseJudge
 from gzero_jax.io.rows import Row
-from gzero_jax.text.formats import Turn
+from gzero_jax.text.turns import Turn, Turns, as_messages
 
 Responses = Sequence[Sequence[Row]]
 """Each problem's rows of {response}. A problem that was not answered has none."""
+UNFINISHED = "unfinished_thinking"
+"""The field that marks a response as empty because the model never finished thinking."""
+WHOLE_TEXT = "response_with_thinking"
+"""The field with all that the model wrote. A grader's `response` has no thinking."""
 
 
 class Problem(NamedTuple):
     number: int
     """Its place in the whole data set, whatever subset is taken."""
-    prompt: str
+    turns: Turns
     row: Row
+
+    @property
+    def prompt(self) -> str:
+        """The user's last message."""
+        return self.turns[-1].content
+
+    @property
+    def recorded_prompt(self) -> str | list[dict[str, str]]:
+        """The prompt as files of results spell it, so that `--responses` reads them back."""
+        return as_messages(self.turns) if self.turns[:-1] else self.prompt
 
 
 class Sampling(NamedTuple):
@@ -80,11 +94,12 @@ class Task:
     benchmark: Benchmark
     problems: Sequence[Problem]
     sampling: Sampling
-    left_out: frozenset[str] = frozenset()
-    """The prompts that `--eval_limit` did not take."""
+    left_out: Sequence[Problem] = ()
+    """The problems that `--eval_limit` did not take."""
     extra_rows: Sequence[Row] = ()
     """What `Benchmark.prepare` loaded."""
 
     def turns(self, problem: Problem) -> list[Turn]:
-        system = self.benchmark.system_prompt(problem)
-        return [*([Turn("system", system)] if system else []), Turn("user", problem.prompt)]
+        """The conversation that the model is asked. A problem's own system prompt replaces the benchmark's."""
+        system = self.benchmark.system_prompt(problem) if problem.turns[0].role != "system" else ""
+        return [*([Turn("system", system)] if system else []), *problem.turns]

@@ -8,7 +8,18 @@ import numpy as np
 from gzero_jax.fallback.decoder import Cache, NumpyDecoder
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.io.progress import Progress, TokenKind
-from gzero_jax.policy import ChunkSizes, LogProbs, Request, Role, Sample, Samples, SequenceGroup, StopRule, Tokens
+from gzero_jax.policy import (
+    ChunkSizes,
+    LogProbs,
+    Request,
+    Role,
+    Sample,
+    Samples,
+    SequenceGroup,
+    StopRule,
+    Tokens,
+    check_finite,
+)
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 
@@ -24,7 +35,7 @@ class NumpyPolicy:
     def __init__(
         self, model: PretrainedModel, solver: PeftAdapter | None, stop_rule: StopRule, progress: Progress
     ) -> None:
-        self._decoder = NumpyDecoder(model.architecture, model.tensors)
+        self._decoder = NumpyDecoder(model.stored_architecture, model.tensors)
         self._adapters = {Role.PROPOSER: None, Role.SOLVER: solver}
         self._stop_rule = stop_rule
         self._progress = progress
@@ -60,7 +71,9 @@ class NumpyPolicy:
 
     def _predict(self, role: Role, cache: Cache, tokens: Tokens) -> np.ndarray:
         adapter = self._adapters[role]
-        return self._decoder.logprobs(self._decoder.extend(cache, tokens, adapter), adapter)
+        logprobs = self._decoder.logprobs(self._decoder.extend(cache, tokens, adapter), adapter)
+        check_finite(logprobs)
+        return logprobs
 
     def _score(self, role: Role, cache: Cache, prompt: Tokens, answer: Tokens) -> LogProbs:
         cache.length = len(prompt) - 1

@@ -17,6 +17,8 @@ class Spec:
     above: float | None = None
     at_most: float | None = None
     choices: tuple[str, ...] = ()
+    largest_count: float = math.inf
+    """A bound on a whole number that only a slip would pass, and so is left out of the help."""
 
     @property
     def allowed(self) -> str:
@@ -59,5 +61,7 @@ def check_ranges(group: Any) -> None:
     for name, value, spec in declared(group):
         if isinstance(value, float) and not math.isfinite(value):
             raise UserError(f"--{name} must be a finite number, not {value}.")
+        if type(value) is int and value > spec.largest_count:
+            raise UserError(f"--{name} must be at most {spec.largest_count:,}, not {value}.")
         if not spec.admits(value):
             raise UserError(f"--{name} must be {spec.allowed}, not {spell(value)!r}.")

@@ -12,6 +12,7 @@ from gzero_jax.flags.declare import declared, spell
 from gzero_jax.io.files import as_path, in_bucket, read_text
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_FLAGFILE = ("--flagfile", "-flagfile")
 _LINE = re.compile(r"(?P<name>--?[^\s=]+)(?:(?P<separator>=|\s+)(?P<value>.*))?")
 # A value with a line break is written as `$` and a JSON string.
 _ESCAPED = re.compile(r'\$"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-f]{4})*"')
@@ -22,13 +23,22 @@ def expand(arguments: Iterable[str], within: tuple[Path, ...] = ()) -> Iterator[
     rest = iter(arguments)
     for argument in rest:
         name, has_value, value = argument.partition("=")
-        if name not in ("--flagfile", "-flagfile"):
+        if name not in _FLAGFILE:
             yield argument
             continue
         path = _locate(value if has_value else next(rest, ""), within)
         if path in within:
             raise UserError(f"{path} includes itself through --flagfile.")
         yield from expand(_read(path), (*within, path))
+
+
+def without_flag_files(arguments: Iterable[str]) -> Iterator[str]:
+    rest = iter(arguments)
+    for argument in rest:
+        if argument in _FLAGFILE:
+            next(rest, "")
+        elif argument.partition("=")[0] not in _FLAGFILE:
+            yield argument
 
 
 def render(groups: Iterable[Any]) -> str:
@@ -55,7 +65,7 @@ def _locate(name: str, within: tuple[Path, ...]) -> Path:
     # A wheel keeps configs/ inside the package, and a checkout keeps it beside the package.
     shipped = [_PACKAGE, _PACKAGE.parent] if Path(name).parts[:1] == ("configs",) else []
     for folder in [*(path.parent for path in within[-1:] if not in_bucket(path)), Path.cwd(), *shipped]:
-        path = folder / Path(name).expanduser()
+        path = folder / as_path(name)
         if path.exists() and not path.is_dir():
             return path.absolute() if path.is_fifo() else path.resolve()
     raise UserError(f"--flagfile: there is no file {name!r}" + (f" (named in {within[-1]})." if within else "."))

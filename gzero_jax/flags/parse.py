@@ -29,8 +29,10 @@ def parse(arguments: Sequence[str]) -> tuple[Config, list[str]]:
     Every command takes every flag, so that a run's `config.flags` serves them all.
     """
     values = _define()
+    own = _define()
     try:
         _, *words = values(["gzero", *_join_booleans(files.expand(arguments), values)])
+        own(["gzero", *_join_booleans(files.without_flag_files(arguments), own)])
     except flags.UnrecognizedFlagError as error:
         close = difflib.get_close_matches(error.flagname, list(values), n=1)
         advice = f"Did you mean --{close[0]}?" if close else "`gzero COMMAND --help` lists the flags."
@@ -41,7 +43,8 @@ def parse(arguments: Sequence[str]) -> tuple[Config, list[str]]:
         name: tuple(filter(None, value)) if isinstance(value, list) else value
         for name, value in values.flag_values_dict().items()
     }
-    return Config(given=frozenset(name for name in values if values[name].present)).with_flags(**parsed), words
+    given, typed = (frozenset(name for name in each if each[name].present) for each in (values, own))
+    return Config(given=given, typed=typed).with_flags(**parsed), words
 
 
 def _define() -> flags.FlagValues:

@@ -1,14 +1,15 @@
 """Files, local or in a Cloud Storage bucket. A write is whole or absent, and never appends."""
 
-import codecs
 import contextlib
 import errno
+import gzip
 import io
 import json
 import logging
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, TextIO, cast
@@ -16,12 +17,17 @@ from typing import IO, Any, TextIO, cast
 from gzero_jax.errors import UserError, first_line
 
 _BUCKET = "gs://"
+_GZIP = b"\x1f\x8b"
+_WORKBOOKS_AND_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def as_path(name: str) -> Path:
     """The path for a user's name of a file or folder. A bucket gets etils' path, which has the same methods."""
     if "://" not in name:
-        return Path(name).expanduser()
+        try:
+            return Path(name).expanduser()
+        except RuntimeError:
+            raise UserError(f"{name!r} starts with the home folder of a user who is not known here.") from None
     if not name.startswith(_BUCKET) or not name.removeprefix(_BUCKET).partition("/")[0]:
         raise UserError(f"{name!r} must be a local path, or look like gs://bucket/folder.")
     import fsspec.config
@@ -63,19 +69,31 @@ def reading_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[TextIO]:
-    """Opens a text in UTF-8 or UTF-16, with its line ends as they are."""
-    try:
-        with reading_bytes(path) as file:
-            buffered = io.BufferedReader(cast(Any, file))
-            yield io.TextIOWrapper(buffered, _encoding(path, buffered.peek(4)[:4]), newline="")
-    except UnicodeError:
-        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+def reading_unzipped(path: Path) -> Iterator[io.BufferedReader]:
+    """Opens a user's file, which may be compressed with gzip. Damage that shows while it is read is explained."""
+    with reading_bytes(path) as file:
+        buffered = io.BufferedReader(cast(Any, file))
+        if buffered.peek(len(_GZIP)).startswith(_GZIP):
+            buffered = io.BufferedReader(cast(Any, gzip.GzipFile(fileobj=buffered)))
+        try:
+            yield buffered
+        except UnicodeError:
+            raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{path} is damaged gzip ({first_line(error)}). Download or copy it again.") from None
+
+
+def as_text(file: io.BufferedReader, name: object) -> TextIO:
+    """An open file as text in UTF-8 or UTF-16, with its line ends as they are."""
+    start = file.peek(4)[:4]
+    if start in _WORKBOOKS_AND_ARCHIVES:
+        raise UserError(f"{name} is a workbook or an archive, not text. Save it as CSV or JSON Lines.")
+    return io.TextIOWrapper(file, json.detect_encoding(start), newline="")
 
 
 def read_text(path: Path) -> str:
-    with reading(path) as file:
-        return file.read().replace("\r\n", "\n").replace("\r", "\n")
+    with reading_unzipped(path) as file:
+        return as_text(file, path).read().replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> Any:
@@ -149,6 +167,15 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
+def move(source: Path, target: Path) -> None:
+    with _explaining("write", target):
+        if in_bucket(source):  # Where a server has no call to move an object, the client retries for half a minute.
+            cast(Any, source).copy(target, overwrite=True)
+            source.unlink()
+        else:
+            source.replace(target)
+
+
 def check_writable(path: Path) -> None:
     """Refuses a path that cannot be written, before any work is done that would be lost."""
     if in_bucket(path):
@@ -163,17 +190,6 @@ def check_writable(path: Path) -> None:
             raise UserError(f"Cannot write {path}: it is a folder.")
         if not is_stream(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise UserError(f"Cannot write {path}: {folder} is not a writable folder.")
-
-
-def _encoding(path: Path, start: bytes) -> str:
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
-        raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Save it as CSV or JSON Lines.")
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows in the zero halves of its first characters.
-    return "utf-16-le" if start[1::2] == b"\0\0" else "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"
 
 
 @contextlib.contextmanager

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.helpers import extract_word_ngrams
 from scipy import sparse
 from scipy.cluster import hierarchy
 from scipy.spatial import distance
 
 _ORDERS = range(1, 5)
+_MATCHES_FOR_NONE = 0.1
 _INVALID = "__INVALID__"
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _UNSPACED = "\u3001-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003134f"
@@ -26,25 +26,29 @@ def ngrams(text: str) -> Ngrams:
     return [extract_word_ngrams(words, order) for order in _ORDERS]
 
 
-def bleu(hypothesis: Ngrams, reference: Ngrams) -> float:
-    """Sentence BLEU-4 in [0, 1], smoothed as NLTK's method 1."""
-    matches = [(ours & theirs).total() for ours, theirs in zip(hypothesis, reference, strict=True)]
-    return _bleu(hypothesis, matches, reference[0].total())
+def bleu(hypotheses: Sequence[Ngrams], references: Sequence[Ngrams]) -> np.ndarray:
+    """Sentence BLEU-4 in [0, 1] of each hypothesis against each reference, smoothed as NLTK's method 1.
+
+    It is sacreBLEU's formula, step for step, on arrays: a batch has a million pairs.
+    """
+    log_precisions = np.zeros((len(hypotheses), len(references)))
+    any_match = np.zeros(log_precisions.shape, bool)
+    for order in range(len(_ORDERS)):
+        matches = _matches([each[order] for each in hypotheses], [each[order] for each in references])
+        totals = np.array([[max(1, each[order].total())] for each in hypotheses])
+        log_precisions += np.log(100 * np.where(matches, matches, _MATCHES_FOR_NONE) / totals)
+        any_match |= matches > 0
+    words = np.array([[max(1, each[0].total())] for each in hypotheses])
+    reference_words = np.array([each[0].total() for each in references])
+    brevity_penalty = np.exp(np.minimum(0, 1 - reference_words / words))
+    return any_match * brevity_penalty * np.exp(log_precisions / len(_ORDERS)) / 100
 
 
 def highest_bleu(questions: Sequence[str], earlier: Sequence[str]) -> list[float]:
     """Each question's BLEU with the nearest of `earlier`."""
     if not questions or not earlier:
         return [0.0] * len(questions)
-    hypotheses = list(map(ngrams, questions))
-    references = sorted(map(ngrams, set(earlier)), key=lambda counts: counts[0].total())
-    matches = np.stack([_matches([h[n] for h in hypotheses], [r[n] for r in references]) for n in range(4)], axis=-1)
-    # Among references with the same matches, the shortest costs the least brevity penalty.
-    distinct = (zip(*np.unique(row, axis=0, return_index=True), strict=True) for row in matches)
-    return [
-        max(_bleu(hypothesis, counts.tolist(), references[first][0].total()) for counts, first in candidates)
-        for hypothesis, candidates in zip(hypotheses, distinct, strict=True)
-    ]
+    return bleu(list(map(ngrams, questions)), list(map(ngrams, set(earlier)))).max(axis=1).tolist()
 
 
 def _matches(hypotheses: Sequence[Counter[str]], references: Sequence[Counter[str]]) -> np.ndarray:
@@ -63,28 +67,19 @@ def _matches(hypotheses: Sequence[Counter[str]], references: Sequence[Counter[st
     return (has[: len(hypotheses)] @ has[len(hypotheses) :].T).toarray()
 
 
-def _bleu(hypothesis: Ngrams, matches: list[int], reference_words: int) -> float:
-    score = BLEU.compute_bleu(
-        correct=matches,
-        total=[max(1, counts.total()) for counts in hypothesis],
-        sys_len=hypothesis[0].total(),
-        ref_len=reference_words,
-        smooth_method="floor",
-        smooth_value=0.1,
-    )
-    return score.score / 100
-
-
 def cluster_shares(questions: Sequence[str | None], threshold: float) -> list[float]:
     """The size of each question's cluster over the size of the batch. None stands for an invalid proposal."""
     if len(questions) < 2:
         return [1.0] * len(questions)
     counts = [ngrams(_INVALID if question is None else question) for question in questions]
-    distances = np.zeros((len(questions), len(questions)))
-    for i, j in itertools.combinations(range(len(questions)), 2):
-        # BLEU-4 rates a one-word question far from itself, which would make repeating it free.
-        if questions[i] is None or counts[i] != counts[j]:
-            distances[i, j] = max(0.0, 1 - bleu(counts[i], counts[j]))
+    distances = np.maximum(0, 1 - bleu(counts, counts))
+    # BLEU-4 rates a one-word question far from itself, which would make repeating it free.
+    first_with: dict[tuple[frozenset[tuple[str, int]], ...], int] = {}
+    twins = np.array(
+        [first_with.setdefault(tuple(frozenset(n.items()) for n in each), i) for i, each in enumerate(counts)]
+    )
+    is_valid = np.array([question is not None for question in questions])
+    distances[(twins[:, None] == twins) & is_valid[:, None]] = 0
     tree = hierarchy.linkage(distance.squareform(distances, checks=False), method="average")
     labels = hierarchy.fcluster(tree, max(0.0, np.nextafter(threshold, -1)), criterion="distance")
     return (np.bincount(labels)[labels] / len(questions)).tolist()

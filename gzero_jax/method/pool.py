@@ -82,7 +82,7 @@ def add_hinted_answers(context: RoundContext, pool: Sequence[PoolEntry], config:
                 request_next()
         return not needed
 
-    for _ in range(needed + int(needed * _SPARE_SHARE)):
+    for _ in range(min(needed + int(needed * _SPARE_SHARE), len(candidates))):
         request_next()
     if has_enough():
         return result
@@ -115,5 +115,5 @@ def _as_entry(scored: ScoredProposal, chat: Chat) -> PoolEntry:
         a_hard_ids=scored.a_hard.token_ids,
         a_hard_token_chars=chat.token_chars(scored.a_hard.token_ids),
         a_hard_token_deltas=token_deltas.astype(float).round(_TOKEN_DELTA_DECIMALS).tolist(),
-        extra={"family": family_of(scored.proposal.question)},
+        extra={"family": family_of(scored.proposal.question), **chat.thinking_mark},
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gzero_jax.text.formats import Turn
+from gzero_jax.text.turns import Turn
 
 _PLACEHOLDERS = (
     "[your question",
@@ -17,13 +17,11 @@ _PLACEHOLDERS = (
 # A short ask with its examples as earlier turns: small models copy the shape of their own replies,
 # but lose track of a format that one long message describes.
 _AGAIN = "Write a different task, with its hint."
-DEFAULT_REQUEST = (
-    Turn(
-        "user",
-        "Invent a task for an AI assistant, and a short hint that would improve its answer. Vary the kind: "
-        "writing, explanation, advice and planning, analysis, coding, role-play and creative work, open-ended "
-        "questions, and at most one time in six, maths. Put the task in question tags and the hint in hint tags.",
-    ),
+_KINDS = (
+    "Vary the kind: writing, explanation, advice and planning, analysis, coding, role-play and creative work, "
+    "open-ended questions, and at most one time in six, maths. Put the task in question tags and the hint in hint tags."
+)
+_EXAMPLES = (
     Turn(
         "assistant",
         "<question>Explain why bread dough rises.</question>\n"
@@ -37,6 +35,20 @@ DEFAULT_REQUEST = (
     ),
     Turn("user", _AGAIN),
 )
+DEFAULT_REQUEST = (
+    Turn(
+        "user",
+        "Invent a challenging task that a real person might give an AI assistant. Make it self-contained: it must hold "
+        "all that is needed to answer it. Add a short hint that points to a good approach, and does not give the "
+        f"answer away. {_KINDS} Write nothing else.",
+    ),
+    *_EXAMPLES,
+)
+REQUEST_OF_0_4 = (
+    Turn("user", f"Invent a task for an AI assistant, and a short hint that would improve its answer. {_KINDS}"),
+    *_EXAMPLES,
+)
+"""The request that the runs of 0.4.0 began with, and go on with."""
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,11 @@ class PoolEntry:
         given = self.extra.get("family")
         return given if given in FAMILIES else family_of(self.question)
 
+    def without_tokens(self) -> "PoolEntry":
+        """The entry without what it has for each token, which takes ten times the memory of its texts."""
+        absent: dict[str, Any] = {key: None for key in vars(self) if key.endswith(_PER_TOKEN)}
+        return dataclasses.replace(self, **absent)
+
     @classmethod
     def keys(cls) -> list[str]:
         return [name for name in cls.__dataclass_fields__ if name != "extra"]

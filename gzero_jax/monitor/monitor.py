@@ -1,8 +1,11 @@
 """Monitors a run. Each round's metrics are kept in `watch/`, with the samples that later rounds are compared on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from gzero_jax.io.digest import digest
+from gzero_jax.io.progress import say
+from gzero_jax.method.dpo import encode_pairs, pairs_needed
+from gzero_jax.method.filter import select_pairs
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.monitor.metrics import (
     ProbeSamples,
@@ -12,11 +15,12 @@ from gzero_jax.monitor.metrics import (
     proposer_metrics,
     solver_metrics,
 )
-from gzero_jax.monitor.warnings import diagnose, proposer_warnings, solver_warnings
+from gzero_jax.monitor.warnings import cut_off_warning, diagnose, proposer_warnings, solver_warnings
 from gzero_jax.policy import Sample
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.runner import StageRunner
 from gzero_jax.runs.stages import DPO, PAIRS, POOL, WATCH, Record
+from gzero_jax.text import thinking
 from gzero_jax.text.chat import Chat
 
 
@@ -77,10 +81,21 @@ class Monitor:
             "key": self._key,
             "figures": metrics,
             "warnings": warnings,
+            "notices": list(self._notices(number)) if number else [],
             "solver_is_sound": solver_is_sound,
             "answers": samples.answers,
             "draws": [draw.as_json() for draw in samples.draws],
         }
+
+    def _notices(self, number: int) -> Iterator[str]:
+        """What is amiss with the answers that DPO trained on, short of a collapse."""
+        folder = self._folder
+        pairs = select_pairs(folder.whole_pool(number), folder.filter_config(number)).pairs
+        if self._chat.opens_thinking or any(thinking.OPEN in pair.chosen for pair in pairs):
+            say("Note: this Solver thinks. Delta, the filter's lengths and DPO take in its thinking with its answer.")
+        examples = encode_pairs(pairs[: pairs_needed(folder.config.dpo)], self._chat)
+        if warning := cut_off_warning([answer for each in examples for answer in each.answers], self._chat.stop_rule):
+            yield warning
 
     def _probe(self, number: int) -> tuple[ProbeSamples, Metrics]:
         with self._runner.solver(WATCH) as policy:

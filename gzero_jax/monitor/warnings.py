@@ -1,9 +1,10 @@
 """Warnings from a round's metrics, and the diagnosis of a round without pairs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gzero_jax.method.trainer import Metrics
+from gzero_jax.policy import StopRule, Tokens
 from gzero_jax.runs.describe import FOR_VALID_PROPOSALS
 
 _SHORTER = 0.75
@@ -14,6 +15,7 @@ _MORE_REPETITION = 0.15
 _LARGEST_STEP = 0.2
 _LEAST_DIVERSITY = 0.5
 _MOST_OVERLAP = 0.6
+_MOST_CUT_OFF = 0.5
 
 _ADVICE = {
     "too_long": "Lower --solver_max_tokens, or raise --chosen_max_chars.",
@@ -48,6 +50,17 @@ def proposer_warnings(now: Metrics) -> Iterator[str]:
         yield f"only {now['diversity']:.0%} of the Proposer's questions are distinct."
     if now.get("overlap", 0) > _MOST_OVERLAP:
         yield f"its questions repeat those of earlier rounds, with a mean BLEU of {now['overlap']:.2f}."
+
+
+def cut_off_warning(answers: Sequence[Tokens], stop_rule: StopRule) -> str:
+    """A warning if most of the answers that DPO trains on never reached their stop."""
+    cut_off = sum(not stop_rule(answer) for answer in answers)
+    if cut_off <= _MOST_CUT_OFF * len(answers):
+        return ""
+    return (
+        f"{cut_off} of the {len(answers)} training answers were cut off, so DPO compares unfinished texts. "
+        "Sample them with a higher --solver_max_tokens."
+    )
 
 
 def diagnose(counts: Mapping[str, Any]) -> str:

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from gzero_jax.errors import UserError
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.io.digest import digest
 from gzero_jax.policy.losses import Loss
@@ -174,6 +175,14 @@ class Backend(Policy, Protocol):
 
     def compile_seconds(self) -> float:
         """The seconds that this process has spent compiling."""
+
+
+def check_finite(logprobs: npt.ArrayLike) -> None:
+    if not np.isfinite(logprobs).all():
+        raise UserError(
+            "The model's log-probabilities are not finite. Check its weights and its adapter for NaN or infinity; "
+            "after training, lower the learning rate."
+        )
 
 
 def logprobs_as_text(logprobs: LogProbs) -> str:

@@ -156,7 +156,15 @@ def _refuse_unimplemented(config: Mapping[str, Any]) -> None:
             raise UserError(f"The architecture {name} is not implemented; {FAMILIES[family]} is.")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise UserError(f"hidden_act {config['hidden_act']!r} is not implemented; silu is.")
-    if config.get("use_sliding_window") or set(config.get("layer_types") or ()) - {"full_attention"}:
+    if _has_a_sliding_layer(config):
         raise UserError("Sliding-window attention (use_sliding_window, layer_types) is not implemented.")
     if config.get("quantization_config"):
         raise UserError("quantization_config is not implemented. Use the model's unquantised weights.")
+
+
+def _has_a_sliding_layer(config: Mapping[str, Any]) -> bool:
+    """Whether any layer attends to less than all tokens. The defaults are those of transformers."""
+    if config.get("layer_types"):
+        return set(config["layer_types"]) != {"full_attention"}
+    has_a_window = config.get("use_sliding_window") and config.get("sliding_window", 4096) is not None
+    return bool(has_a_window) and config.get("max_window_layers", 28) < config["num_hidden_layers"]

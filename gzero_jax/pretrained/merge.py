@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from gzero_jax.errors import UserError
 from gzero_jax.io.files import read_object, write_bytes, write_json
 from gzero_jax.pretrained.architecture import EMBEDDING, HEAD
 from gzero_jax.pretrained.model import PretrainedModel
@@ -18,10 +20,11 @@ SHARD_BYTES = 2_000_000_000
 def write_merged(model: PretrainedModel, adapter: PeftAdapter, dtype: str, folder: Path) -> float:
     """Writes the model, `config.json` last. Returns the norm of the rounding error over the norm of the update."""
     updates = {f"{path}.weight": (a, b) for path, a, b in adapter.modules()}
-    shapes = model.architecture.tensor_shapes()
+    architecture = model.stored_architecture
+    shapes = architecture.tensor_shapes()
     sources = {}
     # An adapter on the head leaves the embedding alone, so the two are no longer one tensor.
-    unties = model.architecture.tied_head and f"{HEAD}.weight" in updates
+    unties = architecture.tied_head and f"{HEAD}.weight" in updates
     if unties:
         shapes[f"{HEAD}.weight"] = shapes[f"{EMBEDDING}.weight"]
         sources[f"{HEAD}.weight"] = f"{EMBEDDING}.weight"
@@ -29,6 +32,8 @@ def write_merged(model: PretrainedModel, adapter: PeftAdapter, dtype: str, folde
 
     def merged(name: str) -> np.ndarray:
         weight = model.tensors.read(sources.get(name, name)).astype(np.float32)
+        if not np.isfinite(weight).all():
+            raise UserError(f"{model.name}: the tensor {name} holds values that are not finite.")
         if name not in updates:
             return weight.astype(dtype)
         a, b = updates[name]
@@ -48,10 +53,19 @@ def write_merged(model: PretrainedModel, adapter: PeftAdapter, dtype: str, folde
     if shards[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         write_json(folder / "model.safetensors.index.json", index)
-    config = read_object(model.folder / "config.json") | {"dtype": dtype, "torch_dtype": dtype}
+    config = _with_old_rope_keys(read_object(model.folder / "config.json")) | {"dtype": dtype, "torch_dtype": dtype}
     config.pop("auto_map", None)  # It names code, and none is exported.
-    write_json(folder / "config.json", config | {"tie_word_embeddings": model.architecture.tied_head and not unties})
+    write_json(folder / "config.json", config | {"tie_word_embeddings": architecture.tied_head and not unties})
     return math.sqrt(squares["error"] / squares["update"]) if squares["update"] else 0.0
+
+
+def _with_old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Spells `rope_parameters` for transformers 4 too, which would pass over it and quietly take its defaults."""
+    scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    if "rope_theta" in scaling:
+        config = config | {"rope_theta": scaling.pop("rope_theta")}
+    is_scaled = scaling.get("rope_type", scaling.get("type", "default")) != "default"
+    return config | {"rope_scaling": scaling if is_scaled else None}
 
 
 def _shards(sizes: Mapping[str, int]) -> Iterator[list[str]]:

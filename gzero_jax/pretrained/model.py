@@ -3,6 +3,8 @@
 import atexit
 import dataclasses
 import functools
+import hashlib
+import json
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -10,23 +12,27 @@ from pathlib import Path
 from typing import Any
 
 from gzero_jax.errors import UserError
-from gzero_jax.io.files import as_path, children, exists, in_bucket, read_object, reading_bytes
+from gzero_jax.io.digest import digest
+from gzero_jax.io.files import as_path, children, exists, in_bucket, read_json, read_object, reading_bytes
 from gzero_jax.io.progress import say
-from gzero_jax.pretrained.architecture import HEAD, Architecture
+from gzero_jax.pretrained.architecture import EMBEDDING, HEAD, Architecture
 from gzero_jax.pretrained.hub import download
 from gzero_jax.pretrained.random_tensors import RandomTensors
 from gzero_jax.pretrained.tensors import TensorFiles, Tensors
 
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer*",
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer.model*",
+    "tokenizer_config.json",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
 ]
+_SMALL_FILES = ["config.json", "generation_config.json", *_TOKENIZER_FILES]
+_WITHOUT_EFFECT = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache", "eos_token_id")
+"""The keys of config.json that change nothing that is computed here. The stop tokens have a digest of their own."""
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"]
 
 
@@ -88,6 +94,37 @@ class PretrainedModel:
         return self.commit or self.files.fingerprint()
 
     @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        """What `revision` leaves open about a local model, whose files can be edited. A hub commit fixes them all."""
+        if self.commit:
+            return {}
+        config = read_object(self.folder / "config.json")
+        settings = {key: value for key, value in config.items() if key not in _WITHOUT_EFFECT}
+        return {
+            "config.json": digest(json.dumps(settings, sort_keys=True)),
+            "tokenizer": digest([(path.name, _content_of(path)) for path in self.tokenizer_files]),
+            "set of stop tokens": digest(sorted(self.end_tokens)),
+            "set of weights": self.files.fingerprint_by_tensor(),
+        }
+
+    @property
+    def tokenizer_files(self) -> list[Path]:
+        return [path for path in children(self.folder) if path.is_file() and any(map(path.match, _TOKENIZER_FILES))]
+
+    @functools.cached_property
+    def stored_architecture(self) -> Architecture:
+        """The architecture as the weights have it. As in transformers, a head that differs is not tied."""
+        head = f"{HEAD}.weight"
+        if self.random_weights or not self.architecture.tied_head or head not in self.files.shapes:
+            return self.architecture
+        if self.files.holds_a_copy(head, self.files, f"{EMBEDDING}.weight"):
+            return self.architecture
+        untied = dataclasses.replace(self.architecture, tied_head=False)
+        self.files.expect(untied.tensor_shapes(), "config.json")
+        say(f"Note: {self.name} has a head of its own, which is used although config.json sets tie_word_embeddings.")
+        return untied
+
+    @functools.cached_property
     def tensors(self) -> Tensors:
         return RandomTensors(self.architecture) if self.random_weights else self.files
 
@@ -112,6 +149,14 @@ class PretrainedModel:
             if not name.endswith("inv_freq"):  # Older checkpoints store RoPE's frequencies.
                 raise UserError(f"{self.name}: config.json has no place for the tensor {name}.")
         return tensors
+
+
+def _content_of(path: Path) -> str:
+    """A hash of a file. That of JSON does not change with its indentation."""
+    content = path.read_bytes()
+    if path.suffix == ".json":
+        content = json.dumps(read_json(path), sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()
 
 
 def _copy_small_files(source: Path) -> Path:

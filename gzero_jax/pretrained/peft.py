@@ -1,8 +1,9 @@
 """LoRA adapters in PEFT's format."""
 
+import hashlib
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,26 @@ import safetensors.numpy
 
 from gzero_jax.errors import UserError
 from gzero_jax.io.files import exists, read_object, write_bytes, write_json
-from gzero_jax.pretrained.architecture import HEAD, MATRIX_AXES, Architecture, module_path
+from gzero_jax.pretrained.architecture import EMBEDDING, HEAD, MATRIX_AXES, module_path
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.tensors import TensorFiles
 
 _UNIMPLEMENTED = (
-    "use_dora",
-    "use_qalora",
     "lora_bias",
     "target_parameters",
     "modules_to_save",
     "layer_replication",
     "trainable_token_indices",
     "alora_invocation_tokens",
+    "ensure_weight_tying",
 )
+# Each variant of LoRA has a switch `use_…` or settings `…_config`. These leave the adapter a plain sum.
+_HARMLESS_VARIANTS = ("use_rslora", "eva_config", "runtime_config")
+_COPIES_OF_THE_BASE = {
+    f"base_model.model.{path}{wrapper}.weight": path for path in (HEAD, EMBEDDING) for wrapper in ("", ".base_layer")
+}
 # These initialisations rewrite the base weights, so the adapter alone does not give the trained model.
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 @dataclass(frozen=True)
@@ -38,14 +44,16 @@ class PeftAdapter:
     fingerprint: str
 
     @classmethod
-    def open(cls, folder: Path, architecture: Architecture) -> "PeftAdapter":
+    def open(cls, folder: Path, base: PretrainedModel) -> "PeftAdapter":
+        architecture = base.architecture
         for name in ("adapter_config.json", "adapter_model.safetensors"):
             if not exists(folder / name):
                 raise UserError(f"--adapter: {folder} has no {name}, so it is not a PEFT adapter that can be read.")
-        rank, scale, settings_of = _read_settings(folder / "adapter_config.json")
+        config = read_object(folder / "adapter_config.json")
+        rank, scale, settings_of = _read_settings(config, folder / "adapter_config.json")
         tensors = TensorFiles([folder / "adapter_model.safetensors"])
-        # With LoRA on the head, PEFT saves a copy of the frozen head too.
-        unread = {name for name in tensors.shapes if not name.endswith(f"{HEAD}.base_layer.weight")}
+        _check_copies_of_the_base(tensors, base)
+        unread = tensors.shapes.keys() - _COPIES_OF_THE_BASE.keys()
 
         def read(path: str, outputs: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
             """Reads a module's factors. Its rank is padded with zeros to the highest, and its own scale goes into B."""
@@ -53,11 +61,15 @@ class PeftAdapter:
             b = np.zeros((outputs, rank), np.float32)
             names = _tensor_names(path)
             if not tensors.shapes.keys().isdisjoint(names):
+                if not _is_targeted(path, config):
+                    raise UserError(f"--adapter: {folder} has weights for {path}, which its config does not target.")
                 own_rank, own_scale = settings_of(path)
                 tensors.expect(dict(zip(names, [(own_rank, inputs), (outputs, own_rank)], strict=True)), "--model_name")
                 unread.difference_update(names)
                 a[:own_rank], b[:, :own_rank] = map(tensors.read, names)
                 b *= own_scale / scale if scale else 1
+                if not (np.isfinite(a).all() and np.isfinite(b).all()):
+                    raise UserError(f"--adapter: {folder} has values that are not finite, in {path}.")
             return a, b
 
         factors = {}
@@ -70,6 +82,15 @@ class PeftAdapter:
             found = f"the tensor {min(unread)}" if unread else "no LoRA weights"
             raise UserError(f"--adapter: {folder} has {found}; only LoRA on this model's projections and head loads.")
         return cls(factors, scale, f"{tensors.fingerprint()}*{scale}")
+
+    def digest(self) -> str:
+        """A hash of every number that the adapter adds. Its `fingerprint` only probes the file."""
+        hashed = hashlib.sha256(repr(self.scale).encode())
+        for name, factors in sorted(self.factors.items()):
+            hashed.update(name.encode())
+            for factor in factors:
+                hashed.update(np.ascontiguousarray(factor).data)
+        return hashed.hexdigest()
 
     def modules(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """Each adapted module's path in a checkpoint, with its A and B."""
@@ -101,12 +122,43 @@ def _tensor_names(path: str) -> list[str]:
     return [f"base_model.model.{path}.lora_{half}.weight" for half in "AB"]
 
 
-def _read_settings(path: Path) -> tuple[int, float, Callable[[str], tuple[int, float]]]:
+def _check_copies_of_the_base(tensors: TensorFiles, base: PretrainedModel) -> None:
+    """With LoRA on the head, PEFT saves the frozen head too, and loads it over the base model's."""
+    for name in tensors.shapes.keys() & _COPIES_OF_THE_BASE.keys():
+        path = EMBEDDING if base.stored_architecture.tied_head else _COPIES_OF_THE_BASE[name]
+        if not tensors.holds_a_copy(name, base.files, f"{path}.weight"):
+            raise UserError(
+                f"--adapter: its tensor {name} differs from the base model's. Name the model that it was trained on; "
+                "or merge it with PEFT, and give the result in --model_name."
+            )
+
+
+def _is_targeted(module: str, config: Mapping[str, Any]) -> bool:
+    """Whether PEFT would put LoRA on a module. It passes over the weights of any other."""
+
+    def is_among(names: str | list[str]) -> bool:
+        if names == "all-linear":
+            return module != HEAD
+        if isinstance(names, str):
+            return bool(re.fullmatch(names, module))
+        return any(module == name or module.endswith(f".{name}") for name in names)
+
+    targets = config.get("target_modules") or ["q_proj", "v_proj"]
+    layers = config.get("layers_to_transform")
+    layers = [layers] if isinstance(layers, int) else layers
+    try:
+        in_its_layers = not layers or module in targets or any(f".layers.{layer}." in module for layer in layers)
+        return in_its_layers and is_among(targets) and not is_among(config.get("exclude_modules") or [])
+    except (re.error, TypeError) as error:
+        raise UserError(f"--adapter: its config does not name its modules as PEFT does ({error}).") from None
+
+
+def _read_settings(config: Mapping[str, Any], path: Path) -> tuple[int, float, Callable[[str], tuple[int, float]]]:
     """The highest rank, the usual scale, and what gives a module's own rank and scale."""
-    config = read_object(path)
     if config.get("peft_type") != "LORA":
         raise UserError(f"{path}: peft_type {config.get('peft_type')!r} is not implemented; LORA is.")
-    for option in _UNIMPLEMENTED:
+    variants = [key for key in config if re.fullmatch(r"use_.+|.+_config", key) and key not in _HARMLESS_VARIANTS]
+    for option in (*_UNIMPLEMENTED, *variants):
         if config.get(option):
             raise UserError(f"{path}: {option} is not implemented.")
     if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
@@ -116,7 +168,8 @@ def _read_settings(path: Path) -> tuple[int, float, Callable[[str], tuple[int, f
     # PEFT takes the first pattern that matches the end of a module's path. The last one here matches all.
     ranks: list[tuple[str, Any]] = [*(config.get("rank_pattern") or {}).items(), (".*", config.get("r"))]
     alphas: list[tuple[str, Any]] = [*(config.get("alpha_pattern") or {}).items(), (".*", config.get("lora_alpha"))]
-    if not all(type(r) is int and r > 0 for _, r in ranks) or not all(type(a) in (int, float) for _, a in alphas):
+    finite_alphas = all(type(alpha) in (int, float) and math.isfinite(alpha) for _, alpha in alphas)
+    if not (finite_alphas and all(type(rank) is int and rank > 0 for _, rank in ranks)):
         raise UserError(f"{path} must give r and lora_alpha as numbers.")
 
     def scale(rank: int, alpha: float) -> float:

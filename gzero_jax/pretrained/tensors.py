@@ -20,6 +20,7 @@ from gzero_jax.io.files import exists, reading_bytes
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _LONGEST_HEADER = 100_000_000
 _FINGERPRINT_BYTES = 1 << 16
+_ROWS_AT_ONCE = 4096
 
 
 class Tensors(Protocol):
@@ -68,8 +69,25 @@ class TensorFiles:
             for path, size in self._sizes.items()
             for offset in np.linspace(0, max(0, size - _FINGERPRINT_BYTES), 64, dtype=np.int64).tolist()
         ]
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            return hashlib.sha256(b"".join(threads.map(lambda probe: _read_range(*probe), probes))).hexdigest()[:40]
+        return _hash_of(probes)
+
+    def fingerprint_by_tensor(self) -> str:
+        """A fingerprint with a probe in every tensor, so that none is too small to be noticed."""
+        probes = []
+        for name, (path, offset, dtype) in sorted(self._locations.items()):
+            probes.append((path, offset, min(_FINGERPRINT_BYTES, math.prod(self.shapes[name]) * dtype.itemsize)))
+        return _hash_of(probes)
+
+    def holds_a_copy(self, name: str, others: "TensorFiles", original: str) -> bool:
+        """Whether a tensor equals an original, as far as its own precision goes."""
+        if self.shapes[name] != others.shapes[original]:
+            return False
+        for start in range(0, self.shapes[name][0], _ROWS_AT_ONCE):
+            rows = (slice(start, start + _ROWS_AT_ONCE),)
+            copy = self.read(name, rows)
+            if copy.tobytes() != others.read(original, rows).astype(copy.dtype).tobytes():
+                return False
+        return True
 
     def _read_header(self, path: Path) -> None:
         if not exists(path):
@@ -90,6 +108,11 @@ class TensorFiles:
                 raise ValueError(f"{name} is cut short")
             self.shapes[name] = tuple(entry["shape"])
             self._locations[name] = _Location(path, 8 + length + start, dtype)
+
+
+def _hash_of(probes: Iterable[tuple[Path, int, int]]) -> str:
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        return hashlib.sha256(b"".join(threads.map(lambda probe: _read_range(*probe), probes))).hexdigest()[:40]
 
 
 def _read_range(path: Path, offset: int, count: int) -> bytes:

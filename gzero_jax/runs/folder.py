@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.metadata
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from gzero_jax.config import Config, FilterConfig
 from gzero_jax.errors import UserError
 from gzero_jax.flags import files as flag_files
 from gzero_jax.flags.parse import parse
-from gzero_jax.io.files import as_path
+from gzero_jax.io.files import as_path, exists
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 from gzero_jax.io.rows import read_rows
@@ -24,6 +24,8 @@ from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import DPO, PAIRS, POOL, STAGES, Record, Stage
 
 FORMAT_VERSION = 1
+RECORDED_FLAGS = ("renderer_name", "max_prompt_tokens", "seed", "lora")
+"""The flags that a command takes from the run that it reads, whatever it is given."""
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "tokenizers", "numpy", "sacrebleu")
 
@@ -58,11 +60,13 @@ class RunFolder:
         if not folder.manifest():
             raise UserError(f"There is no run in {folder.path}. Name one with --storage_path and --tag.")
         recorded = folder.recorded_config()
-        defaults = Config().flags()
-        moved = {
-            name: value for name, value in config.flags("model_name", "adapter").items() if value != defaults[name]
-        }
-        model = dataclasses.replace(recorded.model, **moved)
+        # A flag file may have been written for another run, so it is heeded only where this one's own file is gone.
+        local = {"adapter": recorded.model.adapter}
+        if not folder.manifest()["model"]["commit"]:
+            local["model_name"] = recorded.model.model_name
+        gone = {name for name, path in local.items() if path and not exists(as_path(path))}
+        moved = {"model_name", "adapter"} & (config.typed | (config.given & gone))
+        model = dataclasses.replace(recorded.model, **{name: getattr(config.model, name) for name in moved})
         return cls(folder.path, dataclasses.replace(config, model=model, lora=recorded.lora))
 
     @classmethod
@@ -98,13 +102,23 @@ class RunFolder:
         model = self.manifest().get("model", {})
         return model.get("commit") if model.get("name") == self.config.model.model_name else None
 
+    def recorded_inputs(self) -> dict[str, str]:
+        """The digests of what the run's work was made from. A run without any work is bound by none."""
+        has_work = self.round(0).children() or any(stage.saved_flags() is not None for stage in self.stages())
+        return self.manifest().get("inputs", {}) if has_work else {}
+
     def check_inputs(self, inputs: Mapping[str, str]) -> None:
         """Refuses to go on from work that was done by another command, or from other files."""
-        has_work = self.round(0).children() or any(stage.saved_flags() is not None for stage in self.stages())
-        recorded = self.manifest().get("inputs", {}) if has_work else {}
+        recorded = self.recorded_inputs()
         for name, now in inputs.items():
             if recorded.get(name, now) != now:
                 raise UserError(f"The run in {self.path} was made with another {name}. Restore it, or change --tag.")
+
+    def add_inputs(self, inputs: Mapping[str, str]) -> None:
+        """Records the digests that an earlier release did not take, so that they are checked from now on."""
+        manifest = self.manifest()
+        if inputs.keys() - manifest["inputs"].keys():
+            (self.path / "run.json").write_json(manifest | {"inputs": {**inputs, **manifest["inputs"]}})
 
     def begin(self, model: Mapping[str, Any], inputs: Mapping[str, str], engine: Mapping[str, Any]) -> None:
         """Writes `run.json` and `config.flags`."""
@@ -166,7 +180,11 @@ class RunFolder:
         return self.round(number) / "raw_pool.jsonl"
 
     def pool(self, number: int) -> list[PoolEntry]:
-        return self.pool_file(number).read(lambda path: list(map(PoolEntry.from_row, read_rows(path))))
+        return self.pool_file(number).read(lambda _: list(self.stream_pool(number)))
+
+    def stream_pool(self, number: int) -> Iterator[PoolEntry]:
+        """A pool's entries one at a time. It waits for no host, so the pool has to be finished."""
+        return map(PoolEntry.from_row, read_rows(self.pool_file(number).path))
 
     def whole_pool(self, number: int) -> list[PoolEntry]:
         """A finished pool to go on from. It is refused if it has lost or gained entries."""

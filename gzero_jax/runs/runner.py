@@ -106,6 +106,7 @@ class StageRunner:
 
     def _skip_if_finished(self, folder: StageFolder) -> bool:
         if folder.record() is None:
+            folder.discard_followers()  # Any that are there measured an earlier result, whose marker was deleted.
             return False
         say(f"{folder}: already finished")
         folder.unfinished.remove(and_empty_parent=True)  # A kill can fall between the marker and the clean-up.

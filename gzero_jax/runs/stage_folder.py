@@ -56,11 +56,14 @@ class StageFolder:
         # A record that lacks a flag was made before the flag existed, and so with its default.
         return self.stage.flag_values(Config()) | flags
 
+    def has_outputs(self) -> bool:
+        outputs = (self.run.path / output.format(self.round) for output in self.stage.outputs)
+        return any(path.exists() for path in (self.checkpoint, *outputs))
+
     def discard(self) -> None:
         """Removes the marker first, and then all that the stage wrote and all that was made from it."""
         self._marker.remove()
-        for follower in self.stage.followers:
-            StageFolder(self.run, self.round, follower).discard()
+        self.discard_followers()
         if self.stage is POOL and self.round == 1:
             self.run.sweep.remove()
         for output in self.stage.outputs:
@@ -70,6 +73,13 @@ class StageFolder:
             self.checkpoint.remove()
         self.unfinished.remove()
         self.run.ledger.forget(self.round, self.stage.name)
+
+    def discard_followers(self) -> None:
+        """Removes what only measures the stage's result."""
+        for follower in self.stage.followers:
+            StageFolder(self.run, self.round, follower).discard()
+        if self.stage is POOL and self.round == 1:
+            (self.run.sweep / "summary.json").remove()
 
     @property
     def _marker(self) -> SharedPath:

@@ -76,6 +76,8 @@ def _load_pairs(folder: "RunFolder", number: int) -> Selection:
 
 WATCH = Stage("watch", outputs=("watch/stopped.json", "watch/round_{}.json"))
 EVAL = Stage("eval", outputs=("round_{}/eval",))
+# Its drawn pairs outlive a deleted marker, because they are the key to sheets that people may still be filling in.
+CALIBRATION = Stage("calibration", outputs=("calibration/round_{}/summary.json",))
 
 GRPO = Stage("challenger", flags=("model", "lora", "proposals", "answers", "grpo"), role=Role.PROPOSER)
 POOL = Stage(
@@ -83,6 +85,7 @@ POOL = Stage(
     flags=("model", "lora", "proposals", "answers", "num_questions", "run_phase1"),
     codec=Codec(_save_pool, _load_pool),
     outputs=("calibration/round_{}", "round_{}/raw_pool.jsonl"),
+    followers=(CALIBRATION,),
     describe=describe_pool,
 )
 PAIRS = Stage(

@@ -8,7 +8,7 @@ from typing import Any
 from gzero_jax.errors import UserError
 from gzero_jax.io.files import read_json
 from gzero_jax.runs.describe import describe_families, describe_metrics
-from gzero_jax.runs.events import write_events
+from gzero_jax.runs.events import update_events
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import DPO, PAIRS, STAGES, Record
 
@@ -33,9 +33,14 @@ def summarise_rounds(folder: RunFolder) -> list[Record]:
             return rounds
     if rounds or file.exists():
         base = {"eval": folder.evaluation_summary(0), "watch": (folder.watch_record(0) or {}).get("figures")}
-        write_events(folder.path / "tensorboard", [base, *rounds])
+        update_events(folder.path / "tensorboard", [base, *rounds])
     file.write_json(rounds)
     return rounds
+
+
+def warnings_in(watch: Mapping[str, Any]) -> list[str]:
+    """A watch record's warnings: those of a collapse, and the notices that stop no run."""
+    return [*watch["warnings"], *watch.get("notices", ())]
 
 
 def describe_round(summary: Mapping[str, Any]) -> str:
@@ -58,7 +63,7 @@ def _summarise_round(folder: RunFolder, number: int) -> Record:
     for name, record in folder.records(number).items():
         summary[name] = {key: value for key, value in record.items() if key != "flags"}
     if watch := folder.watch_record(number):
-        summary["watch"] = watch["figures"] | {"warnings": watch["warnings"]}
+        summary["watch"] = watch["figures"] | {"warnings": warnings_in(watch)}
     if evaluation := folder.evaluation_summary(number):
         summary["eval"] = evaluation
     return summary

@@ -1,5 +1,7 @@
 """Setting up evaluation. The data, the prompts' lengths and the judge are checked before any weights are loaded."""
 
+from collections.abc import Mapping
+
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.evals.evaluator import Evaluator, Grader
@@ -16,11 +18,11 @@ from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import ModelSource, open_model
 
 
-def prepare_evaluator(model: ModelSource, hosts: Hosts) -> Evaluator | None:
-    """The evaluator of `--eval_tasks`, or None if no task is left."""
+def prepare_evaluator(model: ModelSource, hosts: Hosts, weights: Mapping[str, str]) -> Evaluator | None:
+    """The evaluator of `--eval_tasks`, or None if no task is left. Responses are kept under `weights`."""
     config = model.config
     names = []
-    for name in task_names(config.eval):
+    for name in task_names(config):
         benchmark = benchmark_for(name)
         if benchmark.needs_judge and not config.judge.is_set:
             say(f"Note: {benchmark.title} is left out, because neither --judge_url nor --judge_model is set.")
@@ -34,7 +36,7 @@ def prepare_evaluator(model: ModelSource, hosts: Hosts) -> Evaluator | None:
     }
     hosts.check_same({"their evaluation data": digest(prompts)})
     judge = prepare_judge(config, hosts) if any(task.benchmark.needs_judge for task in tasks) else None
-    sampler = ResponseSampler(tasks, prompts, model.chat, config.model.seed, model.identity)
+    sampler = ResponseSampler(tasks, prompts, model.chat, config.model.seed, weights)
     return Evaluator(tasks, sampler, Grader(judge, config.model.seed))
 
 
@@ -53,6 +55,7 @@ def prepare_judge(config: Config, hosts: Hosts) -> Judge | None:
         model.pretrained.tensors  # noqa: B018  (downloads and checks the weights)
     except UserError as error:
         raise UserError(f"--judge_model: {str(error).removeprefix('--model_name: ')}") from None
-    return LocalJudge(
-        model.pretrained.revision, model.chat, lambda groups: load_policy(model, hosts, limits_for(groups))
-    )
+    # A hub commit names a judge by itself. The prompt of one that can think ends with an empty thinking block.
+    details = [*model.pretrained.digests.values(), *["without thinking"] * model.chat.can_think]
+    name = model.pretrained.revision + (f"-{digest(details)[:12]}" if details else "")
+    return LocalJudge(name, model.chat, lambda groups: load_policy(model, hosts, limits_for(groups)))

@@ -30,6 +30,17 @@ def load_policy(model: ModelSource, hosts: Hosts, limits: TokenLimits, progress:
     return start_policy(config, model.pretrained, plan, stop_rule, progress, model.adapter, (), hosts)
 
 
+def raise_limits(policy: Backend, model: ModelSource, limits: TokenLimits) -> bool:
+    """Makes a loaded policy take longer work. False if its weights have to be loaded anew for that."""
+    if model.config.engine.backend == "numpy":
+        return True
+    from gzero_jax.engine.policy import JaxPolicy
+    from gzero_jax.engine.start import plan_execution
+
+    assert isinstance(policy, JaxPolicy)
+    return policy.take_plan(plan_execution(model.config, model.pretrained.architecture, limits))
+
+
 @contextlib.contextmanager
 def resumable_solver(
     model: ModelSource, label: str, max_tokens: int, unfinished: SharedPath, checkpoint: Path | None = None

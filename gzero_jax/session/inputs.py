@@ -13,7 +13,7 @@ from gzero_jax.method.proposals import DEFAULT_REQUEST
 from gzero_jax.policy import Tokens
 from gzero_jax.session.model import ModelSource
 from gzero_jax.text.chat import Chat
-from gzero_jax.text.formats import Turn, as_turns
+from gzero_jax.text.turns import Turn, as_turns
 
 # No tokenizer's text comes near this average. Past it, a text is refused without being tokenised.
 _MOST_CHARACTERS_PER_TOKEN = 64
@@ -43,14 +43,13 @@ def output_file(config: OutputConfig, hosts: Hosts) -> SharedPath:
     return file
 
 
-def encode_prompt(model: ModelSource, row: Row, message: str | Sequence[Turn]) -> Tokens:
-    """The prompt for a row's message or conversation."""
-    turns = [Turn("user", message)] if isinstance(message, str) else message
+def encode_prompt(model: ModelSource, row: Row, turns: Sequence[Turn], reply_opening: str | None = None) -> Tokens:
+    """The prompt for a row's conversation."""
     limit = model.config.model.max_prompt_tokens
     characters = sum(len(turn.content) for turn in turns)
     if characters > _MOST_CHARACTERS_PER_TOKEN * limit:
         raise row.error(f"the prompt has {characters:,} characters, far over --max_prompt_tokens={limit}.")
-    prompt = model.chat.render(turns)
+    prompt = model.chat.render(turns, reply_opening)
     if len(prompt) > limit:
         raise row.error(f"the prompt has {len(prompt)} tokens, over --max_prompt_tokens={limit}. Raise the flag.")
     if len(prompt) >= model.chat.context_length:
@@ -58,19 +57,22 @@ def encode_prompt(model: ModelSource, row: Row, message: str | Sequence[Turn]) -
     return prompt
 
 
-def encode_answer(chat: Chat, row: Row, key: str, prompt: Tokens, sampled: Tokens | None = None) -> Tokens:
-    """The answer in a row's field, which has to fit the model's context after `prompt`."""
-    text = row.text(key)
+def check_answer_text(chat: Chat, row: Row, key: str, text: str) -> None:
+    """Refuses an answer that is so long that tokenising it would be a waste."""
     context = chat.context_length
     if len(text) > _MOST_CHARACTERS_PER_TOKEN * context:
         raise row.error(f"the field {key!r} has {len(text):,} characters, and the model's context is {context}.")
-    answer = chat.answer_ids(text, sampled)
+
+
+def check_answer_ids(chat: Chat, row: Row, key: str, prompt: Tokens, answer: Tokens) -> None:
+    """Refuses an answer that has no tokens, or does not fit the model's context after `prompt`."""
     if not answer:
         raise row.error(f"the field {key!r} is empty, so it has no log-probability.")
     tokens = len(prompt) + len(answer)
-    if tokens > context:
-        raise row.error(f"the prompt and {key!r} have {tokens} tokens, and the model's context is {context}.")
-    return answer
+    if tokens > chat.context_length:
+        raise row.error(
+            f"the prompt and {key!r} have {tokens} tokens, and the model's context is {chat.context_length}."
+        )
 
 
 def load_request(file_name: str) -> tuple[Turn, ...]:

@@ -1,12 +1,14 @@
 """Opening a model: its config, tokenizer and adapter. Every check that needs no weights happens here."""
 
+import functools
 import importlib.util
 import time
 from dataclasses import dataclass
 
 from gzero_jax.config import Config, EngineConfig
 from gzero_jax.errors import UserError
-from gzero_jax.io.files import as_path
+from gzero_jax.io.files import as_path, exists
+from gzero_jax.io.progress import say
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.session.dependencies import require
@@ -26,10 +28,23 @@ class ModelSource:
     """The time by `time.monotonic`, from which a run counts its start-up."""
 
     @property
-    def identity(self) -> dict[str, str]:
-        """What tells these weights from others. Run folders store it."""
+    def weights(self) -> dict[str, str]:
+        """The fingerprints of the weights. They key what a run folder keeps, since it has checked the rest."""
         fingerprint = self.adapter.fingerprint if self.adapter else ""
         return {"model or revision": self.pretrained.revision, "--adapter": fingerprint}
+
+    @functools.cached_property
+    def identity(self) -> dict[str, str]:
+        """The digests of all that tells this model from another. Run folders store them."""
+        adapter = {"set of weights in --adapter": self.adapter.digest()} if self.adapter else {}
+        return self.weights | self.pretrained.digests | adapter
+
+    @property
+    def identity_as_computed(self) -> dict[str, str]:
+        """The identity with any arithmetic that the user chose. It keys the results of a model outside a run."""
+        engine = self.config.engine
+        chosen = {} if engine.dtype == "auto" else {"--dtype": engine.dtype}
+        return self.identity | chosen | ({"--backend": "numpy"} if engine.backend == "numpy" else {})
 
 
 def open_model(config: Config, commit: str | None = None, trains: bool = False) -> ModelSource:
@@ -38,7 +53,9 @@ def open_model(config: Config, commit: str | None = None, trains: bool = False) 
     opened_at = time.monotonic()
     pretrained = PretrainedModel.open(config.model.model_name, commit)
     adapter_folder = config.model.adapter
-    adapter = PeftAdapter.open(as_path(adapter_folder), pretrained.architecture) if adapter_folder else None
+    adapter = PeftAdapter.open(as_path(adapter_folder), pretrained) if adapter_folder else None
+    if not adapter and exists(pretrained.weights_folder / "adapter_config.json"):
+        say(f"Note: {pretrained.name} also holds an adapter, which is applied only if you name it in --adapter.")
     return ModelSource(config, pretrained, adapter, Chat(pretrained, config.model.renderer_name), opened_at)
 
 

@@ -102,5 +102,8 @@ def _begin(
     folder: RunFolder, model: ModelSource, inputs: Mapping[str, str], stale: StaleStages, plan: "ExecutionPlan"
 ) -> None:
     stale.discard()
+    how_it_answers = ("renderer_name", "seed")
+    if folder.manifest() and folder.recorded_config().flags(*how_it_answers) != folder.config.flags(*how_it_answers):
+        (folder.evaluation(0) / "summary.json").remove()  # Evaluations add to it, and it belongs to no stage.
     folder.begin(model.pretrained.as_json() | {"revision": model.pretrained.revision}, inputs, plan.as_json())
     summarise_rounds(folder)

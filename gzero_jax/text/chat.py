@@ -1,13 +1,16 @@
 """A model's side of a conversation: prompts in, answers out."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
 from gzero_jax.errors import UserError
 from gzero_jax.policy import StopRule, Tokens
 from gzero_jax.pretrained.model import PretrainedModel
-from gzero_jax.text.formats import Turn, choose_format
+from gzero_jax.text import thinking
+from gzero_jax.text.formats import choose_format
 from gzero_jax.text.tokenizer import Tokenizer
+from gzero_jax.text.turns import Turn
 
 _LONGEST_CHARACTER = 4
 """The most bytes, and so tokens, that one character takes."""
@@ -20,6 +23,11 @@ class Chat:
         self._spell = functools.lru_cache(model.architecture.vocab_size)(self.tokenizer.decode)
         self._vocab = model.architecture.vocab_size
         self._format = choose_format(renderer_name, self.tokenizer)
+        self.opens_thinking = thinking.ends_inside_thinking(self._format.reply_opening)
+        """Whether every prompt ends with `<think>`, so that an answer starts inside its thinking."""
+        self.thinking_mark = {"starts_in_thinking": True} if self.opens_thinking else {}
+        """The field that tells so to whoever reads a row with such an answer."""
+        self.can_think = self.opens_thinking or "enable_thinking" in str(self.tokenizer.backend.chat_template)
         stop = self._format.stop
         if stop in self.tokenizer.special:
             self.stop_text = ""
@@ -28,8 +36,45 @@ class Chat:
             self.stop_text = stop
             self.stop_rule = StopRule(model.end_tokens, self._just_wrote_stop_text)
 
-    def render(self, turns: Sequence[Turn]) -> Tokens:
-        return self._within_vocabulary(self._format.render(self.tokenizer, turns))
+    def render(self, turns: Sequence[Turn], reply_opening: str | None = None) -> Tokens:
+        """The prompt for a conversation. A `reply_opening` replaces the format's own."""
+        chosen = self._format
+        if reply_opening is not None:
+            chosen = dataclasses.replace(chosen, reply_opening=reply_opening)
+        return self._within_vocabulary(chosen.render(self.tokenizer, turns))
+
+    def write_replies(self, replies: Sequence[str], keep_opening: bool = False) -> tuple[str, list[str]]:
+        """The reply opening that a prompt for these replies ends with, and what the format writes after it for each.
+
+        The prompt loses its opening if one reply does not begin so, such as one without thinking after `<think>`.
+        """
+        opening = self._format.reply_opening
+        written = []
+        for reply in replies:
+            if thinking.CLOSE not in reply and not reply.lstrip().startswith(thinking.OPEN):
+                written.append(self._format.reply(self.tokenizer, reply))
+            elif self.opens_thinking:
+                written.append(opening + reply.lstrip().removeprefix(thinking.OPEN).lstrip())
+            else:  # Templates drop a past turn's thinking, but here it is what the model is to learn.
+                written.append(reply if opening else self._with_lead(reply))
+        shared = opening if keep_opening or all(text.startswith(opening) for text in written) else ""
+        return shared, [text.removeprefix(shared) for text in written]
+
+    def reply_ids(self, written: str, finished: bool = True, stop_name: str = "") -> Tokens:
+        """A written reply's token ids. A finished one ends with the stop token `stop_name`, or else the format's."""
+        if stop_name or (finished and not self.stop_text):
+            stop = self.tokenizer.special[stop_name or self._format.stop]
+            return self._within_vocabulary((*self.tokenizer.continuation(written), stop))
+        return self._within_vocabulary(self.tokenizer.continuation(written + self.stop_text * finished))
+
+    def spelled_stop(self, text: str) -> str:
+        """The name of the stop token that a text ends with, if any."""
+        stops = (name for name, token in self.tokenizer.special.items() if token in self.stop_rule.token_ids)
+        return next(filter(text.endswith, stops), "")
+
+    def spells(self, token_ids: Tokens | None, text: str) -> bool:
+        """Whether the ids that a record kept are still those of its text."""
+        return bool(token_ids and max(token_ids) < self._vocab and self.answer_text(token_ids) == text)
 
     def template(self) -> str:
         return self._format.template(self.tokenizer)
@@ -71,12 +116,14 @@ class Chat:
 
         `sampled` are the ids that a record kept. They are preferred, as long as they still spell the text.
         """
-        if sampled and max(sampled) < self._vocab and self.answer_text(sampled) == text:
+        if sampled and self.spells(sampled, text):
             return sampled
-        for name, token in self.tokenizer.special.items():
-            if token in self.stop_rule.token_ids and text.endswith(name):
-                return self._within_vocabulary((*self.tokenizer.continuation(text.removesuffix(name)), token))
-        return self._within_vocabulary(self.tokenizer.continuation(text))
+        stop_name = self.spelled_stop(text)
+        return self.reply_ids(text.removesuffix(stop_name), finished=False, stop_name=stop_name)
+
+    def _with_lead(self, reply: str) -> str:
+        """A reply after the space that the format puts before one, if it does."""
+        return " " + reply.lstrip(" ") if self._format.reply(self.tokenizer, "A").startswith(" ") else reply
 
     def _just_wrote_stop_text(self, answer: Sequence[int]) -> bool:
         # Each token is at least one character, so the stop text lies within that many tokens. Every shorter tail

@@ -1,35 +1,23 @@
-"""Chat formats: how turns become a prompt, and what ends the reply."""
+"""Chat formats: how turns become a prompt, and how the reply is written and ended.
+
+A format's `reply_opening` is the end of its prompt that begins the reply for the model, such as `<think>`.
+"""
 
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jinja2
 
 from gzero_jax.errors import UserError
 from gzero_jax.io.progress import say
 from gzero_jax.policy import Tokens
+from gzero_jax.text import thinking
 from gzero_jax.text.tokenizer import Tokenizer
-
-
-class Turn(NamedTuple):
-    role: str
-    content: str
-
-
-def as_turns(messages: object) -> tuple[Turn, ...] | None:
-    """The turns in a JSON list of {role, content}, or None if it is anything else."""
-    turns = []
-    for message in messages if isinstance(messages, list) else ():
-        match message:
-            case {"role": "system" | "user" | "assistant" as role, "content": str(content)}:
-                turns.append(Turn(role, content))
-            case _:
-                return None
-    return tuple(turns) or None
+from gzero_jax.text.turns import Turn, as_messages
 
 
 @dataclass(frozen=True)
@@ -49,6 +37,10 @@ class FixedFormat:
             ids += tokenizer.continuation(self.closer + self.header.format(next_role), as_markup=True)
         return ids + tokenizer.continuation(self.reply_opening, as_markup=True)
 
+    def reply(self, tokenizer: Tokenizer, text: str) -> str:
+        """A reply as this format writes it, from the end of the assistant's header up to the stop."""
+        return self.reply_opening + text
+
     def template(self, tokenizer: Tokenizer) -> str:
         """This format as a chat template, for other programs."""
         before_role, after_role = map(json.dumps, self.header.split("{}"))
@@ -62,11 +54,15 @@ class RoleColonFormat:
 
     start: Tokens
     stop: str = "\n\nUser:"
+    reply_opening: str = ""
 
     def render(self, tokenizer: Tokenizer, turns: Sequence[Turn]) -> Tokens:
         pieces = [piece for role, content in turns for piece in (f"{role.capitalize()}:", f" {content}\n\n")]
         first, *rest = [*pieces, "Assistant:"]
         return sum(map(tokenizer.continuation, rest), self.start + tokenizer.markup(first))
+
+    def reply(self, tokenizer: Tokenizer, text: str) -> str:
+        return " " + text.removeprefix(" ")
 
     def template(self, tokenizer: Tokenizer) -> str:
         start = tokenizer.backend.bos_token if self.start else ""
@@ -78,20 +74,40 @@ class TemplateFormat:
     """The tokenizer's own template, for one that matches no fixed format."""
 
     stop: str
+    reply_opening: str
 
     def render(self, tokenizer: Tokenizer, turns: Sequence[Turn]) -> Tokens:
         if not any(name in turn.content for turn in turns for name in tokenizer.special):
-            return tokenizer.markup(_apply_template(tokenizer, turns))
+            return tokenizer.markup(self._prompt(tokenizer, turns))
         # A content names a special token. Render around stand-ins, so that it stays plain text.
         stand_ins = [Turn(turn.role, f"\ue000{index}\ue000") for index, turn in enumerate(turns)]
-        first, *rest = _apply_template(tokenizer, stand_ins).split("\ue000")
+        first, *rest = self._prompt(tokenizer, stand_ins).split("\ue000")
         ids = tokenizer.markup(first)
         for index, markup in zip(rest[::2], rest[1::2], strict=True):
             ids += tokenizer.continuation(turns[int(index)].content) + tokenizer.continuation(markup, as_markup=True)
         return ids
 
+    def reply(self, tokenizer: Tokenizer, text: str) -> str:
+        # Where the template puts a space before the reply, one that the text brings along is that space.
+        spaced = self._written(tokenizer, _REPLY).startswith(" ")
+        return self._written(tokenizer, text.removeprefix(" ") if spaced else text)
+
     def template(self, tokenizer: Tokenizer) -> str:
         return tokenizer.backend.get_chat_template()
+
+    def _prompt(self, tokenizer: Tokenizer, turns: Sequence[Turn]) -> str:
+        prompt = _apply_template(tokenizer, turns)
+        if turns[0].role == "system" and turns[0].content.strip() not in prompt:
+            raise UserError("The model's chat template leaves out system prompts. Choose a --renderer_name.")
+        return prompt.removesuffix(_thinking_opening(prompt)) + self.reply_opening
+
+    def _written(self, tokenizer: Tokenizer, reply: str) -> str:
+        question = Turn("user", _QUESTION)
+        prompt = _apply_template(tokenizer, [question])
+        dialogue = _apply_template(tokenizer, [question, Turn("assistant", reply)], ask_for_reply=False)
+        header, written = (text.partition(_QUESTION)[2] for text in (prompt, dialogue))
+        shared = os.path.commonprefix([header.removesuffix(_thinking_opening(prompt)), written])  # noqa: RUF071
+        return written.removeprefix(shared).rsplit(self.stop, 1)[0]
 
 
 ChatFormat = FixedFormat | RoleColonFormat | TemplateFormat
@@ -106,7 +122,7 @@ _LLAMA3 = FixedFormat(
 _FIXED = {
     "qwen3": _QWEN3,
     "qwen3_instruct": _QWEN3,
-    "qwen3_disable_thinking": dataclasses.replace(_QWEN3, reply_opening="<think>\n\n</think>\n\n"),
+    "qwen3_disable_thinking": dataclasses.replace(_QWEN3, reply_opening=thinking.EMPTY),
     "llama3": _LLAMA3,
     "llama3_instruct": _LLAMA3,
 }
@@ -142,7 +158,13 @@ def _match_template(tokenizer: Tokenizer) -> ChatFormat:
     stop = stop or tokenizer.backend.eos_token
     if not stop:
         raise UserError("The chat template ends a reply with no special token. Set --renderer_name=role_colon.")
-    return TemplateFormat(stop)
+    return TemplateFormat(stop, _thinking_opening(prompt))
+
+
+def _thinking_opening(prompt: str) -> str:
+    """The open or empty thinking block that a prompt ends with, if any."""
+    block = re.search(rf"{thinking.OPEN}\s*({thinking.CLOSE}\s*)?\Z", prompt)
+    return block[0] if block else ""
 
 
 def _template(start: str, turn: str, reply: str) -> str:
@@ -154,7 +176,7 @@ def _template(start: str, turn: str, reply: str) -> str:
 
 
 def _apply_template(tokenizer: Tokenizer, turns: Sequence[Turn], ask_for_reply: bool = True) -> str:
-    messages = [turn._asdict() for turn in turns]
+    messages = as_messages(turns)
     try:
         return tokenizer.backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask_for_reply)
     except (jinja2.TemplateError, TypeError, ValueError) as error:

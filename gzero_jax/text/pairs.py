@@ -1,46 +1,64 @@
-"""Preference pairs in TRL's shapes: plain or conversational, with the prompt apart or inside both answers."""
+"""Preference pairs: plain or conversational, with the prompt apart or at the start of both answers."""
 
-import dataclasses
-import itertools
 import os
+from typing import NamedTuple
 
 from gzero_jax.io.rows import Row
-from gzero_jax.text.formats import Turn, as_turns
+from gzero_jax.text.conversations import PROMPT_KEYS, has_prompt, read_prompt, turns_in
+from gzero_jax.text.turns import Turns
 
-PAIR_KEYS = ("prompt", "chosen", "rejected", "chosen_ids", "rejected_ids")
-_ANSWERS = ("chosen", "rejected")
-
-
-def with_plain_answers(row: Row) -> Row:
-    """The same pair with both answers as text, and with a prompt that is text or a tuple of turns."""
-    chosen, rejected = (_turns(row, key) or row.text(key) for key in _ANSWERS)
-    prompt = (_turns(row, "prompt") or row.text("prompt")) if "prompt" in row.fields else None
-    if isinstance(chosen, str) and isinstance(rejected, str):
-        if prompt is None:
-            shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are no paths)
-            end = max(shared.rfind(" "), shared.rfind("\n"), 0)
-            prompt = shared[:end] or row.text("prompt")
-            chosen = chosen[end:].lstrip()
-            rejected = rejected[end:].lstrip()
-    elif isinstance(chosen, str) or isinstance(rejected, str):
-        raise row.error("'chosen' and 'rejected' must both be text, or both be lists of turns.")
-    elif chosen[:-1] != rejected[:-1] or {turns[-1].role for turns in (chosen, rejected)} != {"assistant"}:
-        raise row.error("'chosen' and 'rejected' may differ only in their last turn, which must be the assistant's.")
-    else:
-        # Some data sets give the prompt apart, and again at the start of each answer.
-        before = chosen[:-1]
-        continues = isinstance(prompt, tuple) and (not before or before[0].role == "assistant")
-        prompt = tuple(itertools.chain(prompt or (), before)) if continues else before or prompt  # type: ignore[arg-type]
-        chosen = chosen[-1].content
-        rejected = rejected[-1].content
-    if prompt is None or (isinstance(prompt, tuple) and prompt[-1].role != "user"):
-        raise row.error("the prompt must end with a turn of the user's.")
-    return dataclasses.replace(row, fields={**row.fields, "prompt": prompt, "chosen": chosen, "rejected": rejected})
+_ANSWER_COLUMNS = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+)
+PAIR_KEYS = ("prompt", *sum(_ANSWER_COLUMNS, ()), "chosen_ids", "rejected_ids", *PROMPT_KEYS[1:])
 
 
-def _turns(row: Row, key: str) -> tuple[Turn, ...] | None:
-    value = row.nested(key)
-    turns = as_turns(value)
-    if turns or row.from_sheet or not isinstance(value, list):
-        return turns
-    raise row.wrong(key, "text, or a list of {role, content} turns by system, user and assistant")
+class PreferencePair(NamedTuple):
+    prompt: Turns
+    chosen: str
+    rejected: str
+
+
+def read_pair(row: Row) -> PreferencePair:
+    columns = next((both for both in _ANSWER_COLUMNS if both[0] in row.fields), _ANSWER_COLUMNS[0])
+    chosen, rejected = (turns_in(row, column) for column in columns)
+    if chosen and rejected:
+        if chosen[:-1] != rejected[:-1] or {chosen[-1].role, rejected[-1].role} != {"assistant"}:
+            raise row.error(f"{_both(columns)} may differ only in their last turn, which must be the assistant's.")
+        return PreferencePair(read_prompt(row, before_answers=chosen[:-1]), chosen[-1].content, rejected[-1].content)
+    if not all(isinstance(row.fields[column], str) for column in columns) or _is_one_list(row, columns):
+        raise row.error(f"{_both(columns)} must both be text, or both be lists of turns.")
+    answers = [row.text(column) for column in columns]
+    if has_prompt(row) or "prompt" in row.fields:
+        return PreferencePair(read_prompt(row), *answers)
+
+    # TRL's implicit prompt is the words that both answers begin with. It is a guess if any other column has text.
+    for column, value in row.fields.items():
+        if column not in PAIR_KEYS and isinstance(value, str) and len(value.split()) > 1:
+            raise row.error(f"the field 'prompt' is missing. If {column!r} holds it, rename that; if not, remove it.")
+    opening, *answers = split_shared_opening(*answers)
+    return PreferencePair(read_prompt(row.with_defaults(prompt=opening) if opening else row), *answers)
+
+
+def read_prompt_or_pair(row: Row) -> Turns:
+    """A row's prompt, which for a pair may stand at the start of its answers."""
+    holds_turns = all(row.has(column) and isinstance(row.nested(column), list) for column in _ANSWER_COLUMNS[0])
+    return read_pair(row).prompt if row.has("chosen") and (holds_turns or not has_prompt(row)) else read_prompt(row)
+
+
+def split_shared_opening(chosen: str, rejected: str) -> tuple[str, str, str]:
+    """The whole words that both texts begin with, and the rest of each."""
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are no paths)
+    end = max(shared.rfind(" "), shared.rfind("\n"), 0)
+    return shared[:end], chosen[end:].lstrip(), rejected[end:].lstrip()
+
+
+def _is_one_list(row: Row, columns: tuple[str, str]) -> bool:
+    """Whether a sheet spells turns in one of the columns."""
+    return any(turns_in(row, column) and not isinstance(row.nested(column), str) for column in columns)
+
+
+def _both(columns: tuple[str, str]) -> str:
+    return "{!r} and {!r}".format(*columns)

@@ -139,3 +139,16 @@ def test_a_runs_lacking_answers_are_sampled_by_that_rounds_solver(two_rounds, ta
 
 def test_it_needs_a_judge_or_a_sheet(calibrate):
     assert calibrate().is_refusal("--judge_url", "--sheet")
+
+
+def test_no_thinking_reaches_the_sheet(tmp_path):
+    row = {
+        "question": "q",
+        "a_hard": "SECRET",
+        "a_assisted": "SECRET</think>Yes.",
+        "delta": 0,
+        "starts_in_thinking": True,
+    }
+    pool, sheet = cli.write_rows(tmp_path / "pool.jsonl", [row]), tmp_path / "sheet.csv"
+    assert cli.gzero("calibrate", f"--input={pool}", f"--storage_path={tmp_path}", f"--sheet={sheet}").status == 0
+    assert '"Yes."' in sheet.read_text() and "SECRET" not in sheet.read_text()

@@ -138,7 +138,7 @@ def test_a_wrong_argument_is_named_before_weights_load(attempt, arguments, cause
 @pytest.mark.parametrize(
     ("name", "row", "cause"),
     [
-        ("sample", {"question": "q"}, "'prompt' is missing"),
+        ("sample", {"title": "q"}, "'prompt' is missing"),
         ("sample", ["p"], "JSON object"),
         ("sample", ROW | {"prompt": 5}, "must be text"),
         ("sample", ROW | {"prompt": "tea " * 60}, "--max_prompt_tokens=48"),

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -87,3 +90,40 @@ def test_without_jax_the_default_backend_points_to_numpy(talker, tmp_path):
     source = cli.write_rows(tmp_path / "in.jsonl", PROMPTS)
     flags = f"--model_name={talker}", f"--input={source}", f"--output={tmp_path / 'out.jsonl'}"
     assert cli.gzero_without(ABSENT, "sample", *flags).is_refusal("--backend=numpy")
+
+
+def test_samples_output_is_graded_as_eval_would_sample_it_with_every_part_of_the_prompt(talker, tmp_path):
+    rows = [
+        {"instruction": "Describe", "input": "tea?", "output": "The reference."},
+        {"instruction": "Describe", "input": "owls?", "system": "Be brief."},
+        {"messages": [{"role": "user", "content": "Describe\n\nowls?"}]},
+    ]
+    model = f"--model_name={talker}", "--backend=numpy"
+    source, output = cli.write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    greedy = "--solver_sample_temperature=0", "--solver_max_tokens=12"
+    assert cli.gzero("sample", *model, *greedy, f"--input={source}", f"--output={output}").status == 0
+    texts = [row["text"] for row in cli.read_rows(output)]
+    test = cli.write_rows(
+        tmp_path / "own.jsonl", [row | {"answer": text} for row, text in zip(rows, texts, strict=True)]
+    )
+
+    assert cli.gzero("eval", *model, f"--eval_tasks={test}", "--eval_max_tokens=12", f"--output={tmp_path}").status == 0
+    sampled = cli.read_rows(tmp_path / "own_responses.jsonl")
+    assert [row["response"] for row in sampled] == texts and sampled[0]["prompt"] == "Describe\n\ntea?"
+    for responses in (output, tmp_path / "own_responses.jsonl"):
+        result = cli.gzero("eval", f"--eval_tasks={test}", f"--responses={responses}", "--json").data["own"]
+        assert (result["responses"], result["missing"], result["unknown"]) == (3, 0, 0)
+        assert result["accuracy"] == json.loads((tmp_path / "summary.json").read_text())["own"]["accuracy"] > 0
+
+
+def test_a_model_whose_prompt_opens_its_thinking_has_no_answer_until_it_closes_it(talker, tmp_path):
+    folder = shutil.copytree(talker, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{{ messages[0].content }}<|im_end|>{{ '<think>' * add_generation_prompt }}"
+    )
+    test = cli.write_rows(tmp_path / "own.jsonl", [{"prompt": "Describe tea?", "answer": "tea"}])
+    model = f"--model_name={folder}", "--backend=numpy", "--solver_max_tokens=4", "--eval_max_tokens=4"
+    assert cli.gzero("sample", *model, f"--input={test}", f"--output={tmp_path / 'out.jsonl'}").status == 0
+    for source in (model, [f"--responses={tmp_path / 'out.jsonl'}"]):
+        result = cli.gzero("eval", *source, f"--eval_tasks={test}", f"--output={tmp_path}", "--json").data["own"]
+        assert result["unfinished_thinking"] == 1

@@ -4,15 +4,16 @@ import shutil
 import numpy as np
 import pytest
 
-from gzero_jax.analysis.sweep import Arm, Outcome, tabulate
+from gzero_jax.analysis.sweep import Arm, Outcome, sweep_remark, tabulate
 from gzero_jax.errors import Stopped
 from gzero_jax.evals.intervals import BootstrapEstimate
 from tests.commands import cli
 from tests.fake_policy import FakePolicy
 
 
-def flags(talker, folder):
-    test = cli.write_rows(folder.with_suffix(".jsonl"), [{"prompt": f"Describe {n}?", "answer": n} for n in range(4)])
+def flags(talker, folder, problems=4):
+    rows = [{"prompt": f"Describe {n}?", "answer": n} for n in range(problems)]
+    test = cli.write_rows(folder.with_suffix(".jsonl"), rows)
     arms = "--sweep_windows=0-50,50-100+code:0-25", "--sweep_seeds=0,1"
     return ["sweep", *cli.run_flags(talker, folder, *arms, f"--eval_tasks={test}", "--eval_max_tokens=32", "--json")]
 
@@ -75,7 +76,7 @@ def test_a_stopped_sweep_goes_on_and_a_new_arm_redoes_nothing(fake_engine, talke
 
 def test_the_arm_whose_answers_are_the_right_ones_wins_by_all_of_them(fake_engine, talker, tmp_path):
     folder = tmp_path / "run"
-    arguments = *flags(talker, folder), "--sweep_seeds=0"
+    arguments = *flags(talker, folder, problems=20), "--sweep_seeds=0"
     arms = [folder / "sweep" / row["arms"][0] for row in cli.gzero(*arguments).data["rows"]]
 
     def table_if_right(evaluation):
@@ -86,10 +87,13 @@ def test_the_arm_whose_answers_are_the_right_ones_wins_by_all_of_them(fake_engin
 
     assert table_if_right(arms[1] / "round_1/eval") == (1, [0, 100])
     assert table_if_right(arms[0] / "round_1/eval") == (0, [100, 0])
-    assert table_if_right(folder / "base/eval")[1] == [-100, -100]
+    assert table_if_right(folder / "base/eval") == (None, [-100, -100])
+    table_if_right(arms[0] / "round_1/eval")
+    few = cli.gzero(*arguments, "--eval_limit=4").data
+    assert (few["leader"], few["winner"], few["rows"][0]["change"]["points"]) == (0, None, 100)
 
 
-def test_the_winner_is_chosen_on_the_half_that_is_not_reported_and_seeds_widen_the_interval():
+def test_the_leader_is_chosen_on_the_half_that_is_not_reported_and_seeds_widen_the_interval():
     def change(value):
         return BootstrapEstimate(value, np.full(9, value - 0.03), np.full(9, value + 0.03))
 
@@ -97,9 +101,14 @@ def test_the_winner_is_chosen_on_the_half_that_is_not_reported_and_seeds_widen_t
     outcomes |= {Arm("50-100", 9, seed): Outcome(4, change(0.1), change(0.4 + seed / 10)) for seed in range(3)}
     outcomes[Arm("0-0", 9, 0)] = Outcome(0, change(0.9), change(0.9))
     table = tabulate(outcomes)
-    assert table["winner"] == 0 and table["rows"][0]["change"]["interval"] == pytest.approx([-3, 3])
+    assert (table["leader"], table["winner"]) == (0, None) and "no winner" in sweep_remark(table)
+    assert table["rows"][0]["change"]["interval"] == pytest.approx([-3, 3])
     reach = np.hypot(3, 4.303 * 10 / 3**0.5)
     assert table["rows"][1]["change"]["interval"] == pytest.approx([50 - reach, 50 + reach], abs=0.01)
+
+    lucky = {Arm("0-50", 9, seed): Outcome(4, change(0.5), change(0.2 + 0.7 * seed)) for seed in range(2)}
+    table = tabulate(lucky | {Arm("50-100", 9, seed): Outcome(4, change(0), change(0)) for seed in range(2)})
+    assert table["winner"] is None and table["rows"][0]["change"]["interval"] == [-100, 100]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from gzero_jax.evals.benchmarks.final_answer import final_answer
 from tests.commands import cli
 
 pytestmark = pytest.mark.integration
@@ -60,27 +59,6 @@ def test_gamed_rows_give_the_difficulty_and_weaken_the_length_term(tmp_path):
         True,
     )
     assert result["win_rate"] < result["lc_win_rate"] < without["lc_win_rate"] - 5
-
-
-@pytest.mark.parametrize(
-    ("response", "answer"),
-    [
-        (r"\boxed{1} no, \boxed{ 025 }. That took 7 steps.", "25"),
-        (r"\boxed{\textbf{(073)}}", "73"),
-        (r"\boxed{m+n = 1{,}204}", "1204"),
-        (r"\boxed{60^\circ}", "60"),
-        (r"\boxed{5} and then \boxed{6", "5"),
-        (r"Put it in \boxed{}. It is 12.", "12"),
-        (r"\boxed{\frac{1}{2}}", r"\frac1/2"),
-        ("So 3-5 gives -2", "-2"),
-        ("pages 3-5", "5"),
-        ("No idea.", None),
-        ("9" * 10_000, "9" * 10_000),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_the_last_box_counts_and_else_the_last_integer(response, answer):
-    assert final_answer(response, is_number=True) == answer
 
 
 def test_an_own_test_is_graded_and_a_partial_file_says_so(tmp_path):

@@ -5,10 +5,15 @@ import re
 import shutil
 import subprocess
 import time
+from urllib.parse import urlsplit
 
 import pytest
 import requests
 
+from gzero_jax.config import JudgeConfig
+from gzero_jax.evals.judges.endpoint import EndpointJudge
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import Progress
 from tests.commands import cli
 from tests.judges import KEY
 from tests.pods.cluster import free_port
@@ -93,6 +98,125 @@ def test_a_verdict_is_weighted_by_its_probability_and_nonsense_gets_no_score(ser
     server.judge = lambda *_: "A banana"
     result = judged(8, server.flag, "--alpaca_judge_model=other").data["alpaca"]
     assert result["unreadable"] == 8 and "win_rate" not in result
+
+
+def completion(content, **choice):
+    return {"choices": [{"message": {"content": content}, **choice}]}
+
+
+def with_odds(text, _=None):
+    """A fair judge that is 60% sure, in the shape of Together's log-probabilities."""
+    letter = fair(text).strip("*") if "two and two" not in text else "A"
+    return completion(letter, logprobs={"tokens": [letter], "token_logprobs": [math.log(0.6)]})
+
+
+def test_a_reasoning_model_of_openai_gets_the_options_that_it_takes(server, judged):
+    server.refuses = lambda body: 400 if body.keys() & {"max_tokens", "temperature", "logprobs"} else None
+    server.passes_trial = False
+
+    def thinks_first(text, _):
+        if server.asked[-1][1]["max_completion_tokens"] < 1000:
+            return completion(None, finish_reason="length")
+        return "A" if "two and two" in text else fair(text)
+
+    server.judge = thinks_first
+    result = judged(8, server.flag).data["alpaca"]
+    assert (result["win_rate"], result["unreadable"], result["judge_reading"]) == (75, 0, "letter")
+
+
+@pytest.mark.parametrize("most_tokens", [10_000, 4096])
+def test_prose_that_was_cut_off_is_asked_for_whole(most_tokens, server, judged):
+    server.refuses = lambda body: 400 if body["max_tokens"] > most_tokens else None
+
+    def explains(text, attempt):
+        if server.asked[-1][1]["max_tokens"] < 1000:
+            return completion("Reply A is better, because at first sight", finish_reason="length")
+        return f"<think>A is better.</think>Both have merit.\nVerdict: {fair(text)}"
+
+    server.judge = explains
+    assert judged(8, server.flag, "--eval_concurrency=1").data["alpaca"]["win_rate"] == 75
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [{"error": {"code": 502}}, completion("A", finish_reason="error"), completion(None), b"<html>Sign in</html>"],
+    ids=["error", "late error", "no content", "page"],
+)
+def test_a_failure_inside_a_200_is_never_kept_as_a_verdict(failure, server, judged, tmp_path):
+    server.judge = lambda text, _: failure if "q1\n" in text else fair(text)
+    assert judged(8, server.flag).data["alpaca"]["unreadable"] == 1
+    assert len(cli.read_rows(tmp_path / "kept/judge_replies.jsonl")) == 7
+    server.judge = fair
+    assert judged(8, server.flag).data["alpaca"]["win_rate"] == 75
+
+
+def test_a_busy_trial_does_not_turn_the_odds_off_and_each_reading_has_its_own_verdicts(server, judged):
+    server.passes_trial, server.judge = False, with_odds
+    server.refuses = lambda body: 429 if len(server.asked) <= 4 else None
+    assert judged(8, server.flag).is_refusal("429")
+    result = judged(8, server.flag).data["alpaca"]
+    assert (result["win_rate"], result["judge_reading"]) == (pytest.approx(55), "odds")
+
+    server.refuses = lambda body: 400 if "logprobs" in body else None
+    server.passes_trial, server.judge = True, fair
+    result = judged(8, server.flag).data["alpaca"]
+    assert (result["win_rate"], result["judge_reading"]) == (75, "letter")
+
+
+def test_the_verdicts_that_0_4_kept_are_used_unless_they_were_errors_or_misread(server, judged, tmp_path):
+    server.judge = fair
+    expected = judged(8, server.flag).data
+    rows = cli.read_rows(file := tmp_path / "kept/judge_replies.jsonl")
+    old = [{**row, "key": row["key"][:32]} for row in rows if row.pop("judge_reading")]
+    old[0] |= {"first_wins": None, "reply": ""}
+    old[1] |= {"first_wins": 1.0, "reply": "Reply A: incorrect. Reply B: correct. So B"}
+    cli.write_rows(file, old)
+    server.times.clear()
+    assert judged(8, server.flag).data == expected and len(server.times) == 1 + 2
+
+
+def test_the_time_limit_ends_a_reply_that_trickles(server, judged):
+    server.judge = lambda text, attempt: fair(text) if attempt > 1 else "Too late."
+    server.padding = lambda text: 40 if "q0\n" in text and len(server.times[text]) == 1 else 0
+    assert judged(1, server.flag, "--judge_timeout=0.5").data["alpaca"]["unreadable"] == 0
+
+
+def test_a_urls_query_is_sent_and_may_hold_no_secret(server, judged):
+    server.judge = fair
+    assert judged(1, f"{server.flag}?api-version=2024-06-01").status == 0
+    assert {path for path, _ in server.asked} == {"/v1/chat/completions?api-version=2024-06-01"}
+    assert judged(1, f"{server.flag}?api-key=abc").is_refusal("G_ZERO_JUDGE_KEY")
+
+
+@pytest.mark.parametrize(
+    ("variable", "url", "warnings"),
+    [
+        ("OPENAI_API_KEY", "https://api.openai.com/v1", 0),
+        ("OPENAI_API_KEY", "https://api.openai.com.example/v1", 1),
+        ("OPENAI_API_KEY", "http://judge.example", 2),
+        ("G_ZERO_JUDGE_KEY", "https://judge.example", 0),
+        ("G_ZERO_JUDGE_KEY", "http://judge.example:8000", 1),
+        ("G_ZERO_JUDGE_KEY", "http://[::1]:8000", 0),
+    ],
+)
+def test_a_key_that_may_go_astray_gets_a_warning_with_the_host(variable, url, warnings, monkeypatch, capsys):
+    monkeypatch.delenv("G_ZERO_JUDGE_KEY", raising=False)
+    monkeypatch.setenv(variable, KEY)
+    monkeypatch.setattr(requests, "post", lambda *_, **__: pytest.fail("a request was sent"))
+    EndpointJudge(JudgeConfig(judge_url=url), Hosts(), Progress())
+    said = capsys.readouterr().err
+    assert said.count("Warning") == said.count(f"${variable} is sent to {urlsplit(url).hostname}") == warnings
+
+
+def test_thinking_is_neither_sent_to_the_judge_nor_counted_and_without_an_end_it_loses(server, tmp_path):
+    server.judge = fair
+    data = cli.write_rows(tmp_path / "data.jsonl", [{"instruction": f"q{n}", "output": "fair"} for n in range(2)])
+    given = [{"prompt": "q0", "response": "<think>SECRET</think>\ngood"}, {"prompt": "q1", "response": "<think>SECRET"}]
+    responses = f"--responses={cli.write_rows(tmp_path / 'given.jsonl', given)}"
+    assert cli.gzero("eval", f"--eval_data={data}", responses, f"--output={tmp_path}", server.flag).status == 0
+    verdicts = cli.read_rows(tmp_path / "alpaca_verdicts.jsonl")
+    assert [(row["preference"], row["model_chars"]) for row in verdicts] == [(2, 4), (1, 0)]
+    assert not any("SECRET" in text for text in server.times)
 
 
 def test_a_local_judge_gives_the_odds_of_its_two_letters(judged, random_model, tmp_path):

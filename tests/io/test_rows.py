@@ -1,19 +1,20 @@
 """Every ordinary way to save some rows gives those rows."""
 
 import csv
+import datetime
+import gzip
 import io
 import json
 import random
 import subprocess
 import sys
 
+import pyarrow.parquet
 import pytest
 
 from gzero_jax.errors import UserError
 from gzero_jax.io.rows import json_rows, read_rows
 from gzero_jax.method.records import PoolEntry
-from gzero_jax.text.formats import Turn
-from gzero_jax.text.pairs import PAIR_KEYS, with_plain_answers
 from tests.commands import cli
 
 PIECES = ["tea", " ", ",", ";", "\t", '"', "\n", "é", "語", "😀", "\u2028", "\x85", "\0", "[", "{", "\\", "<|im_end|>"]
@@ -125,43 +126,36 @@ def test_one_column_keeps_its_commas(tmp_path):
     ]
 
 
-def turn(role, content):
-    return {"role": role, "content": content}
+@pytest.mark.parametrize("zipped", [False, True])
+def test_parquet_gives_the_rows_of_json_lines(zipped, tmp_path):
+    rows = [
+        {"Prompt": f"é {n}", "turns": [{"role": "user", "content": "語"}], "n": n, "none": None} for n in range(600)
+    ]
+    table = pyarrow.Table.from_pylist([row | {"day": datetime.date(2020, 1, 2)} for row in rows])
+    pyarrow.parquet.write_table(table, path := tmp_path / "rows.bin", row_group_size=250)
+    if zipped:
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    expected = [
+        row.fields | {"day": "2020-01-02"} for row in read_rows(cli.write_rows(tmp_path / "a", rows), ["prompt"])
+    ]
+    assert [row.fields for row in read_rows(path, ["prompt"])] == expected
 
 
-ASKED, GOOD, BAD = [turn("user", "Why?")], [turn("assistant", "So.")], [turn("assistant", "No.")]
-
-
-@pytest.mark.parametrize(
-    "pair",
-    [
-        {"prompt": "Why?", "chosen": "So.", "rejected": "No."},
-        {"chosen": "Why? So.", "rejected": "Why? No."},
-        {"prompt": ASKED, "chosen": GOOD, "rejected": BAD},
-        {"prompt": "Why?", "chosen": GOOD, "rejected": BAD},
-        {"chosen": ASKED + GOOD, "rejected": ASKED + BAD},
-        {"prompt": "Why?", "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
-        {"prompt": ASKED, "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
-    ],
-)
-def test_each_of_trls_shapes_gives_the_same_pair(pair, tmp_path):
-    (row,) = map(with_plain_answers, read_rows(cli.write_rows(tmp_path / "pairs.jsonl", [pair]), PAIR_KEYS))
-    assert row.fields["prompt"] in ("Why?", (Turn("user", "Why?"),))
-    assert (row.text("chosen"), row.text("rejected")) == ("So.", "No.")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_gzip_gives_the_rows_inside(encoding, tmp_path):
+    (path := tmp_path / "rows.csv.gz").write_bytes(gzip.compress("prompt;n\né;1\n".encode(encoding)))
+    assert [row.fields for row in read_rows(path, ["prompt"])] == [{"prompt": "é", "n": "1"}]
 
 
 @pytest.mark.parametrize(
-    ("pair", "message"),
-    [
-        ({"chosen": "So.", "rejected": "No."}, "'prompt' is missing"),
-        ({"chosen": ASKED + GOOD, "rejected": BAD}, "only in their last turn"),
-        ({"prompt": GOOD, "chosen": GOOD, "rejected": BAD}, "a turn of the user's"),
-        ({"prompt": [turn("tool", "x")], "chosen": GOOD, "rejected": BAD}, "'prompt' must be text, or a list"),
-    ],
+    ("content", "message"),
+    [(gzip.compress(b'{"a": 1}\n' * 5000)[:-12], "damaged gzip"), (b"PAR1" + bytes(40), "damaged Parquet")],
+    ids=["gzip", "Parquet"],
 )
-def test_a_pair_that_is_none_is_named(pair, message, tmp_path):
-    with pytest.raises(UserError, match=f"line 1: .*{message}"):
-        list(map(with_plain_answers, read_rows(cli.write_rows(tmp_path / "pairs.jsonl", [pair]), PAIR_KEYS)))
+def test_a_download_that_broke_off_is_named(content, message, tmp_path):
+    (path := tmp_path / "rows").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        list(read_rows(path))
 
 
 @pytest.mark.parametrize("seed", range(5))

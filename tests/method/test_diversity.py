@@ -20,7 +20,7 @@ def test_bleu_equals_nltk_with_its_first_smoothing_method():
     for _ in range(500):
         ours, theirs = (rng.choices(["a", "A", "b", "b.", "c"], k=rng.randint(1, 12)) for _ in range(2))
         expected = sentence_bleu([theirs], ours, smoothing_function=SmoothingFunction().method1)
-        assert bleu(ngrams(" ".join(ours)), ngrams("\n".join(theirs))) == pytest.approx(expected, abs=1e-12)
+        assert bleu([ngrams(" ".join(ours))], [ngrams("\n".join(theirs))]).item() == pytest.approx(expected, abs=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_lone_and_invalid_proposals_are_clusters_of_one(questions, shares):
 
 def test_a_distance_equal_to_the_threshold_does_not_merge():
     questions = ["a b c d e f", "a b c d e g"]
-    distance = 1 - bleu(*map(ngrams, questions))
+    distance = 1 - bleu([ngrams(questions[0])], [ngrams(questions[1])]).item()
     assert distance == pytest.approx(1 - (5 / 6 * 4 / 5 * 3 / 4 * 2 / 3) ** 0.25)
     assert cluster_shares(questions, distance) == [0.5, 0.5]
     assert cluster_shares(questions, distance + 1e-12) == [1.0, 1.0]
@@ -57,6 +57,6 @@ def test_questions_without_a_shared_word_stay_apart_at_the_highest_threshold():
 def test_the_highest_bleu_is_the_highest_of_all_pairs():
     rng = random.Random(1)
     ours, theirs = ([" ".join(rng.choices("abcd", k=rng.randint(0, 12))) for _ in range(40)] for _ in range(2))
-    expected = [max(bleu(ngrams(question), ngrams(other)) for other in theirs) for question in ours]
+    expected = [max(bleu([ngrams(question)], [ngrams(other)]).item() for other in theirs) for question in ours]
     assert highest_bleu(ours, theirs) == pytest.approx(expected, abs=1e-12)
     assert highest_bleu(ours, []) == [0] * 40

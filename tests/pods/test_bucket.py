@@ -86,6 +86,20 @@ def test_a_run_is_killed_and_resumes_with_nothing_on_a_disk(count, bucket, talke
     assert summary["solver"]["last"] == pytest.approx(expected["solver"]["last"], rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.slow
+def test_an_export_in_a_bucket_replaces_the_last_one_and_leaves_the_users_files(bucket, two_rounds):
+    def names_after(*flags):
+        arguments = "export", *cli.stored_in(two_rounds[0]), "--output=gs://bucket/export", *flags
+        assert statuses(on_hosts(1, *arguments, env=bucket.env)[0]) == [0]
+        return {name.removeprefix("export/") for name in bucket.names("export/")}
+
+    assert "adapter_config.json" in names_after()
+    bucket.put("export/train_config.json", b"{}")
+    names = names_after("--merge")
+    assert names >= {"config.json", "model.safetensors", "train_config.json"}
+    assert not [name for name in names if name.startswith(("adapter", ".")) or name.endswith(".bak")]
+
+
 def test_a_bucket_that_cannot_be_written_is_named_before_weights_load(bucket, talker, tmp_path):
     (outcome,), _ = on_hosts(1, *cli.run_flags(talker, tmp_path, "--storage_path=gs://absent/runs"), env=bucket.env)
     assert outcome.is_refusal("Cannot write to gs://absent/runs") and "Loading" not in outcome.err

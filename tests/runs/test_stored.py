@@ -72,6 +72,19 @@ def test_a_finished_run_of_0_4_opens_whole(unpack, tmp_path):
     assert cli.gzero("cost", *FINISHED, "--json").data["source"] == "ledger"
     assert cli.gzero("report", *FINISHED).status == cli.gzero("export", *FINISHED, "--output=again").status == 0
     assert cli.contents(tmp_path / "again", "*.safetensors") == cli.contents(tmp_path / "exported", "*.safetensors")
+    (tmp_path / "exported/train_config.json").write_text("{}")
+    assert cli.gzero("export", *FINISHED, "--output=exported").status == 0
+    assert cli.contents(tmp_path / "exported") == cli.contents(tmp_path / "again") | {Path("train_config.json"): b"{}"}
+
+
+def test_a_run_of_0_4_is_bound_to_its_models_files_from_its_next_command_on(unpack, tmp_path):
+    unpack("0.4.0")
+    evaluate = "eval", "--flagfile=runs/finished/config.flags", cli.shared_cache()
+    outcome = cli.gzero(*evaluate)
+    assert outcome.status == 0 and "Loading" not in outcome.err
+    config = tmp_path / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.1}))
+    assert cli.gzero(*evaluate).is_refusal("another config.json")
 
 
 @pytest.mark.parametrize("model", ["base", "trained", pytest.param("real", marks=pytest.mark.slow)])

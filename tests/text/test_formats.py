@@ -6,7 +6,7 @@ import transformers
 from gzero_jax.errors import UserError
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
-from gzero_jax.text.formats import Turn
+from gzero_jax.text.turns import Turn
 
 QWEN = "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
 LLAMA = (

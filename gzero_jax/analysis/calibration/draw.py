@@ -11,6 +11,7 @@ from gzero_jax.evals.judges.judge import OVERALL, Comparison
 from gzero_jax.io.digest import digest
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.policy import RngKey
+from gzero_jax.text.thinking import without_thinking
 
 CRITERIA = {
     "quality": OVERALL,
@@ -34,6 +35,15 @@ class DrawnPair:
     """The percentile of its δ in the pool."""
     hinted_first: bool
     """Whether a sheet shows the hinted answer first."""
+    starts_in_thinking: bool = False
+
+    @property
+    def answers(self) -> tuple[str, str]:
+        """The hinted and the unhinted answer as they are shown and measured: without any thinking."""
+        hinted, unhinted = (
+            without_thinking(text or "", self.starts_in_thinking) for text in (self.a_assisted, self.a_hard)
+        )
+        return hinted or "", unhinted or ""
 
 
 def bin_of(percentile: float, bins: int) -> int:
@@ -56,7 +66,14 @@ def draw_pairs(pool: Sequence[PoolEntry], bins: int, per_bin: int, seed: int) ->
             counts[place] += 1
             name = f"pair-{digest((seed, index, entry.question, entry.hint, entry.a_hard))[:10]}"
             drawn[index] = DrawnPair(
-                name, entry.question, entry.a_hard, entry.a_assisted, entry.delta, percentile, bool(coins[index])
+                name,
+                entry.question,
+                entry.a_hard,
+                entry.a_assisted,
+                entry.delta,
+                percentile,
+                bool(coins[index]),
+                entry.extra.get("starts_in_thinking") is True,
             )
     return drawn
 
@@ -70,7 +87,7 @@ def judged_labels(pairs: Sequence[DrawnPair], judge: CachedJudge) -> Labels:
         Comparison(pair.question, first, second, words)
         for words in CRITERIA.values()
         for pair in pairs
-        for first, second in ((pair.a_assisted or "", pair.a_hard), (pair.a_hard, pair.a_assisted or ""))
+        for first, second in (pair.answers, pair.answers[::-1])
     ]
     chances = iter(judge.first_wins(comparisons))
     labels = {name: dict[str, list[float]]() for name in CRITERIA}

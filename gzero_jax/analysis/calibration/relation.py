@@ -30,7 +30,7 @@ def relate(pairs: Mapping[str, DrawnPair], labels: Labels, bins: int) -> Json:
 def _criterion(pairs: Sequence[DrawnPair], verdicts: Sequence[Sequence[float]], bins: int) -> Json:
     wins = np.array(list(map(np.mean, verdicts)))
     deltas = np.array([pair.delta for pair in pairs])
-    unhinted, hinted = np.transpose([(len(pair.a_hard), len(pair.a_assisted or "")) for pair in pairs]) + 1
+    hinted, unhinted = np.transpose([list(map(len, pair.answers)) for pair in pairs]) + 1
     plain = _rank_correlation(deltas, wins)
     controlled = _rank_correlation(deltas, wins, hinted / unhinted, unhinted)
     curve = list(_curve(np.array([bin_of(pair.percentile, bins) for pair in pairs]), deltas, wins, bins))

@@ -19,7 +19,7 @@ def render_sheet(pairs: Sequence[DrawnPair]) -> str:
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
     writer.writerow(["id", "question", "answer_a", "answer_b", *CRITERIA])
     for pair in pairs:
-        answers = (pair.a_assisted or "", pair.a_hard)[:: 1 if pair.hinted_first else -1]
+        answers = pair.answers[:: 1 if pair.hinted_first else -1]
         writer.writerow([pair.id, *map(_as_cell, (pair.question, *answers)), *[""] * len(CRITERIA)])
     return "\ufeff" + text.getvalue()  # Without the mark, Excel does not read UTF-8.
 

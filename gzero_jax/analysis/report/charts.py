@@ -81,9 +81,9 @@ def _dropped(axes: Axes, run: RunRecord) -> None:
 
 
 def _lengths(axes: Axes, run: RunRecord) -> None:
-    for key, label in (("a_hard", "without the hint"), ("a_assisted", "with the hint")):
+    for key, label in (("unhinted_chars", "without the hint"), ("hinted_chars", "with the hint")):
         answers = {
-            r.number: [len(text) for entry in r.pool if (text := getattr(entry, key)) is not None] for r in run.rounds
+            r.number: [size for entry in r.pool if (size := getattr(entry, key)) is not None] for r in run.rounds
         }
         if quartiles := {number: np.percentile(each, [25, 50, 75]) for number, each in answers.items() if each}:
             low, median, high = np.transpose(list(quartiles.values()))

@@ -7,6 +7,7 @@ from gzero_jax.analysis.report.record import RoundRecord, RunRecord
 from gzero_jax.evals.summary import ScoreLine, score_lines
 from gzero_jax.io.progress import counted
 from gzero_jax.runs.stages import DPO, POOL
+from gzero_jax.runs.summary import warnings_in
 
 _FEWEST_VALID = 0.5
 _MOST_CUT_OFF = 0.2
@@ -62,10 +63,12 @@ def _warnings(record: RoundRecord) -> Iterator[str]:
         yield f"only {pool['valid']} of {pool['proposals']} proposals were valid."
     if solver and not solver["steps"]:
         yield "no pair was left, so the Solver was not trained."
-    yield from record.watch["warnings"] if record.watch else ()
+    yield from warnings_in(record.watch) if record.watch else ()
     for task, entry in (record.evaluation or {}).items():
         if (entry.get("cut_off") or 0) > _MOST_CUT_OFF * entry.get("responses", 0):
             yield f"{entry['cut_off']} of {entry['responses']} answers on {task} were cut off."
+        if entry.get("unfinished_thinking"):
+            yield f"{entry['unfinished_thinking']} answers on {task} never finished thinking."
         if entry.get("unreadable"):
             yield f"{entry['unreadable']} of the judge's verdicts could not be read."
     for line in score_lines(record.evaluation or {}):

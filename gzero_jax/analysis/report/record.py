@@ -1,10 +1,13 @@
 """What a run folder holds so far. Nothing is locked or changed, so the run may be going on."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from gzero_jax.analysis.report.entries import TRAINED, ListedEntries
 from gzero_jax.config import Config
 from gzero_jax.method.dpo import pairs_needed
 from gzero_jax.method.filter import PairFilter
@@ -17,6 +20,14 @@ from gzero_jax.runs.stages import DPO, GRPO, POOL
 Json = Mapping[str, Any]
 
 
+class EntrySizes(NamedTuple):
+    """What the charts need of a pool's entry. A large pool's texts would not fit in memory."""
+
+    delta: float
+    unhinted_chars: int
+    hinted_chars: int | None
+
+
 @dataclass(frozen=True)
 class RoundRecord:
     number: int
@@ -24,22 +35,26 @@ class RoundRecord:
     """The records of the finished stages."""
     grpo: Sequence[Json]
     dpo: Sequence[Json]
-    pool: Sequence[PoolEntry]
+    pool: Sequence[EntrySizes]
     window: Sequence[float] | None
-    outcomes: Sequence[str]
-    """What became of each entry of the pool: it was trained on, only kept, or dropped for some reason."""
+    listed: Sequence[str]
+    """The entries that the page lists, each as JSON."""
     families: Mapping[str, Json]
     evaluation: Json | None
     watch: Json | None
     calibration: Json | None
 
     @classmethod
-    def read(cls, folder: RunFolder, number: int) -> "RoundRecord":
+    def read(cls, folder: RunFolder, number: int, listed: ListedEntries) -> "RoundRecord":
         stages = folder.records(number)
-        pool = folder.pool(number) if POOL.name in stages else []
-        pair_filter = PairFilter(pool, folder.filter_config(number))
-        trained = (pairs_needed(folder.config.dpo) or len(pool)) if DPO.name in stages else 0
-        outcomes = list(_outcomes(pool, pair_filter, trained))
+        stream = functools.partial(folder.stream_pool, number) if POOL.name in stages else tuple
+        pair_filter = PairFilter(stream(), folder.filter_config(number))
+        trained = (pairs_needed(folder.config.dpo) or math.inf) if DPO.name in stages else 0
+        pool = []
+        for index, (entry, outcome) in enumerate(_outcomes(stream(), pair_filter, trained)):
+            hinted_chars = None if entry.a_assisted is None else len(entry.a_assisted)
+            pool.append(EntrySizes(entry.delta, len(entry.a_hard), hinted_chars))
+            listed.offer(index, entry, outcome)
         return cls(
             number=number,
             stages=stages,
@@ -47,7 +62,7 @@ class RoundRecord:
             dpo=[row.fields for row in folder.stage(number, DPO).metrics.read_rows()],
             pool=pool,
             window=pair_filter.window,
-            outcomes=outcomes,
+            listed=listed.in_pool_order(),
             families=pair_filter.counts()["families"],
             evaluation=folder.evaluation_summary(number),
             watch=folder.watch_record(number),
@@ -69,9 +84,14 @@ class RunRecord:
     sweep: Json | None
 
     @classmethod
-    def read(cls, name: str, folder: RunFolder) -> "RunRecord":
+    def read(cls, name: str, folder: RunFolder, most_bytes: int, is_alone: bool) -> "RunRecord":
+        """Reads a run, whose listed entries may take `most_bytes`."""
         folder = dataclasses.replace(folder, config=folder.recorded_config())
-        rounds = [RoundRecord.read(folder, number) for number in folder.rounds()]
+        numbers = folder.rounds()
+        rounds = []
+        for number in numbers:
+            source = f"round {number}" if is_alone else f"{name}, round {number}"
+            rounds.append(RoundRecord.read(folder, number, ListedEntries(source, most_bytes // len(numbers))))
         ledger = folder.ledger.entries()
         spent = Spent.by(folder)
         # An older run has only its stages' seconds, and the command `eval` adds only to the ledger.
@@ -95,12 +115,12 @@ class RunRecord:
         return sum(DPO.name in each.stages for each in self.rounds)
 
 
-def _outcomes(pool: Sequence[PoolEntry], pair_filter: PairFilter, trained: int) -> Iterator[str]:
-    """Each entry's outcome, where DPO has read the first `trained` pairs."""
+def _outcomes(pool: Iterable[PoolEntry], pair_filter: PairFilter, trained: float) -> Iterator[tuple[PoolEntry, str]]:
+    """Each entry with what became of it, where DPO has read the first `trained` pairs."""
     pairs = 0
     for entry in pool:
         if reason := pair_filter.drop_reason(entry):
-            yield reason
+            yield entry, reason
         else:
             pairs += 1
-            yield "trained on" if pairs <= trained else "kept"
+            yield entry, TRAINED if pairs <= trained else "kept"

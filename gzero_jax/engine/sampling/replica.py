@@ -12,11 +12,10 @@ from gzero_jax.engine.profiling.profiler import Profiler
 from gzero_jax.engine.sampling import decoding
 from gzero_jax.engine.sampling.block_manager import Sequence
 from gzero_jax.engine.sampling.scheduler import DecodeBatch
-from gzero_jax.errors import UserError
 from gzero_jax.io.progress import TokenKind
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.lora import Adapter
-from gzero_jax.policy import Request, Role, Sample, StopRule
+from gzero_jax.policy import Request, Role, Sample, StopRule, check_finite
 
 
 class Replica:
@@ -77,8 +76,7 @@ class Replica:
 
     def _extend(self, sequence: Sequence, tokens: Any, logprobs: Any) -> Sample | None:
         """Adds new tokens up to the stop, and returns the sample if it is complete."""
-        if not np.isfinite(logprobs).all():
-            raise UserError("The model's logits are not finite: its weights are damaged, or a rate is far too high.")
+        check_finite(logprobs)
         stopped = False
         for token, logprob in zip(tokens.tolist(), logprobs.tolist(), strict=True):
             sequence.answer.append(token)

@@ -11,20 +11,23 @@ from gzero_jax.evals.benchmarks.length_control import LengthControl
 from gzero_jax.evals.intervals import Bootstrap
 from gzero_jax.evals.judges.pairwise import Contest, PairwiseJudge, is_judged
 from gzero_jax.evals.sources import side_file
-from gzero_jax.evals.task import Benchmark, Grades, Problem, Responses, Sampling, Source, Task
+from gzero_jax.evals.task import UNFINISHED, Benchmark, Grades, Problem, Responses, Sampling, Source, Task
 from gzero_jax.io.rows import Row, read_rows
+from gzero_jax.text.thinking import without_thinking
 
 _REPOSITORY = "tatsu-lab/alpaca_eval"
 _MAX_TOKENS = 8192
+_LOSS = 1.0
 _TIE = 1.5
 
 
 def grade(task: Task, responses: Responses, judge: PairwiseJudge | None) -> Grades:
     """Grades the responses. One that comes with its `preference` needs no judge."""
     answered = {index: (task.problems[index], rows[0]) for index, rows in enumerate(responses) if rows}
-    preferences = {index: _given_preference(row) for index, (_, row) in answered.items() if is_judged(row)}
+    preferences: dict[int, float | None] = {i: _LOSS for i, (_, row) in answered.items() if UNFINISHED in row.fields}
+    preferences |= {index: _given_preference(row) for index, (_, row) in answered.items() if is_judged(row)}
     unjudged = {
-        index: Contest(problem.number, problem.prompt, problem.row.text("output"), row.text("response"))
+        index: Contest(problem.number, _request(problem), _baseline(problem), row.text("response"))
         for index, (problem, row) in answered.items()
         if index not in preferences
     }
@@ -35,7 +38,9 @@ def grade(task: Task, responses: Responses, judge: PairwiseJudge | None) -> Grad
 
     verdicts = {index: _verdict(*both, preferences[index]) for index, both in answered.items()}
     counted = np.array([preferences.get(index) is not None for index in range(len(responses))])
-    notes = {"unreadable": len(answered) - int(counted.sum()), "gamed_rows": len(task.extra_rows)}
+    notes: dict[str, Any] = {"unreadable": len(answered) - int(counted.sum()), "gamed_rows": len(task.extra_rows)}
+    if judge and unjudged:
+        notes |= judge.judge.description
     if not counted.any():
         return Grades({}, list(verdicts.values()), notes)
 
@@ -55,6 +60,17 @@ def grade(task: Task, responses: Responses, judge: PairwiseJudge | None) -> Grad
     return Grades(scores, list(verdicts.values()), notes | {"difficulty": bool(column("instruction_difficulty").any())})
 
 
+def _request(problem: Problem) -> str:
+    """What the judge is shown of a problem: all of its turns, if it has several."""
+    if not problem.turns[:-1]:
+        return problem.prompt
+    return "\n\n".join(f"{role.capitalize()}: {content}" for role, content in problem.turns)
+
+
+def _baseline(problem: Problem) -> str:
+    return without_thinking(problem.row.text("output")) or ""
+
+
 def _given_preference(row: Row) -> float | None:
     if not row.has("preference"):
         return None
@@ -67,9 +83,9 @@ def _given_preference(row: Row) -> float | None:
 def _verdict(problem: Problem, row: Row, preference: float | None) -> dict[str, Any]:
     """A response's grade, in the shape that `--responses` reads back."""
     with_difficulty = [each for each in (row, problem.row) if each.has("instruction_difficulty")]
-    baseline_chars = row.number("baseline_chars") if row.has("baseline_chars") else len(problem.row.text("output"))
+    baseline_chars = row.number("baseline_chars") if row.has("baseline_chars") else len(_baseline(problem))
     return {
-        "prompt": problem.prompt,
+        "prompt": problem.recorded_prompt,
         "preference": preference,
         "model_chars": row.number("model_chars") if row.has("model_chars") else len(row.text("response")),
         "baseline_chars": baseline_chars,

@@ -1,74 +1,88 @@
 """Grading by the final answer: AIME, and the user's own tests."""
 
+import dataclasses
 import re
+from collections.abc import Callable
 from statistics import fmean
 
+from gzero_jax.evals.grading.comparison import Grade, grade_aime, grade_answer
+from gzero_jax.evals.grading.extraction import last_boxed, stated_answer
+from gzero_jax.evals.grading.spelling import undressed
 from gzero_jax.evals.intervals import Bootstrap
 from gzero_jax.evals.judges.pairwise import PairwiseJudge
-from gzero_jax.evals.task import Benchmark, Grades, Problem, Responses, Task
+from gzero_jax.evals.task import WHOLE_TEXT, Benchmark, Grades, Problem, Responses, Task
+from gzero_jax.io.rows import Row
 
 ANSWER_KEYS = ("answer", "expected")
 
-_BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|[{}]")
-_INTEGER = re.compile(r"(?:(?<![\w)}\]])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)")
-_DRESSING = re.compile(r"\\(?:text|math)[a-z]*|\\[,;!: ]|\^\s*\{?\\circ|\\?[$%]|[{}*°]")
-_WHOLE_NUMBER = re.compile(r"\(?(-?)0*(\d+?)(?:\.0*)?\)?(?:\s+[a-z][a-z ]*)?")
-
 
 def grade(task: Task, responses: Responses, _: PairwiseJudge | None) -> Grades:
+    return _grade_by(_by_final_answer, task, responses)
+
+
+def grade_as_aime(task: Task, responses: Responses, _: PairwiseJudge | None) -> Grades:
+    grades = _grade_by(_by_aimes_rule, task, responses)
+    from_thinking = sum(_box_before_the_cut(row) is not None for rows in responses for row in rows)
+    return dataclasses.replace(grades, notes={**grades.notes, **_if_any(boxes_from_thinking=from_thinking)})
+
+
+def _by_final_answer(problem: Problem, row: Row) -> Grade:
+    return grade_answer(row.text("response"), expected_answer(problem), problem.prompt)
+
+
+def _by_aimes_rule(problem: Problem, row: Row) -> Grade:
+    expected = expected_answer(problem)
+    if not expected.isdecimal():
+        return _by_final_answer(problem, row)
+    box = _box_before_the_cut(row)
+    return grade_aime(row.text("response") if box is None else f"\\boxed{{{box}}}", expected)
+
+
+def _box_before_the_cut(row: Row) -> str | None:
+    """The last box of finished thinking, if the answer after it was cut off before it declared a result.
+
+    Published AIME figures count that box. It is the only part of any thinking that is ever graded.
+    """
+    answer = row.text("response").strip()
+    if row.has("finish_reason"):
+        was_cut_off = row.text("finish_reason") == "length"
+    else:
+        was_cut_off = "\n" in answer and not re.search(r"(?:[.!?*$]|\\[\])]|\n-?\d+)\Z", answer)
+    if not was_cut_off or WHOLE_TEXT not in row.fields or stated_answer(answer) is not None:
+        return None
+    return last_boxed(row.text(WHOLE_TEXT))
+
+
+def _grade_by(rule: Callable[[Problem, Row], Grade], task: Task, responses: Responses) -> Grades:
     verdicts = []
     shares = []
+    timed_out = 0
     for problem, rows in zip(task.problems, responses, strict=True):
-        expected = expected_answer(problem)
-        found = [final_answer(row.text("response"), is_number=expected.lstrip("-").isdecimal()) for row in rows]
-        verdicts += [{"prompt": problem.prompt, "answer": each, "correct": each == expected} for each in found]
-        shares.append(fmean(each == expected for each in found) if rows else 0.0)
+        grades = [rule(problem, row) for row in rows]
+        verdicts += [{"prompt": problem.recorded_prompt, "answer": g.answer, "correct": g.correct} for g in grades]
+        shares.append(fmean(each.correct for each in grades) if rows else 0.0)
+        timed_out += sum(each.timed_out for each in grades)
     accuracy = Bootstrap(task.name, len(shares)).share(shares, list(map(bool, responses)))
-    return Grades({"accuracy": accuracy}, verdicts)
+    return Grades({"accuracy": accuracy}, verdicts, _if_any(timed_out=timed_out))
+
+
+def _if_any(**counts: int) -> dict[str, int]:
+    return {name: count for name, count in counts.items() if count}
 
 
 def expected_answer(problem: Problem) -> str:
+    """The problem's answer. Of a worked solution, it is the result."""
     row = problem.row
     if row.has("expected"):
         row = row.with_defaults(answer=row.fields["expected"])
-    text = str(row.number("answer")) if type(row.fields.get("answer")) in (int, float) else row.text("answer")
-    answer = _plain(last_boxed(text) or text)
+    value = row.fields.get("answer")
+    if isinstance(value, bool):
+        return str(value)
+    text = str(row.number("answer")) if isinstance(value, int | float) else row.text("answer")
+    answer = undressed(stated_answer(text) or text)
     if not answer:
         raise row.error("the field 'answer' is empty.")
     return answer
-
-
-def final_answer(response: str, is_number: bool) -> str | None:
-    """The last boxed answer. Without one, the last integer; or for a text, the last line after any `answer:`."""
-    if (boxed := last_boxed(response)) is not None:
-        return _plain(boxed.rpartition("=")[2] if is_number else boxed)
-    if is_number:
-        integers = _INTEGER.findall(response)
-        return _plain(integers[-1]) if integers else None
-    last_line = response.strip().rpartition("\n")[2]
-    return _plain(re.split(r"(?i)answer\**(?: is:?|:)", last_line)[-1]) or None
-
-
-def last_boxed(text: str) -> str | None:
-    """The contents of the last box that is closed and not empty. An answer that was cut off may end inside one."""
-    found = None
-    opened = []
-    for brace in _BRACES.finditer(text):
-        if brace[0] != "}":
-            opened.append(brace)
-        elif opened:
-            start = opened.pop()
-            if start[0] != "{" and brace.start() > start.end():
-                found = slice(start.end(), brace.start())
-    return None if found is None else text[found]
-
-
-def _plain(answer: str) -> str:
-    """One spelling for answers that differ only in LaTeX dressing, case, separators or leading zeros."""
-    answer = re.sub(r"\\[dt]frac", r"\\frac", answer).replace("}{", "}/{")
-    answer = " ".join(_DRESSING.sub("", answer).casefold().split()).rstrip(".")
-    number = _WHOLE_NUMBER.fullmatch(re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", answer)) if len(answer) < 100 else None
-    return number[1] + number[2] if number else answer
 
 
 BY_FINAL_ANSWER = Benchmark("your own test", source=None, grade=grade, check=expected_answer, takes_many_responses=True)

@@ -28,7 +28,8 @@ def grade(task: Task, responses: Responses, _: PairwiseJudge | None) -> Grades:
         whole = [bool(each) and all(each) for each in followed]
         scores[f"prompt_{mode}"] = bootstrap.share(whole, list(map(bool, followed)))
         scores[f"instruction_{mode}"] = bootstrap.share(list(map(sum, followed)), list(map(len, followed)))
-    verdicts = [{"prompt": p.prompt, **each} for p, each in zip(task.problems, checked, strict=True) if each["strict"]]
+    both = zip(task.problems, checked, strict=True)
+    verdicts = [{"prompt": problem.recorded_prompt, **each} for problem, each in both if each["strict"]]
     return Grades(scores, verdicts)
 
 

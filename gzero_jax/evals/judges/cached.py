@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gzero_jax.evals.judges.judge import Comparison, Judge
+from gzero_jax.evals.judges.replies import read_letter
 from gzero_jax.io.digest import digest
 from gzero_jax.io.shared_path import SharedPath
 
@@ -21,16 +22,23 @@ class CachedJudge:
     def file(self) -> SharedPath:
         return self.folder / "judge_replies.jsonl"
 
+    @property
+    def description(self) -> dict[str, str]:
+        """Who gave the verdicts, and how they were read."""
+        return {"judge": self.judge.name, "judge_reading": self.judge.reading}
+
     def first_wins(self, comparisons: Sequence[Comparison]) -> list[float | None]:
         """The chance that each comparison's first answer is the better one. Equal answers tie without a call."""
         keys = {
-            each: digest((self.judge.name, each.question))[:32] for each in comparisons if each.first != each.second
+            each: _key(digest((self.judge.name, each.question))[:32], self.judge.reading)
+            for each in comparisons
+            if each.first != each.second
         }
         replies = self._ask({key: each.question for each, key in keys.items()})
         return [replies.get(keys[each], {}).get("first_wins") if each in keys else 0.5 for each in comparisons]
 
     def _ask(self, questions: dict[str, str]) -> dict[str, dict[str, Any]]:
-        replies = {row.text("key"): dict(row.fields) for row in self.file.read_rows()}
+        replies = _migrated({row.text("key"): dict(row.fields) for row in self.file.read_rows()}, self.judge)
         missing = [key for key in questions if key not in replies]
         if not missing:
             return replies
@@ -39,10 +47,34 @@ class CachedJudge:
             try:
                 for verdicts in self.judge.decide([questions[key] for key in missing]):
                     for index, verdict in verdicts.items():
-                        replies[missing[index]] = {"key": missing[index], "judge": self.judge.name, **verdict._asdict()}
+                        replies[missing[index]] = {"key": missing[index], **self.description, **verdict._asdict()}
                     if verdicts and time.monotonic() - saved_at > _SAVE_SECONDS:
                         self.file.write_rows(replies.values())
                         saved_at = time.monotonic()
             finally:
                 self.file.write_rows(replies.values())
         return replies
+
+
+def _key(judge_and_question: str, reading: str) -> str:
+    return f"{judge_and_question}-{reading}"
+
+
+def _migrated(replies: dict[str, dict[str, Any]], judge: Judge) -> dict[str, dict[str, Any]]:
+    """The replies, with those that 0.4.0 kept for this judge under today's keys.
+
+    It did not record the reading, which shows in the verdicts. It kept errors as empty replies, and misread some
+    prose: those are left out, and so are asked again.
+    """
+    old = {key: row for key, row in replies.items() if "judge_reading" not in row and row.get("judge") == judge.name}
+    reading = "odds" if any(row["first_wins"] not in (None, 0, 1) for row in old.values()) else "letter"
+    current = {key: row for key, row in replies.items() if key not in old}
+    for key, row in old.items():
+        letter = read_letter(row["reply"])
+        if row["first_wins"] is None:
+            is_sound = bool(row["reply"]) and letter is None
+        else:
+            is_sound = row["first_wins"] not in (0, 1) or not row["reply"] or letter == "BA"[int(row["first_wins"])]
+        if is_sound:
+            current[_key(key, reading)] = row | {"key": _key(key, reading), "judge_reading": reading}
+    return current

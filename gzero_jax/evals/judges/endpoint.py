@@ -2,11 +2,12 @@
 
 import concurrent.futures
 import contextlib
-import math
+import ipaddress
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+import urllib.parse
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import requests
@@ -16,6 +17,7 @@ import urllib3
 from gzero_jax.config import JUDGE_KEY_VARIABLES, JudgeConfig
 from gzero_jax.errors import Stopped, UserError
 from gzero_jax.evals.judges.judge import Comparison, Verdict
+from gzero_jax.evals.judges.replies import read_verdict
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, say
 
@@ -24,10 +26,23 @@ _TRIES = 8
 _TRIES_TO_CHECK = 4
 _LONGEST_WAIT_SECONDS = 600
 _MOST_FAILURES_IN_A_ROW = 16
-_REPLY_TOKENS = 16
-_VERDICT = re.compile(
-    r"\W*(?:(?i:the )?(?i:better |final )?(?i:reply|answer|verdict)(?: is)?[\W_]*)*([AB12])(?![\w'’])(?! [a-z])"
-)
+_MOST_EMPTY_REPLIES = 2
+_LETTER_TOKENS = 16
+_THINKING_TOKENS = 8192
+_FEWER_THINKING_TOKENS = 1024
+_OPENAI = "api.openai.com"
+_ODDS = {"logprobs": True, "top_logprobs": 5}
+# The options to ask with, best first, each with the name of its token limit. OpenAI's reasoning models take the last.
+_DIALECTS: list[tuple[dict[str, Any], str]] = [
+    ({**_ODDS, "temperature": 0}, "max_tokens"),
+    ({"temperature": 0}, "max_tokens"),
+    ({**_ODDS, "temperature": 0}, "max_completion_tokens"),
+    ({}, "max_completion_tokens"),
+]
+
+
+class _Refusal(Exception):
+    """The endpoint will not take this request, however often it is sent."""
 
 
 class _TemporaryFailure(Exception):
@@ -35,34 +50,47 @@ class _TemporaryFailure(Exception):
         self.retry_after = retry_after
 
 
+class _EmptyReply(_TemporaryFailure):
+    pass
+
+
 class EndpointJudge:
     def __init__(self, config: JudgeConfig, hosts: Hosts, progress: Progress) -> None:
         self._config = config
         self._hosts = hosts
         self._progress = progress
-        self._url = config.judge_url.rstrip("/").removesuffix("/chat/completions")
+        address, _, self._query = config.judge_url.partition("?")
+        self._url = address.rstrip("/").removesuffix("/chat/completions")
         self._url += "/v1/chat/completions" if self._url.count("/") == 2 else "/chat/completions"
         self.name = f"{config.alpaca_judge_model} at {self._url}"  # A local server answers to any model's name.
-        self._key = next(filter(None, map(os.environ.get, JUDGE_KEY_VARIABLES)), "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError("The judge's key has characters that a key cannot have. Set $G_ZERO_JUDGE_KEY again.")
-        self._options: dict[str, Any] = {"logprobs": True, "top_logprobs": 5}
+        self.reading = "letter"
+        self._key = _key_for(self._url)
+        self._dialect = _DIALECTS[0]
+        self._reply_tokens = _LETTER_TOKENS
+        self._gave_odds = False
         self._given_up = threading.Event()
         self._problem = ""
 
     def check(self) -> None:
-        """Tries one short question. An endpoint that refuses log-probabilities is then asked for letters only."""
-        if not self._hosts.is_main:
-            return
+        """Tries one short question, to learn which options the endpoint takes and whether it gives odds."""
+        if self._hosts.is_main:
+            verdict = self._try_dialects()
+            if verdict.first_wins is None:
+                say(f"Note: the judge answered a trial question with {verdict.reply!r}, which is neither A nor B.")
+        self.reading = "odds" if self._hosts.all_gather(self._gave_odds)[0] else "letter"
+
+    def _try_dialects(self) -> Verdict:
         trial = Comparison("What is two and two?", "Four.", "Five.").question
-        verdict = self._ask(trial, _TRIES_TO_CHECK)
-        if verdict is None and self._problem.startswith("status 4"):
-            self._options = {}
-            verdict = self._ask(trial, _TRIES_TO_CHECK)
-        if verdict is None:
-            raise self._unusable()
-        if verdict.first_wins is None:
-            say(f"Note: the judge answered a trial question with {verdict.reply!r}, which is neither A nor B.")
+        first_problem = ""
+        for self._dialect in _DIALECTS:
+            try:
+                if verdict := self._ask_with_retries(trial, _TRIES_TO_CHECK):
+                    return verdict
+                raise self._unusable()  # A busy endpoint says nothing about its options.
+            except _Refusal:
+                first_problem = first_problem or self._problem
+        self._problem = first_problem
+        raise self._unusable()
 
     def decide(self, questions: Sequence[str]) -> Iterator[dict[int, Verdict]]:
         """Asks from the main host, which tells the others. Asked to stop, it still takes in the replies under way."""
@@ -93,8 +121,14 @@ class EndpointJudge:
         if failures >= min(_MOST_FAILURES_IN_A_ROW, max(len(questions), 3)):
             raise self._unusable()
 
-    def _ask(self, text: str, tries: int = _TRIES) -> Verdict | None:
-        """Asks one question, with retries. Returns None if no reply came."""
+    def _ask(self, text: str) -> Verdict | None:
+        """Asks one question. Returns None if no reply came."""
+        try:
+            return self._ask_with_retries(text, _TRIES)
+        except _Refusal:
+            return None
+
+    def _ask_with_retries(self, text: str, tries: int) -> Verdict | None:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_TemporaryFailure),
             stop=tenacity.stop_after_attempt(tries),
@@ -106,36 +140,70 @@ class EndpointJudge:
 
         def ask_once() -> Verdict | None:
             nonlocal empty_replies
-            verdict = None if self._given_up.is_set() else self._post(text)
-            if verdict and not verdict.reply and not empty_replies:  # A second empty reply is taken as the answer.
+            # An empty reply is paid for, with all of its thinking.
+            if self._given_up.is_set() or empty_replies == _MOST_EMPTY_REPLIES:
+                return None
+            try:
+                return self._verdict(text)
+            except _EmptyReply:
                 empty_replies += 1
-                self._problem = "an empty reply"
-                raise _TemporaryFailure
-            return verdict
+                raise
 
         return retrying(ask_once)
 
     def _pause(self, seconds: float) -> None:
         self._given_up.wait(seconds)
 
-    def _post(self, text: str) -> Verdict | None:
-        """Makes one call. Returns None if the endpoint refuses it for good."""
-        messages = [{"role": "user", "content": text}]
-        body = {"model": self._config.alpaca_judge_model, "messages": messages, **self._options}
-        body |= {"temperature": 0, "max_tokens": _REPLY_TOKENS}
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+    def _verdict(self, text: str) -> Verdict:
+        """One verdict. A judge that thinks or explains before its letter is given room for that from then on."""
+        tokens = self._reply_tokens
         try:
-            reply = requests.post(self._url, json=body, headers=headers, timeout=self._config.judge_timeout)
-        except requests.RequestException as error:
-            self._problem = "no reply in time" if isinstance(error, requests.Timeout) else "no connection"
+            choice = self._choice(self._post(text, tokens))
+        except _Refusal:
+            if tokens < _THINKING_TOKENS:
+                raise
+            choice = self._choice(self._post(text, _FEWER_THINKING_TOKENS))  # Its context may be too short for more.
+        verdict = read_verdict(choice)
+        cut_off = choice.get("finish_reason") == "length"
+        if cut_off and verdict.reply[:2].rstrip(".\n") not in ("A", "B"):
+            verdict = verdict._replace(first_wins=None)  # Prose that was cut off may have been about to turn.
+        if verdict.first_wins is None and (cut_off or not verdict.reply) and tokens < _THINKING_TOKENS:
+            self._reply_tokens = _THINKING_TOKENS
+            return self._verdict(text)
+        if not verdict.reply:
+            self._problem = "an empty reply"
+            raise _EmptyReply
+        self._gave_odds |= bool(choice.get("logprobs"))
+        return verdict._replace(reply=self._without_key(verdict.reply)[:200])
+
+    def _post(self, text: str, tokens: int) -> requests.Response:
+        options, limit_name = self._dialect
+        messages = [{"role": "user", "content": text}]
+        body = {"model": self._config.alpaca_judge_model, "messages": messages, **options, limit_name: tokens}
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        if self._key and "api-version=" in self._query:
+            headers["api-key"] = self._key  # Azure's name for it.
+        seconds = self._config.judge_timeout
+        url = f"{self._url}?{self._query}" if self._query else self._url
+        try:
+            return _within(seconds, lambda: requests.post(url, json=body, headers=headers, timeout=seconds))
+        except (requests.RequestException, TimeoutError) as error:
+            late = isinstance(error, requests.Timeout | TimeoutError)
+            self._problem = "no whole reply within --judge_timeout" if late else "no connection"
             raise _TemporaryFailure from None
-        if reply.ok:
-            verdict = _read(reply)
-            return verdict._replace(reply=self._without_key(verdict.reply)[:200])
+
+    def _choice(self, reply: requests.Response) -> dict[str, Any]:
+        """The completion in a reply. A status of 200 may bring an error or a proxy's page instead."""
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            body = reply.json()
+            choice = body["choices"][0]
+            failed = body.get("error") or choice.get("error") or choice.get("finish_reason") == "error"
+            if reply.ok and not failed and isinstance(choice["message"].get("content"), str | None):
+                return choice
         self._problem = f"status {reply.status_code}, {self._without_key(reply.text)[:100]!r}"
-        if reply.status_code >= 500 or reply.status_code in (408, 409, 429):
+        if reply.ok or reply.status_code >= 500 or reply.status_code in (408, 409, 429):
             raise _TemporaryFailure(_retry_after(reply))
-        return None
+        raise _Refusal
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
@@ -164,19 +232,37 @@ def _retry_after(reply: requests.Response) -> float:
         return 0
 
 
-def _read(reply: requests.Response) -> Verdict:
-    """The reply's verdict. As in AlpacaEval 2, it is weighted by the first token's probabilities if those are given."""
+def _within(seconds: float, call: Callable[[], requests.Response]) -> requests.Response:
+    """Waits so long for a call. The timeout of `requests` is for each piece of a reply, which may trickle for ever."""
+    result = concurrent.futures.Future[requests.Response]()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result.result(seconds)
+
+
+def _key_for(url: str) -> str:
+    """The judge's key, with a warning if it is about to go where its owner may not expect."""
+    variable = next(filter(os.environ.get, JUDGE_KEY_VARIABLES), "")
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError("The judge's key has characters that a key cannot have. Set $G_ZERO_JUDGE_KEY again.")
+    parts = urllib.parse.urlsplit(url)
+    host = parts.hostname or ""
+    if key and variable == "OPENAI_API_KEY" and host != _OPENAI:
+        say(f"Warning: $OPENAI_API_KEY is sent to {host}, which is not OpenAI. Set $G_ZERO_JUDGE_KEY to send another.")
+    if key and parts.scheme == "http" and not _is_this_machine(host):
+        say(f"Warning: ${variable} is sent to {host} over plain http, where others can read it. Use https.")
+    return key
+
+
+def _is_this_machine(host: str) -> bool:
     try:
-        choice = reply.json()["choices"][0]
-        text = choice["message"]["content"].rpartition("</think>")[2].strip()
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return Verdict(None)
-    letter = _VERDICT.match(re.sub(r" is (the )?better.*", "", text[:200], flags=re.DOTALL))
-    if not letter:
-        return Verdict(None, text)
-    with contextlib.suppress(LookupError, TypeError, AttributeError, ArithmeticError):
-        first = choice["logprobs"]["content"][0]
-        a, b = (sum(math.exp(t["logprob"]) for t in first["top_logprobs"] if t["token"].strip() == x) for x in "AB")
-        if first["token"].strip() == letter[1] and 0 <= a / (a + b) <= 1:
-            return Verdict(a / (a + b), text)
-    return Verdict(float(letter[1] in "A1"), text)
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -33,6 +33,8 @@ class Verdict(NamedTuple):
 
 class Judge(Protocol):
     name: str
+    reading: str
+    """How its verdicts are read: as the `odds` of the two letters, or as the `letter` alone."""
 
     def decide(self, questions: Sequence[str]) -> Iterator[dict[int, Verdict]]:
         """Yields verdicts as they come, by the question's index. One that got no reply at all is left out."""

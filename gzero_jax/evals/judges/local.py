@@ -7,7 +7,9 @@ from scipy import special
 
 from gzero_jax.evals.judges.judge import Verdict
 from gzero_jax.policy import Policy, Role, SequenceGroup
+from gzero_jax.text import thinking
 from gzero_jax.text.chat import Chat
+from gzero_jax.text.turns import Turn
 
 _AT_ONCE = 32
 
@@ -18,10 +20,12 @@ class LocalJudge:
     chat: Chat
     load: Callable[[Sequence[SequenceGroup]], Policy]
     """Loads the judge's weights, which are held only while it judges."""
+    reading: str = "odds"
 
     def decide(self, questions: Sequence[str]) -> Iterator[dict[int, Verdict]]:
         letters = tuple(map(self.chat.answer_ids, "AB"))
-        prompts = dict(enumerate(map(self.chat.prompt, questions)))
+        opening = thinking.EMPTY if self.chat.can_think else None  # Else a letter is not what would come first.
+        prompts = {index: self.chat.render([Turn("user", text)], opening) for index, text in enumerate(questions)}
         fitting = {
             i: SequenceGroup(p, letters)
             for i, p in prompts.items()

@@ -1,9 +1,12 @@
 """One row, with checked access to its fields. A bad one is named by file, line and field."""
 
+import ast
 import contextlib
 import dataclasses
 import json
+import re
 import sys
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +15,19 @@ from gzero_jax.errors import UserError
 
 LONGEST_ROW = 16_000_000
 """The most characters in a row."""
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}\s+\{""")
 
 
 def too_long(origin: str) -> UserError:
     return UserError(f"{origin}: a row may have at most {LONGEST_ROW:,} characters. Put each row on its own line.")
+
+
+def _from_python(spelling: str) -> Any:
+    # NumPy, whose arrays pandas makes of Parquet's lists, puts no comma between objects.
+    spelling = _STRING_OR_GAP.sub(lambda found: found[1] or "}, {", spelling)
+    with warnings.catch_warnings(action="ignore"):  # Any text may come here, and Python would remark on its syntax.
+        value = ast.literal_eval(spelling)
+    return json.loads(json.dumps(value))
 
 
 def plain_key(key: str) -> str:
@@ -41,6 +53,9 @@ class Row:
         spelled = {key: str(value) if self.from_sheet else value for key, value in fields.items()}
         return dataclasses.replace(self, fields={**spelled, **self.fields})
 
+    def with_fields(self, **fields: object) -> "Row":
+        return dataclasses.replace(self, fields={**self.fields, **fields})
+
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.origin}: {problem}")
 
@@ -64,11 +79,13 @@ class Row:
         return value
 
     def nested(self, key: str) -> Any:
-        """A field that may be a list or an object, which a sheet spells as JSON."""
+        """A field that may be a list or an object. A sheet spells those as JSON, or as pandas does."""
         value = self._required(key)
         if self.from_sheet and value.startswith(("[", "{")):
             with contextlib.suppress(ValueError, RecursionError):
                 return json.loads(value)
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return _from_python(value)
         return value
 
     def token_ids(self, key: str) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """The stages that changed flags make stale: the first stage that read one of them, and all after it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gzero_jax.errors import UserError
@@ -18,7 +18,7 @@ class StaleStages:
     @classmethod
     def find(cls, folder: RunFolder) -> "StaleStages":
         """Finds them. Unless `--redo` is set, it refuses where finished training or a finished pool would be lost."""
-        saved = [(stage, flags) for stage in folder.stages() if (flags := stage.saved_flags()) is not None]
+        saved = list(_saved_flags(folder))
         for first, (stage, flags) in enumerate(saved):
             if reason := _changed_flag(stage, flags):
                 stale = cls([stage for stage, _ in saved[first:]], reason)
@@ -42,6 +42,18 @@ class StaleStages:
                 f"In {folder.path}, {self.reason}. Going on would discard the finished {lost[0]}{more}. "
                 "Add --redo to do that, set the flag back, or choose another --tag."
             )
+
+
+def _saved_flags(folder: RunFolder) -> Iterator[tuple[StageFolder, dict[str, str]]]:
+    """Each stage that has left something, with the flags that it was made with."""
+    stages = [(stage, stage.saved_flags()) for stage in folder.stages()]
+    last = max((index for index, (_, flags) in enumerate(stages) if flags is not None), default=-1)
+    for stage, flags in stages[: last + 1]:
+        if flags is not None:
+            yield stage, flags
+        elif stage.has_outputs():
+            # Its marker was deleted, yet later stages rest on it. It was made with the flags of the last command.
+            yield stage, stage.stage.flag_values(folder.recorded_config())
 
 
 def _changed_flag(folder: StageFolder, saved: Mapping[str, str]) -> str:

@@ -10,7 +10,7 @@ from gzero_jax.io.progress import say
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.policy import Role
-from gzero_jax.runs.events import write_events
+from gzero_jax.runs.events import update_events
 from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.stage_folder import StageFolder
@@ -40,6 +40,7 @@ class TrainingSteps:
         self._policy = policy
         self._cache = cache
         self._history: list[Metrics] = []
+        self._ended_at: dict[int, float] = {}
         self._usage = policy.usage.as_json()
         """The tokens used up to the end of the last whole step."""
         self._saved: SharedPath | None = None
@@ -47,6 +48,7 @@ class TrainingSteps:
         self._saved_at = time.monotonic()
         if not cache.resumed:
             folder.checkpoint.remove()
+            folder.logs.remove()
 
     def resume(self) -> int:
         """Restores the newest sound checkpoint, and returns how many steps it holds."""
@@ -68,6 +70,7 @@ class TrainingSteps:
 
     def add(self, metrics: Metrics, num_steps: int) -> None:
         """Records a step, and saves a checkpoint if one is due."""
+        self._ended_at[len(self._history)] = time.time()
         self._history.append(metrics)
         self._usage = self._policy.usage.as_json()
         self._saved = None
@@ -106,7 +109,7 @@ class TrainingSteps:
     def _write_metrics(self) -> None:
         self._folder.metrics.write_rows(self._history)
         if self._history:
-            write_events(self._folder.logs, self._history)
+            update_events(self._folder.logs, self._history, self._ended_at)
 
     def _step_checkpoints(self) -> list[SharedPath]:
         return [child for child in self._folder.unfinished.children() if child.path.match("step_??????")]

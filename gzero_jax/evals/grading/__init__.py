@@ -1,0 +1,1 @@
+"""Whether a response gives the expected answer: finding its final answer, and comparing the two."""

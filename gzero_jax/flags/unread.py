@@ -1,0 +1,64 @@
+"""Notes on flags that were typed and have no effect. Flag files get none, since one file serves every command."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from gzero_jax.config import BENCHMARKS, Config
+from gzero_jax.io.progress import say
+
+_USE_AN_EXPORT = "it takes a model and no run. `gzero export` writes a run's round, to give in --adapter"
+_NO_ROWS = "it makes its own rows. `gzero dpo` trains on a file of pairs, and `gzero filter` reads a pool"
+# What people most likely want, when they give one of these flags to a command that has no use for it.
+_ADVICE = {
+    **{(name, flag): _USE_AN_EXPORT for name in ("sample", "score") for flag in ("tag", "storage_path", "round")},
+    **{(name, "input"): _NO_ROWS for name in ("run", "sweep")},
+    **{(name, "output"): "a run is written to --storage_path and --tag" for name in ("run", "dpo", "sweep")},
+    **{(name, "lora_targets"): "it counts every matrix, which is the most there can be" for name in ("plan", "cost")},
+    ("eval", "input"): "your own test goes in --eval_tasks, and answers to grade in --responses",
+    ("score", "seed"): "scoring draws no random numbers",
+}
+
+
+def note_unread(config: Config, names: Iterable[str], reason: str) -> None:
+    """Notes each typed flag among `names`, which are those of flags or of groups."""
+    for name in config.flags(*names):
+        if name in config.typed:
+            say(f"Note: --{name} is not read, because {reason}.")
+
+
+def note_unread_by(command: str, config: Config, read_by: Mapping[str, Collection[str]]) -> None:
+    """Notes the typed flags that a command never reads, or that its other flags leave idle."""
+    hosted = config.flags("hosted")
+    for flag, value in hosted.items():
+        if value or flag in config.typed:
+            say(f"Note: --{flag} belongs to the authors' hosted code, and is ignored.")
+    idle = {flag: reason for flags, reason in _idle_flags(command, config) for flag in flags}
+    for flag in sorted(config.typed - hosted.keys()):
+        places_traces = config.engine.profile and flag in config.flags("storage")
+        if (command, flag) in _ADVICE and not places_traces:
+            say(f"Note: `{command}` does not read --{flag}: {_ADVICE[command, flag]}.")
+        elif flag not in read_by[command]:
+            readers = ", ".join(other for other, flags in read_by.items() if flag in flags)
+            say(f"Note: `{command}` does not read --{flag}. It is for {readers}.")
+        elif flag in idle:
+            note_unread(config, [flag], idle[flag])
+
+
+def _idle_flags(command: str, config: Config) -> Iterator[tuple[Collection[str], str]]:
+    """The flags that other flags take out of play, with the reason."""
+    tasks = set(config.eval.eval_tasks)
+    if command != "calibrate" and tasks.isdisjoint(BENCHMARKS):
+        yield config.flags("judge", "aime_samples", "aime_temperature", "eval_data"), "--eval_tasks names no benchmark"
+    if command != "calibrate" and not tasks:
+        yield config.flags("eval", "judge").keys() - {"eval_tasks"}, "--eval_tasks is empty"
+    if not config.judge.judge_url:
+        yield ("alpaca_judge_model", "eval_concurrency", "judge_timeout"), "there is no --judge_url"
+    if config.calibration.sheet or config.calibration.labels:
+        yield config.flags("judge"), "people fill in the sheet"
+    if not config.grpo.run_phase1:
+        yield config.flags("grpo").keys() - {"run_phase1", "bleu_distance_threshold"}, "--run_phase1 is false"
+    if command == "sweep" and config.sweep.sweep_windows:
+        yield ("pct_low", "pct_high", "family_windows"), "--sweep_windows gives the windows"
+    if command == "dpo" and config.model.adapter:
+        yield ("lora_alpha", "lora_targets"), "the Solver keeps those of --adapter"
+    if config.engine.backend == "numpy":
+        yield config.flags("engine", "lora_rank").keys() - {"backend", "dtype"}, "--backend=numpy has no use for it"

@@ -1,0 +1,64 @@
+"""Replacing our own files in a folder that the user may keep files in too."""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from gzero_jax.io.files import children, exists, move, read_object, reading_bytes, remove, write_json
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.progress import say
+
+_DRAFT = ".gzero_partial"
+
+
+@contextlib.contextmanager
+def replacing(
+    folder: Path, manifest_name: str, manifest: Mapping[str, Any], is_ours: Callable[[str], bool], last: tuple[str, ...]
+) -> Iterator[Path]:
+    """Lends out a hidden folder to write in. Only once the block has ended well do its files replace the earlier ones.
+
+    The manifest lists the files; `is_ours` tells them by name where an earlier one has no list. The files in `last`
+    make the folder loadable, so they go first and come last, and a mix of old and new is never taken for whole.
+    """
+    draft = folder / _DRAFT
+    remove(draft)
+    try:
+        yield draft
+    except BaseException:
+        remove(draft)
+        raise
+    manifest_file = folder / manifest_name
+    new = {path.name: _digest_of(path) for path in children(draft)}
+    old = read_object(manifest_file).get("files") if exists(manifest_file) else {}
+    if old is None:
+        old = {path.name: _digest_of(path) for path in children(folder) if is_ours(path.name)}
+    present = [path for path in children(folder) if path.name in old.keys() | new.keys()]
+    edited = [path for path in present if _digest_of(path) != old.get(path.name)]
+
+    with Hosts().deferring_signals():
+        for path in edited:
+            _set_aside(path)
+        for path in sorted(present, key=lambda path: path.name not in last):
+            remove(path)
+        write_json(manifest_file, {**manifest, "files": new})  # Before them, so that it lists whatever a kill leaves.
+        for name in sorted(new, key=last.__contains__):
+            move(draft / name, folder / name)
+        remove(draft)
+
+
+def _digest_of(path: Path) -> str:
+    """A hash that shows whether a file was edited. Weights are too large to read again, and count as unedited."""
+    if path.suffix == ".safetensors":
+        return ""
+    with reading_bytes(path) as file:
+        return hashlib.sha256(file.read()).hexdigest()
+
+
+def _set_aside(path: Path) -> None:
+    names = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
+    kept = next(name for name in names if not exists(name))
+    move(path, kept)
+    say(f"Note: {path} is not as gzero wrote it, so it is kept as {kept.name}.")

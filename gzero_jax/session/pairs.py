@@ -1,0 +1,71 @@
+"""A user's preference pairs as token ids, written as the model's chat format writes a conversation."""
+
+import contextlib
+from collections.abc import Sequence
+
+from gzero_jax.errors import UserError
+from gzero_jax.io.digest import digest
+from gzero_jax.io.progress import say
+from gzero_jax.io.rows import Row
+from gzero_jax.policy import SequenceGroup
+from gzero_jax.session.inputs import check_answer_ids, check_answer_text, encode_prompt
+from gzero_jax.session.model import ModelSource
+from gzero_jax.text.pairs import PreferencePair, read_pair, split_shared_opening
+from gzero_jax.text.turns import as_turns
+
+_ANSWERS = ("chosen", "rejected")
+
+
+def encode_pairs(model: ModelSource, rows: Sequence[Row], pairs: Sequence[PreferencePair]) -> list[SequenceGroup]:
+    # The authors' files spell the stop token of each answer that reached one. There, the others were cut off.
+    spells_stops = any(model.chat.spelled_stop(text) for pair in pairs for text in (pair.chosen, pair.rejected))
+    return [_encode_pair(model, row, pair, not spells_stops) for row, pair in zip(rows, pairs, strict=True)]
+
+
+def _encode_pair(model: ModelSource, row: Row, pair: PreferencePair, finished: bool) -> SequenceGroup:
+    chat = model.chat
+    texts = dict(zip(_ANSWERS, (pair.chosen, pair.rejected), strict=True))
+    for key, text in texts.items():
+        check_answer_text(chat, row, key, text)
+    kept = {key: row.token_ids(f"{key}_ids") for key in _ANSWERS if row.has(f"{key}_ids")}
+    sampled = {key: ids for key, ids in kept.items() if chat.spells(ids, texts[key])}
+
+    stops = {key: chat.spelled_stop(text) for key, text in texts.items()}
+    # Sampled ids follow the prompt that they were sampled for, which has the format's own opening.
+    opening, written = chat.write_replies([text.removesuffix(stops[key]) for key, text in texts.items()], bool(sampled))
+    prompt = encode_prompt(model, row, pair.prompt, opening)
+    answers = []
+    for key, text in zip(_ANSWERS, written, strict=True):
+        is_turn = not isinstance(row.fields.get(key), str)
+        answers.append(sampled.get(key) or chat.reply_ids(text, finished or is_turn, stops[key]))
+        check_answer_ids(chat, row, key, prompt, answers[-1] if texts[key] or key in sampled else ())
+    return SequenceGroup(prompt, tuple(answers))
+
+
+def input_digest(rows: Sequence[Row], pairs: Sequence[PreferencePair], recorded: str | None) -> str:
+    """What tells these pairs from others. A run that 0.4.0 began on the same file keeps its `recorded` digest."""
+    current = digest(list(map(tuple, pairs)))
+    if recorded and recorded != current:
+        with contextlib.suppress(UserError):
+            if digest(list(map(_as_read_by_0_4, rows))) == recorded:
+                say("Note: this run began in 0.4.0. Its remaining steps train on whole turns, with their stop token.")
+                return recorded
+    return current
+
+
+def _as_read_by_0_4(row: Row) -> tuple[object, str, str]:
+    """A pair as 0.4.0 took it for its digest, from the columns `prompt`, `chosen` and `rejected` alone."""
+    row = Row({key: row.fields[key] for key in ("prompt", *_ANSWERS) if key in row.fields}, row.origin, row.from_sheet)
+    values = {key: _json_in(row, key) for key in row.fields}
+    prompt = as_turns(values.get("prompt")) or values.get("prompt")
+    if turns := as_turns(values.get("chosen")):
+        pair = read_pair(row)
+        return pair.prompt if turns[:-1] else prompt, pair.chosen, pair.rejected
+    chosen, rejected = map(row.text, _ANSWERS)
+    return split_shared_opening(chosen, rejected) if prompt is None else (prompt, chosen, rejected)
+
+
+def _json_in(row: Row, key: str) -> object:
+    """A field, with the turns that a sheet spells as JSON. 0.4.0 read any other spelling as text."""
+    is_json = row.from_sheet and row.text(key).lstrip("[{ \n").startswith('"')
+    return row.nested(key) if is_json and as_turns(row.nested(key)) else row.fields[key]
