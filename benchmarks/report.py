@@ -23,16 +23,17 @@ TOKENS = 1000
 _QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
-def grow(run: Path, grown: Path) -> None:
+def grow(run: Path, grown: Path, rounds: int = ROUNDS, pairs: int = PAIRS, tokens: int = TOKENS) -> None:
+    """Copies a run, with its first pool's rows repeated and their answers grown."""
     shutil.copytree(run, grown, ignore=shutil.ignore_patterns("round_?"))
     rows = []
     for row in (row.fields for row in read_rows(run / "round_1/raw_pool.jsonl")):
-        times = round(TOKENS / len(row["a_hard_ids"]))
+        times = round(tokens / len(row["a_hard_ids"]))
         longer = {key: value * times for key, value in row.items() if key.startswith("a_hard")}
         rows.append({**row, **longer, "a_assisted": longer["a_hard"]})
-    for number in range(1, ROUNDS + 1):
+    for number in range(1, rounds + 1):
         shutil.copytree(run / "round_1", grown / f"round_{number}", ignore=shutil.ignore_patterns("checkpoints"))
-        write_rows(grown / f"round_{number}/raw_pool.jsonl", itertools.islice(itertools.cycle(rows), PAIRS))
+        write_rows(grown / f"round_{number}/raw_pool.jsonl", itertools.islice(itertools.cycle(rows), pairs))
 
 
 if __name__ == "__main__":
