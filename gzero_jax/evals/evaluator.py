@@ -15,7 +15,7 @@ from gzero_jax.evals.task import UNFINISHED, WHOLE_TEXT, Grades, Responses, Task
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row
 from gzero_jax.io.shared_path import SharedPath
-from gzero_jax.text.thinking import without_thinking
+from gzero_jax.text.thinking import is_marked, without_thinking
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _without_thinking(row: Row) -> Row:
     text = row.fields.get("response")
     if not isinstance(text, str):  # It brings its verdict instead, or its grader will ask for the field.
         return row
-    answer = without_thinking(text, starts_in_thinking=str(row.fields.get("starts_in_thinking")).lower() == "true")
+    answer = without_thinking(text, is_marked(row.fields))
     if answer is None:
         return row.with_fields(response="", **{UNFINISHED: True})
     return row.with_fields(response=answer, **{WHOLE_TEXT: text})

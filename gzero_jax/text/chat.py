@@ -25,7 +25,7 @@ class Chat:
         self._format = choose_format(renderer_name, self.tokenizer)
         self.opens_thinking = thinking.ends_inside_thinking(self._format.reply_opening)
         """Whether every prompt ends with `<think>`, so that an answer starts inside its thinking."""
-        self.thinking_mark = {"starts_in_thinking": True} if self.opens_thinking else {}
+        self.thinking_mark = {thinking.MARK: True} if self.opens_thinking else {}
         """The field that tells so to whoever reads a row with such an answer."""
         self.can_think = self.opens_thinking or "enable_thinking" in str(self.tokenizer.backend.chat_template)
         stop = self._format.stop

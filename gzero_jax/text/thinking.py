@@ -1,9 +1,17 @@
 """A reasoning model's thinking, which stands between `<think>` and `</think>` and is no part of its answer."""
 
+from collections.abc import Mapping
+
 OPEN = "<think>"
 CLOSE = "</think>"
 EMPTY = f"{OPEN}\n\n{CLOSE}\n\n"
 """The block with which a prompt tells a model not to think."""
+MARK = "starts_in_thinking"
+"""The field of a row whose answers follow a prompt that opened the block."""
+
+
+def is_marked(fields: Mapping[str, object]) -> bool:
+    return str(fields.get(MARK)).lower() == "true"  # A sheet has it as text.
 
 
 def ends_inside_thinking(text: str) -> bool:

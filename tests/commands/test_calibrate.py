@@ -141,13 +141,14 @@ def test_it_needs_a_judge_or_a_sheet(calibrate):
     assert calibrate().is_refusal("--judge_url", "--sheet")
 
 
-def test_no_thinking_reaches_the_sheet(tmp_path):
+@pytest.mark.parametrize("mark", [True, "True"], ids=["from JSON", "from a sheet"])
+def test_no_thinking_reaches_the_sheet(mark, tmp_path):
     row = {
         "question": "q",
         "a_hard": "SECRET",
         "a_assisted": "SECRET</think>Yes.",
         "delta": 0,
-        "starts_in_thinking": True,
+        "starts_in_thinking": mark,
     }
     pool, sheet = cli.write_rows(tmp_path / "pool.jsonl", [row]), tmp_path / "sheet.csv"
     assert cli.gzero("calibrate", f"--input={pool}", f"--storage_path={tmp_path}", f"--sheet={sheet}").status == 0

@@ -11,7 +11,7 @@ from gzero_jax.evals.judges.judge import OVERALL, Comparison
 from gzero_jax.io.digest import digest
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.policy import RngKey
-from gzero_jax.text.thinking import without_thinking
+from gzero_jax.text.thinking import is_marked, without_thinking
 
 CRITERIA = {
     "quality": OVERALL,
@@ -73,7 +73,7 @@ def draw_pairs(pool: Sequence[PoolEntry], bins: int, per_bin: int, seed: int) ->
                 entry.delta,
                 percentile,
                 bool(coins[index]),
-                entry.extra.get("starts_in_thinking") is True,
+                is_marked(entry.extra),
             )
     return drawn
 
