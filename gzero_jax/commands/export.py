@@ -55,7 +55,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     merge = config.export.merge
     lines = [f"Wrote round {number} as {'a whole model' if merge else 'a PEFT adapter'} to {output}"]
     caveat = "" if merge else _about_the_head(source, adapter)
-    with replacing(output, _MANIFEST, manifest, _is_from_0_4, _MAKE_IT_LOADABLE) as draft:
+    with replacing(output, _MANIFEST, manifest, _WRITTEN_BY_0_4.fullmatch, _MAKE_IT_LOADABLE) as draft:
         _write_text_files(source, draft, _card(source, run, number, merge, caveat))
         if merge:
             dtype = "bfloat16" if config.engine.dtype == "bfloat16" else "float32"
@@ -67,10 +67,6 @@ def execute(config: Config, hosts: Hosts) -> Result:
     if caveat:
         say(f"Note: {caveat}")
     return Result(data, "\n".join(lines))
-
-
-def _is_from_0_4(name: str) -> bool:
-    return bool(_WRITTEN_BY_0_4.fullmatch(name))
 
 
 def _about_the_head(source: ModelSource, adapter: PeftAdapter) -> str:

@@ -16,7 +16,11 @@ _DRAFT = ".gzero_partial"
 
 @contextlib.contextmanager
 def replacing(
-    folder: Path, manifest_name: str, manifest: Mapping[str, Any], is_ours: Callable[[str], bool], last: tuple[str, ...]
+    folder: Path,
+    manifest_name: str,
+    manifest: Mapping[str, Any],
+    is_ours: Callable[[str], object],
+    last: tuple[str, ...],
 ) -> Iterator[Path]:
     """Lends out a hidden folder to write in. Only once the block has ended well do its files replace the earlier ones.
 

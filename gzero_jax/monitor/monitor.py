@@ -1,11 +1,12 @@
 """Monitors a run. Each round's metrics are kept in `watch/`, with the samples that later rounds are compared on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from gzero_jax.io.digest import digest
 from gzero_jax.io.progress import say
 from gzero_jax.method.dpo import encode_pairs, pairs_needed
 from gzero_jax.method.filter import select_pairs
+from gzero_jax.method.records import PoolEntry
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.monitor.metrics import (
     ProbeSamples,
@@ -72,25 +73,28 @@ class Monitor:
             base = self._records[0]["figures"]
             warnings += solver_warnings(metrics, last, base, self._folder.filter_config(number).chosen_min_chars)
         solver_is_sound = not warnings
+        notices = []
         if number:
+            pool = self._folder.whole_pool(number)
             earlier = [question for each in range(1, number) for question in self._questions(each)]
             threshold = self._folder.config.grpo.bleu_distance_threshold
-            metrics |= proposer_metrics(self._questions(number), earlier, threshold)
+            metrics |= proposer_metrics([entry.question for entry in pool], earlier, threshold)
             warnings += proposer_warnings(metrics)
+            notices = list(self._notices(number, pool))
         return {
             "key": self._key,
             "figures": metrics,
             "warnings": warnings,
-            "notices": list(self._notices(number)) if number else [],
+            "notices": notices,
             "solver_is_sound": solver_is_sound,
             "answers": samples.answers,
             "draws": [draw.as_json() for draw in samples.draws],
         }
 
-    def _notices(self, number: int) -> Iterator[str]:
+    def _notices(self, number: int, pool: Sequence[PoolEntry]) -> Iterator[str]:
         """What is amiss with the answers that DPO trained on, short of a collapse."""
         folder = self._folder
-        pairs = select_pairs(folder.whole_pool(number), folder.filter_config(number)).pairs
+        pairs = select_pairs(pool, folder.filter_config(number)).pairs
         if self._chat.opens_thinking or any(thinking.OPEN in pair.chosen for pair in pairs):
             say("Note: this Solver thinks. Delta, the filter's lengths and DPO take in its thinking with its answer.")
         examples = encode_pairs(pairs[: pairs_needed(folder.config.dpo)], self._chat)

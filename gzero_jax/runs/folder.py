@@ -57,12 +57,13 @@ class RunFolder:
     def existing(cls, config: Config, hosts: Hosts) -> "RunFolder":
         """A run to read. The model's flags become the run's own, unless they name a file that has moved."""
         folder = cls.at(config, hosts)
-        if not folder.manifest():
+        manifest = folder.manifest()
+        if not manifest:
             raise UserError(f"There is no run in {folder.path}. Name one with --storage_path and --tag.")
         recorded = folder.recorded_config()
         # A flag file may have been written for another run, so it is heeded only where this one's own file is gone.
         local = {"adapter": recorded.model.adapter}
-        if not folder.manifest()["model"]["commit"]:
+        if not manifest["model"]["commit"]:
             local["model_name"] = recorded.model.model_name
         gone = {name for name, path in local.items() if path and not exists(as_path(path))}
         moved = {"model_name", "adapter"} & (config.typed | (config.given & gone))
@@ -179,16 +180,13 @@ class RunFolder:
     def pool_file(self, number: int) -> SharedPath:
         return self.round(number) / "raw_pool.jsonl"
 
-    def pool(self, number: int) -> list[PoolEntry]:
-        return self.pool_file(number).read(lambda _: list(self.stream_pool(number)))
-
     def stream_pool(self, number: int) -> Iterator[PoolEntry]:
         """A pool's entries one at a time. It waits for no host, so the pool has to be finished."""
         return map(PoolEntry.from_row, read_rows(self.pool_file(number).path))
 
     def whole_pool(self, number: int) -> list[PoolEntry]:
         """A finished pool to go on from. It is refused if it has lost or gained entries."""
-        pool = self.pool(number)
+        pool = self.pool_file(number).read(lambda _: list(self.stream_pool(number)))
         written = (self.stage(number, POOL).record() or {})["valid"]
         if len(pool) != written:
             raise UserError(

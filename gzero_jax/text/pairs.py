@@ -28,7 +28,7 @@ def read_pair(row: Row) -> PreferencePair:
         if chosen[:-1] != rejected[:-1] or {chosen[-1].role, rejected[-1].role} != {"assistant"}:
             raise row.error(f"{_both(columns)} may differ only in their last turn, which must be the assistant's.")
         return PreferencePair(read_prompt(row, before_answers=chosen[:-1]), chosen[-1].content, rejected[-1].content)
-    if not all(isinstance(row.fields[column], str) for column in columns) or _is_one_list(row, columns):
+    if (chosen or rejected) and not isinstance(row.nested(columns[0] if chosen else columns[1]), str):
         raise row.error(f"{_both(columns)} must both be text, or both be lists of turns.")
     answers = [row.text(column) for column in columns]
     if has_prompt(row) or "prompt" in row.fields:
@@ -53,11 +53,6 @@ def split_shared_opening(chosen: str, rejected: str) -> tuple[str, str, str]:
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are no paths)
     end = max(shared.rfind(" "), shared.rfind("\n"), 0)
     return shared[:end], chosen[end:].lstrip(), rejected[end:].lstrip()
-
-
-def _is_one_list(row: Row, columns: tuple[str, str]) -> bool:
-    """Whether a sheet spells turns in one of the columns."""
-    return any(turns_in(row, column) and not isinstance(row.nested(column), str) for column in columns)
 
 
 def _both(columns: tuple[str, str]) -> str:

@@ -26,14 +26,13 @@ def grade_as_aime(task: Task, responses: Responses, _: PairwiseJudge | None) -> 
     return dataclasses.replace(grades, notes={**grades.notes, **_if_any(boxes_from_thinking=from_thinking)})
 
 
-def _by_final_answer(problem: Problem, row: Row) -> Grade:
-    return grade_answer(row.text("response"), expected_answer(problem), problem.prompt)
+def _by_final_answer(row: Row, expected: str, question: str) -> Grade:
+    return grade_answer(row.text("response"), expected, question)
 
 
-def _by_aimes_rule(problem: Problem, row: Row) -> Grade:
-    expected = expected_answer(problem)
+def _by_aimes_rule(row: Row, expected: str, question: str) -> Grade:
     if not expected.isdecimal():
-        return _by_final_answer(problem, row)
+        return _by_final_answer(row, expected, question)
     box = _box_before_the_cut(row)
     return grade_aime(row.text("response") if box is None else f"\\boxed{{{box}}}", expected)
 
@@ -53,12 +52,13 @@ def _box_before_the_cut(row: Row) -> str | None:
     return last_boxed(row.text(WHOLE_TEXT))
 
 
-def _grade_by(rule: Callable[[Problem, Row], Grade], task: Task, responses: Responses) -> Grades:
+def _grade_by(rule: Callable[[Row, str, str], Grade], task: Task, responses: Responses) -> Grades:
     verdicts = []
     shares = []
     timed_out = 0
     for problem, rows in zip(task.problems, responses, strict=True):
-        grades = [rule(problem, row) for row in rows]
+        expected = expected_answer(problem)
+        grades = [rule(row, expected, problem.prompt) for row in rows]
         verdicts += [{"prompt": problem.recorded_prompt, "answer": g.answer, "correct": g.correct} for g in grades]
         shares.append(fmean(each.correct for each in grades) if rows else 0.0)
         timed_out += sum(each.timed_out for each in grades)

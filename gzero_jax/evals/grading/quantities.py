@@ -138,4 +138,4 @@ def _unit_words(text: str) -> list[str] | None:
 
 
 def _singular(word: str) -> str:
-    return re.sub(r"(?<=\w\w)(?:(?<=[hx])es|ies|y|(?<!s)s)$", "", word) if word not in _SCALES else word
+    return re.sub(r"(?<=\w\w)(?:(?<=[hx])es|ies|y|(?<!s)s)$", "", word)
