@@ -18,7 +18,7 @@ def load_context(config: Config) -> RoundContext:
     model = open_model(config, trains=True)
     prompt = model.chat.render(load_request(config.proposals.challenger_prompt_file))
     plan = plan_training(model, run_limits(config, model.chat.context_length, len(prompt)), Hosts())
-    policy = start_policy(config, model.pretrained, plan, model.chat.stop_rule, Progress(), trained=Role)
+    policy = start_policy(config, model.pretrained, plan, model.chat.stop_rule, Progress(), trained=list(Role))
     return RoundContext(policy, model.chat, config, prompt, round=1)
 
 

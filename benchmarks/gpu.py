@@ -51,16 +51,17 @@ Turns = Iterator[tuple[str, str, Mapping[str, Any]]]
 """The work, who did it, and the figures."""
 
 
-def our_turns(work: RandomWorkload, output: Path, flags: list[str]) -> Turns:
-    from benchmarks.speed import ours
-
-    given = parse(flags)[0]
+def check_turns(work: RandomWorkload, output: Path, flags: list[str]) -> Turns:
     place = [f"--model_name={work.model_name}", f"--storage_path={output.parent}", f"--tag={output.name}"]
     result = dispatch("check", parse([*place, *flags])[0])
     print(result.text, flush=True)
     yield "check", _OURS, {"passed": result.data["passed"]}
-    engine = {name: value for name, value in vars(given.engine).items() if name in given.given}
-    for name, figures in ours.all_on_one_policy(work, **engine | result.data["kernels"]):
+
+
+def our_turns(work: RandomWorkload, _: Path, flags: list[str]) -> Turns:
+    from benchmarks.speed import ours
+
+    for name, figures in ours.all_on_one_policy(work, parse(flags)[0]):
         yield name, _OURS, figures
 
 
@@ -118,8 +119,8 @@ def main() -> int:
     output.mkdir(parents=True, exist_ok=True)
     (output / "speed.jsonl").write_text("")
 
-    # One process after the other, so that each has all of the GPU's memory.
-    for turns, share in ((our_turns, _OUR_SHARE), (peers_turns, 1)):
+    # One process after the other, so that each has all of the GPU's memory, and starts with nothing compiled.
+    for turns, share in ((check_turns, _OUR_SHARE), (our_turns, _OUR_SHARE), (peers_turns, 1)):
         process = multiprocessing.get_context("spawn").Process(target=record, args=(turns, work, output, flags))
         process.start()
         process.join(started + 60 * arguments.minutes * share - time.monotonic())

@@ -56,9 +56,7 @@ class Model:
 
     def _policy(self, limits: TokenLimits) -> Policy:
         """The policy, for these limits and all earlier ones. Its weights are loaded once."""
-        if self._loaded and not self._loaded[0].covers(limits):
-            earlier = self._loaded[0]
-            limits = TokenLimits(max(earlier.sequence, limits.sequence), max(earlier.group, limits.group))
+        if self._loaded and (limits := limits | self._loaded[0]) != self._loaded[0]:
             stays = raise_limits(self._loaded[1], self._source, limits)
             self._loaded = (limits, self._loaded[1]) if stays else None  # Two copies might not fit.
         if not self._loaded:

@@ -75,6 +75,11 @@ class EngineConfig:
         "The precision of the base weights. auto is bfloat16 where the hardware multiplies it natively.",
         choices=("auto", "float32", "bfloat16"),
     )
+    quantize: str = flag(
+        "none",
+        "int8 keeps the layers' matrices in 8 bits, for sampling, scoring and training alike. It changes the results.",
+        choices=("none", "int8"),
+    )
     mesh: str = flag(
         "", "The devices on each axis of the mesh, as in data=1,fsdp=2,tensor=4. Chosen for you when empty."
     )
@@ -101,7 +106,7 @@ class EngineConfig:
     paged_attention: str = flag(
         "auto",
         "The attention kernel for decoding. auto takes the fastest that proves right at start-up.",
-        choices=("auto", "xla", "mosaic", "triton"),
+        choices=("auto", "xla", "mosaic", "ragged", "triton"),
     )
     emulate: str = flag("", "On the CPU, take the code path of this accelerator, such as v5litepod-8 or h100-1.")
     compilation_cache: str = flag(

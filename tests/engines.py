@@ -1,5 +1,6 @@
 """Policies and inputs for the engine's tests."""
 
+import dataclasses
 import math
 
 import jax
@@ -25,22 +26,34 @@ def load(folder, backend="jax", adapter=None, stop=NEVER, longest=256, mesh="1,1
     model = PretrainedModel.open(str(folder))
     solver = adapter and PeftAdapter.open(adapter, model)
     if backend == "numpy":
-        return NumpyPolicy(model, solver, stop, Progress())
+        return NumpyPolicy(model, solver, stop, Progress(), flags.get("quantize", "none"))
     config = Config().with_flags(
         **{"dtype": "float32", "mesh": mesh, "decode_slots": 2, "micro_batch_tokens": 256} | flags
     )
     devices = jax.devices()[: math.prod(map(int, mesh.split(",")))]
     policy = JaxPolicy(
         model,
-        ExecutionPlan.for_devices(
-            config.engine, config.lora, model.architecture, TokenLimits(longest, longest), devices
-        ),
+        ExecutionPlan.for_devices(config.engine, config.lora, model.architecture, limits(longest), devices),
         stop,
         Progress(),
     )
     if solver:
         policy.set_adapter(Role.SOLVER, solver.factors, solver.scale)
     return policy
+
+
+def changed(plan, hardware=None, **fields):
+    """The plan with other fields, and with these fields of its hardware."""
+    hardware = dataclasses.replace(plan.mesh_context.hardware, **hardware or {})
+    contexts = {
+        name: dataclasses.replace(getattr(plan, name), hardware=hardware)
+        for name in ("mesh_context", "replica_context", "memory")
+    }
+    return dataclasses.replace(plan, **contexts, **fields)
+
+
+def limits(longest):
+    return TokenLimits(longest, longest, longest)
 
 
 def tokens(count, seed=0):

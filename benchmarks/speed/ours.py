@@ -2,13 +2,13 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
 
 from benchmarks.context import train
-from benchmarks.speed.workloads import LONGEST, TEMPERATURE, Workload
+from benchmarks.speed.workloads import LONGEST, TEMPERATURE, RandomWorkload, Workload
 from gzero_jax.commands import run
 from gzero_jax.config import Config
 from gzero_jax.engine.policy import JaxPolicy
@@ -17,17 +17,17 @@ from gzero_jax.engine.start import plan_execution, start_policy
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
 from gzero_jax.method.dpo import DpoTrainer
-from gzero_jax.policy import Request, RngKey, Role, StopRule, TokenLimits, sample_all
+from gzero_jax.policy import Request, RngKey, Role, StopRule, TokenLimits, Tokens, sample_all
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stopwatch import ACTIVITIES
-from gzero_jax.session.limits import limits_for
+from gzero_jax.session.limits import limits_for, run_limits
 
 Figures = dict[str, float]
 _LONGEST_SEQUENCE = Config().model.max_prompt_tokens + LONGEST
 
 
 def sample(work: Workload, **flags: Any) -> Figures:
-    return _sample(_policy(work, TokenLimits(_LONGEST_SEQUENCE, _LONGEST_SEQUENCE), flags), work)
+    return _sample(_policy(work, TokenLimits(sampled=_LONGEST_SEQUENCE), flags), work)
 
 
 def score(work: Workload, **flags: Any) -> Figures:
@@ -38,12 +38,18 @@ def dpo(work: Workload, **flags: Any) -> Figures:
     return _dpo(_policy(work, limits_for(work.pairs()), flags, Role.SOLVER), work)
 
 
-def all_on_one_policy(work: Workload, **flags: Any) -> Iterator[tuple[str, Figures]]:
-    """For a model that is slow to load. The adapter is zero, and so costs nothing, until DPO."""
-    limits = limits_for(work.triples() + work.pairs())
-    policy = _policy(work, TokenLimits(_LONGEST_SEQUENCE, limits.group), flags, Role.SOLVER)
+def all_on_one_policy(work: RandomWorkload, config: Config) -> Iterator[tuple[str, Figures]]:
+    """For a model that is slow to load. It starts as a run with these flags would, so nothing compiles after that."""
+    started = time.perf_counter()
+    architecture = work.model.architecture
+    limits = run_limits(config, architecture.context_length) | limits_for(work.triples() + work.pairs())
+    policy = _start(work, config, limits | TokenLimits(sampled=_LONGEST_SEQUENCE), list(Role))
+    yield "start", {"seconds": time.perf_counter() - started}
     for name, turn in {"score": _score, "sample": _sample, "dpo": _dpo}.items():
         yield name, turn(policy, work)
+    yield "decode with adapters", _decode(policy, work)  # DPO has moved the Solver's.
+    policy.adapters.clear()
+    yield "decode", _decode(policy, work)
 
 
 def whole_round(work: Workload, **flags: Any) -> Figures:
@@ -57,11 +63,23 @@ def whole_round(work: Workload, **flags: Any) -> Figures:
     return {"seconds": seconds} | {name: sum(entry.seconds[name] for entry in entries) for name in ACTIVITIES}
 
 
+def _decode(policy: JaxPolicy, work: RandomWorkload) -> Figures:
+    """Sampled tokens a second, prefill included, as serving benchmarks count them."""
+    prompts = work.equal_prompts()
+    figures = _sample_prompts(policy, prompts)
+    return figures | {"tokens_per_second": sum(length for _, length in prompts) / figures["seconds"]}
+
+
 def _sample(policy: JaxPolicy, work: Workload) -> Figures:
+    return _sample_prompts(policy, work.prompts())
+
+
+def _sample_prompts(policy: JaxPolicy, prompts: list[tuple[Tokens, int]]) -> Figures:
+    policy.sampler.slot_steps = 0
     requests = [
         # The scheduler serves in order and takes pages as it goes, so a limit only stops, as a stop token would.
         Request(Role.SOLVER, prompt, length, TEMPERATURE, RngKey(0, 0, "benchmark", item))
-        for item, (prompt, length) in enumerate(work.prompts())
+        for item, (prompt, length) in enumerate(prompts)
     ]
     figures = _measure(policy, lambda: sample_all(policy, requests))
     return figures | {"busy_slots": policy.sampler.progress.tokens["sampled"] / policy.sampler.slot_steps}
@@ -80,7 +98,11 @@ def _dpo(policy: JaxPolicy, work: Workload) -> Figures:
 
 
 def _policy(work: Workload, limits: TokenLimits, flags: dict[str, Any], *trained: Role) -> JaxPolicy:
-    config = Config().with_flags(**flags | {"compilation_cache": ""})
+    return _start(work, Config().with_flags(**flags), limits, trained)
+
+
+def _start(work: Workload, config: Config, limits: TokenLimits, trained: Collection[Role]) -> JaxPolicy:
+    config = config.with_flags(compilation_cache="")
     plan = plan_execution(config, work.model.architecture, limits)
     return start_policy(config, work.model, plan, StopRule(frozenset()), Progress(), trained=trained)
 

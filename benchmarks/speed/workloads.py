@@ -99,6 +99,12 @@ class RandomWorkload(Workload):
     def prompts(self) -> list[tuple[Tokens, int]]:
         return [(prompt, len(answer)) for prompt, answer in self._random_rows(PROMPTS)]
 
+    def equal_prompts(self) -> list[tuple[Tokens, int]]:
+        """The load for which vLLM's speed is published: 128 prompts of 128 tokens, each answered with 1,024."""
+        shape = int(128 * self.share), 128
+        prompts = np.random.default_rng(0).integers(self.model.architecture.vocab_size, size=shape)
+        return [(tuple(prompt), int(1024 * self.share)) for prompt in prompts.tolist()]
+
     def triples(self) -> list[SequenceGroup]:
         rows = self._random_rows(TRIPLES)
         hint = rows[0][1][:SHORTEST]

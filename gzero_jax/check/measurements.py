@@ -67,7 +67,7 @@ class Measurements:
         answer = 3 * pack_length // 8
         pairs = [
             SequenceGroup(self._tokens(pack_length - 2 * answer + 1), (self._tokens(answer), self._tokens(answer)))
-            for _ in range(_CALLS * self._plan.mesh_context.data_shards)
+            for _ in range(_CALLS * self._plan.pack_shapes[pack_length])
         ]
         with self._measuring("scoring", "scoring", StepCost.packed(self._plan, 2 * answer, trains=False)) as usage:
             usage.add("scored", Role.SOLVER, pairs)

@@ -7,7 +7,6 @@ import numpy as np
 
 from gzero_jax.fallback.decoder import NumpyDecoder
 from gzero_jax.policy import Example, LogProbs, Policy, Role, SequenceGroup, UpdateResult
-from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 
 # On the mean difference in a token's log-probability. A wrong mask or position gives tenths.
@@ -41,7 +40,7 @@ def compare_training(examples: Sequence[Example], updates: Sequence[UpdateResult
 
 
 def compare_sampling(
-    policy: Policy, model: PretrainedModel, adapter: PeftAdapter, batches: Mapping[str, Sampled], dtype: str
+    policy: Policy, numpy: NumpyDecoder, adapter: PeftAdapter, batches: Mapping[str, Sampled], dtype: str
 ) -> list[Comparison]:
     """Compares the sampler with the scorer all over each batch, and both with NumPy on one sample, as that is slow."""
     differences = {}
@@ -50,15 +49,13 @@ def compare_sampling(
         groups, sampled = zip(*(batch[index] for index in spread), strict=True)
         scored = [answers[0] for answers in policy.score(Role.SOLVER, groups)]
         differences[f"{name} against scorer"] = _difference(sampled, scored)
-    exact = _numpy_logprobs(model, adapter, groups[-1])
+    exact = _numpy_logprobs(numpy, adapter, groups[-1])
     differences["sampler against NumPy"] = _difference(sampled[-1], exact)
     differences["scorer against NumPy"] = _difference(scored[-1], exact)
     return [Comparison(name, difference, _TOLERANCE[dtype]) for name, difference in differences.items()]
 
 
-def _numpy_logprobs(model: PretrainedModel, adapter: PeftAdapter, group: SequenceGroup) -> np.ndarray:
-    """NumPy's log-probabilities, from one pass that keeps no weights, so that a model of any size fits the host."""
-    decoder = NumpyDecoder(model.stored_architecture, model.tensors, keep_weights=False)
+def _numpy_logprobs(decoder: NumpyDecoder, adapter: PeftAdapter, group: SequenceGroup) -> np.ndarray:
     (answer,) = group.answers
     tokens = group.prompt + answer[:-1]
     hidden_TD = decoder.extend(decoder.new_cache(len(tokens)), tokens, adapter)

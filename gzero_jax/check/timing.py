@@ -49,26 +49,30 @@ class StepCost(NamedTuple):
     @classmethod
     def decoding(cls, plan: ExecutionPlan, sequences: int, context: int) -> "StepCost":
         sizes, machine = plan.memory.architecture.sizes, plan.machine
-        values = (sizes.body + sizes.head) * machine.copies + sequences * context * sizes.cached_per_token
-        estimate = dataclasses.replace(plan, prefill_lengths=plan.prefill_lengths[:2]).peak_bytes()
+        cached = sequences * context * sizes.cached_per_token * machine.weight_bytes
+        estimate = plan.peak_bytes()
         flops = 2 * (sizes.body + sizes.head) * sequences
         peak = max(estimate["prefill"], estimate["decode"])
-        return cls("decode", MAX_DECODE_STEPS, sequences, flops, values * machine.weight_bytes, peak)
+        return cls("decode", MAX_DECODE_STEPS, sequences, flops, _weight_bytes(plan) * machine.copies + cached, peak)
 
     @classmethod
     def packed(cls, plan: ExecutionPlan, answer_tokens: int, trains: bool) -> "StepCost":
-        """The cost of one full pack of the shortest length on each data shard, with this many answer tokens."""
+        """The cost of a full micro-batch of the shortest packs, with this many answer tokens in each."""
         sizes = plan.memory.architecture.sizes
-        machine = plan.machine
-        data_shards = plan.mesh_context.data_shards
-        passes = 2 if trains else 1
         pack_length = plan.pack_lengths[0]
+        data_shards = plan.pack_shapes[pack_length]
+        passes = 2 if trains else 1
         flops = 2 * (sizes.body * pack_length + sizes.head * answer_tokens) * data_shards
-        read = (sizes.body + sizes.head) * machine.weight_bytes * data_shards
+        read = _weight_bytes(plan) * data_shards
         peak = dataclasses.replace(plan, pack_lengths=(pack_length,)).peak_bytes()["train" if trains else "score"]
         return cls(
             "training" if trains else "scoring", 1, pack_length * data_shards, passes * flops, passes * read, peak
         )
+
+
+def _weight_bytes(plan: ExecutionPlan) -> int:
+    sizes = plan.memory.architecture.sizes
+    return sizes.body * plan.memory.matrix_itemsize + sizes.head * plan.machine.weight_bytes
 
 
 def peak_memory(plan: ExecutionPlan) -> int:

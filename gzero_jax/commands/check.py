@@ -9,12 +9,14 @@ from gzero_jax.check.parity import compare_sampling, compare_training
 from gzero_jax.commands import Result
 from gzero_jax.config import CHECK_MODEL, Config
 from gzero_jax.errors import UserError
+from gzero_jax.fallback.decoder import NumpyDecoder
 from gzero_jax.io.files import as_path
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.policy import Role, StopRule
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
+from gzero_jax.pretrained.quantization import as_computed
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.ledger import LedgerEntry
 from gzero_jax.session.dependencies import require
@@ -45,7 +47,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     else:
         adapter = random_adapter(model.architecture, config.lora.lora_rank)
     limits = run_limits(config, model.architecture.context_length)
-    limits = dataclasses.replace(limits, sequence=max(limits.sequence, SHORTEST_SEQUENCE))
+    limits = dataclasses.replace(limits, sampled=max(limits.sampled, SHORTEST_SEQUENCE))
 
     with uncached():
         plan = plan_execution(config, model.architecture, limits, hosts)
@@ -54,7 +56,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
         policy = load_base_policy(model, plan, StopRule(frozenset()), progress, timer, hosts)
         policy.set_adapter(Role.SOLVER, adapter.factors, adapter.scale)
         start = LedgerEntry.start(plan.machine, time.monotonic() - started)
-        measurements = Measurements(policy, timer, limits.sequence)
+        measurements = Measurements(policy, timer, limits.sampled)
 
         # In order of growing memory, since a device reports only its highest peak.
         examples = measurements.score()
@@ -66,7 +68,9 @@ def execute(config: Config, hosts: Hosts) -> Result:
         bandwidth = memory_bandwidth(plan.mesh_context.mesh)
         flops = matmul_rate(plan.mesh_context.mesh, dtype)
         say("Comparing with NumPy")
-        comparisons += compare_sampling(policy, model, adapter, batches, dtype)
+        tensors = as_computed(model.tensors, config.engine.quantize)
+        numpy = NumpyDecoder(model.stored_architecture, tensors, keep_weights=False)  # So any model fits the host.
+        comparisons += compare_sampling(policy, numpy, adapter, batches, dtype)
 
     data: dict[str, Any] = {
         "model": model.name,

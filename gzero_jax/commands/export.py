@@ -50,23 +50,37 @@ def execute(config: Config, hosts: Hosts) -> Result:
     if not any(b.any() for _, b in adapter.factors.values()):
         say(f"Note: by round {number} the Solver had not been trained, so this export equals the base model.")
 
-    data: dict[str, Any] = {"output": str(output), "round": number, "merged": config.export.merge}
-    manifest = {"round": number, "base_model": run.manifest()["model"], "gzero-jax": __version__}
-    merge = config.export.merge
+    merge, quantize = config.export.merge, run.recorded_config().engine.quantize
+    data: dict[str, Any] = {"output": str(output), "round": number, "merged": merge, "quantize": quantize}
+    manifest = {"round": number, "base_model": run.manifest()["model"], "quantize": quantize, "gzero-jax": __version__}
     lines = [f"Wrote round {number} as {'a whole model' if merge else 'a PEFT adapter'} to {output}"]
-    caveat = "" if merge else _about_the_head(source, adapter)
+    caveats = list(filter(None, [_about_the_base(quantize, merge), "" if merge else _about_the_head(source, adapter)]))
     with replacing(output, _MANIFEST, manifest, _WRITTEN_BY_0_4.fullmatch, _MAKE_IT_LOADABLE) as draft:
-        _write_text_files(source, draft, _card(source, run, number, merge, caveat))
+        _write_text_files(source, draft, _card(source, run, number, merge, caveats))
         if merge:
             dtype = "bfloat16" if config.engine.dtype == "bfloat16" else "float32"
-            data |= {"dtype": dtype, "rounding_error": write_merged(source.pretrained, adapter, dtype, draft)}
+            error = write_merged(source.pretrained, adapter, dtype, draft, quantize)
+            data |= {"dtype": dtype, "rounding_error": error}
             lines.append(f"Rounding to {dtype} changed the update by {data['rounding_error']:.2%} of its size.")
         else:
             note_unread(config, ["dtype"], "an adapter is written in float32. It is for --merge")
             adapter.save(draft, source.pretrained.name, source.pretrained.commit)
-    if caveat:
+    for caveat in caveats:
         say(f"Note: {caveat}")
     return Result(data, "\n".join(lines))
+
+
+def _about_the_base(quantize: str, merged: bool) -> str:
+    if quantize == "none":
+        return ""
+    consequence = (
+        "This model holds those rounded weights, so it is the one that was evaluated."
+        if merged
+        else "On the unrounded base it gives slightly other results. `--merge` exports it with the rounded one."
+    )
+    return (
+        f"It was trained on the base model with its layers' matrices rounded (`--quantize={quantize}`). {consequence}"
+    )
 
 
 def _about_the_head(source: ModelSource, adapter: PeftAdapter) -> str:
@@ -97,7 +111,7 @@ def _write_text_files(source: ModelSource, output: Path, card: str) -> None:
     write_text(output / "README.md", card)
 
 
-def _card(source: ModelSource, run: RunFolder, number: int, merged: bool, caveat: str) -> str:
+def _card(source: ModelSource, run: RunFolder, number: int, merged: bool, caveats: list[str]) -> str:
     model = source.pretrained
     base = model.name if model.commit else Path(model.name).name
     front = [f"library_name: {'transformers' if merged else 'peft'}", "tags: [g-zero, dpo]"]
@@ -112,8 +126,7 @@ def _card(source: ModelSource, run: RunFolder, number: int, merged: bool, caveat
     ]
     if source.chat.stop_text:
         paragraphs[-1] += f" Stop generating at `{source.chat.stop_text!r}`."
-    if caveat:
-        paragraphs.append(caveat)
+    paragraphs += caveats
     if summary := run.evaluation_summary(number):
         paragraphs += ["## Evaluation", _as_block(describe_evaluation(summary))]
     else:

@@ -14,17 +14,17 @@ def keep_compiled_programs(folder: str) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-@contextlib.contextmanager
-def compiling_for(hardware: Hardware, devices: Iterable[jax.Device]) -> Iterator[None]:
-    """Turns the cache off for programs on a part of a TPU without chip 0, where a cached one can halt the core.
+def may_use_cache(hardware: Hardware, devices: Iterable[jax.Device]) -> bool:
+    """False on a part of a TPU without chip 0, where a cached program can halt the core.
 
     See https://github.com/jax-ml/jax/issues/38004.
     """
-    if hardware.platform != "tpu" or any(device.id == 0 for device in devices):
-        yield
-        return
-    with uncached():
-        yield
+    return hardware.platform != "tpu" or any(device.id == 0 for device in devices)
+
+
+def compiling_for(hardware: Hardware, devices: Iterable[jax.Device]) -> contextlib.AbstractContextManager[None]:
+    """Turns the cache off where it must not be used."""
+    return contextlib.nullcontext() if may_use_cache(hardware, devices) else uncached()
 
 
 @contextlib.contextmanager

@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from gzero_jax.engine.adapters import place_adapter, stack_for_inference
 from gzero_jax.engine.mesh.hardware import release_freed_memory
 from gzero_jax.engine.mesh.plan import ExecutionPlan
-from gzero_jax.engine.mesh.sharding import put
 from gzero_jax.engine.profiling.compile_clock import compile_seconds
 from gzero_jax.engine.profiling.profiler import Profiler
+from gzero_jax.engine.sampling.batches import BASE_MODEL
 from gzero_jax.engine.sampling.sampler import Sampler
 from gzero_jax.engine.training import scoring
-from gzero_jax.engine.training.objective import Objective
-from gzero_jax.engine.training.packing import MicroBatch, pack
+from gzero_jax.engine.training.objective import Linearised, Objective, linearise
+from gzero_jax.engine.training.packing import MicroBatch, is_split, pack
 from gzero_jax.engine.training.step import (
     AdamState,
     StepSizes,
@@ -30,8 +31,9 @@ from gzero_jax.engine.training.step import (
 from gzero_jax.errors import UserError
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, TokenKind
-from gzero_jax.model import lora, weights
-from gzero_jax.model.lora import Adapter, Lora
+from gzero_jax.model.lora import Adapter, is_zero
+from gzero_jax.model.multi_lora import LoraStack
+from gzero_jax.model.weights import load_decoder
 from gzero_jax.policy import (
     ChunkSizes,
     Example,
@@ -70,10 +72,7 @@ class JaxPolicy:
         self._progress = progress
         self._profiler = profiler or Profiler(None, progress)
         self._follow(plan)
-        as_bits = plan.mesh_context.hardware.weights_as_bits
-        self.decoder = weights.load_decoder(
-            model.stored_architecture, model.tensors, plan.mesh_context.dtype, self._place, as_bits
-        )
+        self.decoder = load_decoder(model.stored_architecture, model.tensors, plan.weight_layout(model.is_bfloat16))
         self.adapters: dict[Role, Adapter] = {}
         """Each role's adapter. A role without one is the base model, and cannot be trained."""
         self.optimizer: AdamState | None = None
@@ -90,29 +89,24 @@ class JaxPolicy:
         self.machine = plan.machine
         self.chunk_sizes = ChunkSizes(2 * plan.slots, 64 * plan.mesh_context.data_shards * plan.pack_lengths[0])
         self._mesh_context = plan.mesh_context
-        self._place = plan.mesh_context.rules("weights").place
         self.sampler = Sampler(plan, self._stop_rule, self.hosts, self._progress, self._profiler)
 
     def set_adapter(self, role: Role, factors: Mapping[str, tuple[np.ndarray, np.ndarray]], scale: float) -> None:
-        adapter = {}
-        for name, (a, b) in factors.items():
-            a_axes, b_axes = lora.factor_axes(name)
-            adapter[name] = Lora(put(a, self._place(a_axes, a.shape)), put(b, self._place(b_axes, b.shape)), scale)
-        self.adapters[role] = adapter
+        self.adapters[role] = place_adapter(self._mesh_context, factors, scale)
 
     def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         release_freed_memory()
-        decoder = self.decoder
-        adapters = self._nonzero_adapters(roles)
-        if len(roles) == len(adapters) == 1 and self.plan.can_merge_lora and weights.can_merge_lora(decoder):
-            decoder = weights.merge_lora(decoder, adapters.popitem()[1])
-        return self.sampler.run(decoder, adapters, queue, len(roles), self.on_step_end)
+        # All adapters are stacked, in use or not, so that one program serves every mix of them.
+        present = [role for role in Role if role in self.adapters]
+        index = {role: present.index(role) for role in roles if self._is_adapted(role)}
+        return self.sampler.run(self.decoder, self._stack(present), index, queue, len(roles), self.on_step_end)
 
     def score(self, role: Role, groups: Sequence[SequenceGroup]) -> list[tuple[LogProbs, ...]]:
-        adapters = tuple(self._nonzero_adapters([role]).values())
+        lora = self._stack([role] if role in self.adapters else [])
+        index = np.asarray(0 if self._is_adapted(role) else BASE_MODEL, np.int32)
 
         def score_micro_batch(batch: MicroBatch) -> jax.Array:
-            return scoring.score(self._mesh_context, self.decoder, adapters, batch.packed)
+            return scoring.score(self._mesh_context, self.decoder, lora, index, batch.packed)
 
         scores = self._run_packed("scored", groups, score_micro_batch)
         for logprobs in itertools.chain(*scores):
@@ -125,13 +119,15 @@ class JaxPolicy:
     def update(self, role: Role, examples: Sequence[Example], loss: Loss, step: OptimizerStep) -> UpdateResult:
         mesh_context = self._mesh_context
         adapter = self.adapters[role]
+        linearised = self._linearise_split_examples(role, examples, loss)
         gradient = zeros_like(mesh_context, adapter)
-        losses = []
+        losses: list[Any] = [each.value for each in linearised.values()]
 
         def accumulate(batch: MicroBatch) -> jax.Array:
             nonlocal gradient
-            save = self.plan.saves_projections(batch.packed.tokens_BT.shape[1])
-            objective = Objective.of(loss, examples, batch)
+            shape = batch.packed.tokens_BT.shape
+            save = shape[1] in self.plan.saved_lengths
+            objective = Objective.of(loss, examples, shape, batch.spans, linearised)
             gradient, value, logprobs_BT = add_gradient(
                 mesh_context, save, self.decoder, adapter, gradient, batch.packed, objective
             )
@@ -149,6 +145,15 @@ class JaxPolicy:
         self.adapters[role], self.optimizer = adam_step(mesh_context, adapter, state, gradient, StepSizes.of(step))
         return result
 
+    def _linearise_split_examples(self, role: Role, examples: Sequence[Example], loss: Loss) -> dict[int, Linearised]:
+        lengths = self.plan.pack_lengths
+        split = [index for index, example in enumerate(examples) if is_split(example.group, lengths)]
+        scores = self.score(role, [examples[index].group for index in split]) if split else []
+        return {
+            index: linearise(self._mesh_context, loss, examples, index, logprobs, lengths[-1])
+            for index, logprobs in zip(split, scores, strict=True)
+        }
+
     def _run_packed(
         self, kind: TokenKind, groups: Sequence[SequenceGroup], program: Callable[[MicroBatch], jax.Array]
     ) -> list[tuple[LogProbs, ...]]:
@@ -157,7 +162,7 @@ class JaxPolicy:
         name = "scoring" if kind == "scored" else "training"
         results: list[list[Any]] = [[None] * len(group.answers) for group in groups]
         with self._progress.task(name, sum(map(len, results))) as task:
-            batches = pack(groups, self._mesh_context.data_shards, self.plan.pack_lengths)
+            batches = pack(groups, self.plan.pack_shapes)
             dispatched = ((batch, self._profiler.call(name, program, batch)) for batch in batches)
             for batch, output in _one_ahead(dispatched):
                 logprobs_BT = np.asarray(output)
@@ -169,10 +174,13 @@ class JaxPolicy:
                 self.hosts.stop_if_asked()
         return list(map(tuple, results))
 
-    def _nonzero_adapters(self, roles: Collection[Role]) -> dict[Role, Adapter]:
-        """The roles' adapters. One that is still zero is left out, which saves its matrix products."""
-        chosen = {role: self.adapters[role] for role in Role if role in roles and role in self.adapters}
-        return {role: adapter for role, adapter in chosen.items() if not lora.is_zero(adapter)}
+    def _stack(self, roles: Iterable[Role]) -> LoraStack:
+        adapters = tuple(self.adapters[role] for role in roles)
+        return stack_for_inference(self._mesh_context, self.architecture, adapters) if adapters else {}
+
+    def _is_adapted(self, role: Role) -> bool:
+        """Whether the role differs from the base model. An adapter that is still zero is not worth its products."""
+        return role in self.adapters and not is_zero(self.adapters[role])
 
 
 def _one_ahead(dispatched: Iterable[_T]) -> Iterator[_T]:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
 from gzero_jax.config import Config
+from gzero_jax.engine.adapters import abstract_adapter
 from gzero_jax.engine.attention.autotune import choose_kernels
 from gzero_jax.engine.compilation_cache import keep_compiled_programs
 from gzero_jax.engine.mesh import emulation
@@ -15,6 +17,7 @@ from gzero_jax.engine.mesh.hardware import Hardware, host_memory, keep_freed_mem
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.engine.profiling.profiler import Profiler
+from gzero_jax.engine.warmup import compiling_meanwhile, needed_programs
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
 from gzero_jax.hardware.slices import GIB
@@ -22,6 +25,7 @@ from gzero_jax.io.files import as_path, check_writable, in_bucket
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.model.lora import fresh_factors
+from gzero_jax.model.weights import abstract_decoder
 from gzero_jax.policy import RngKey, Role, StopRule, TokenLimits
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
@@ -87,12 +91,26 @@ def start_policy(
     stop_rule: StopRule,
     progress: Progress,
     solver: PeftAdapter | None = None,
-    trained: Iterable[Role] = (),
+    trained: Collection[Role] = (),
     hosts: Hosts | None = None,
 ) -> JaxPolicy:
+    """Loads the model, and on an accelerator compiles meanwhile all that the plan's limits can call for.
+
+    A CPU compiles each program at its first use, since it has no cores to spare for those that are never used.
+    """
+    adapters = _starting_adapters(config, model.architecture, solver, trained)
+    programs = []
+    if plan.mesh_context.hardware.platform != "cpu":
+        decoder = abstract_decoder(model.stored_architecture, plan.weight_layout(model.is_bfloat16))
+        shapes = {role: abstract_adapter(plan.mesh_context, *adapter) for role, adapter in adapters.items()}
+        programs = needed_programs(plan, decoder, shapes, trained, stop_rule.token_ids)
     profiler = Profiler(config.storage.folder / "profile" if config.engine.profile else None, progress)
-    policy = load_base_policy(model, plan, stop_rule, progress, profiler, hosts)
-    start_adapters(policy, config, solver, trained)
+    with compiling_meanwhile(programs):
+        policy = load_base_policy(model, plan, stop_rule, progress, profiler, hosts)
+        for role, adapter in adapters.items():
+            policy.set_adapter(role, *adapter)
+        if programs:
+            say("Compiling")
     return policy
 
 
@@ -112,13 +130,23 @@ def load_base_policy(
     return JaxPolicy(model, plan, stop_rule, progress, profiler, hosts)
 
 
-def start_adapters(policy: JaxPolicy, config: Config, solver: PeftAdapter | None, trained: Iterable[Role]) -> None:
-    """Gives the `trained` roles fresh adapters. The Solver starts from `solver` instead, if that is given."""
-    for role in trained:
-        random = np.random.default_rng(RngKey(config.model.seed, 0, f"lora/{role}", 0).entropy())
-        factors = fresh_factors(policy.architecture, config.lora.lora_rank, random)
-        # All are drawn, so that a matrix starts the same whichever others are left out.
-        factors = {name: both for name, both in factors.items() if name in config.lora.lora_targets}
-        policy.set_adapter(role, factors, config.lora.lora_alpha / config.lora.lora_rank)
-    if solver:
-        policy.set_adapter(Role.SOLVER, solver.factors, solver.scale)
+def start_adapters(policy: JaxPolicy, config: Config, solver: PeftAdapter | None, trained: Collection[Role]) -> None:
+    for role, adapter in _starting_adapters(config, policy.architecture, solver, trained).items():
+        policy.set_adapter(role, *adapter)
+
+
+def _starting_adapters(
+    config: Config, architecture: Architecture, solver: PeftAdapter | None, trained: Collection[Role]
+) -> dict[Role, tuple[Mapping[str, tuple[np.ndarray, np.ndarray]], float]]:
+    """Fresh factors and a scale for the `trained` roles. The Solver starts from `solver` instead, if that is given."""
+    adapters: dict[Role, Any] = {}
+    for role in Role:
+        if role is Role.SOLVER and solver:
+            adapters[role] = solver.factors, solver.scale
+        elif role in trained:
+            random = np.random.default_rng(RngKey(config.model.seed, 0, f"lora/{role}", 0).entropy())
+            factors = fresh_factors(architecture, config.lora.lora_rank, random)
+            # All are drawn, so that a matrix starts the same whichever others are left out.
+            factors = {name: both for name, both in factors.items() if name in config.lora.lora_targets}
+            adapters[role] = factors, config.lora.lora_alpha / config.lora.lora_rank
+    return adapters

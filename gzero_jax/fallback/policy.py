@@ -22,6 +22,7 @@ from gzero_jax.policy import (
 )
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
+from gzero_jax.pretrained.quantization import as_computed
 
 # Tokens per forward pass. It keeps attention scores and logits small whatever the length.
 _CHUNK = 256
@@ -33,9 +34,14 @@ class NumpyPolicy:
     compile_seconds = staticmethod(lambda: 0.0)
 
     def __init__(
-        self, model: PretrainedModel, solver: PeftAdapter | None, stop_rule: StopRule, progress: Progress
+        self,
+        model: PretrainedModel,
+        solver: PeftAdapter | None,
+        stop_rule: StopRule,
+        progress: Progress,
+        quantize: str = "none",
     ) -> None:
-        self._decoder = NumpyDecoder(model.stored_architecture, model.tensors)
+        self._decoder = NumpyDecoder(model.stored_architecture, as_computed(model.tensors, quantize))
         self._adapters = {Role.PROPOSER: None, Role.SOLVER: solver}
         self._stop_rule = stop_rule
         self._progress = progress

@@ -6,6 +6,7 @@ from gzero_jax.config import BENCHMARKS, Config
 from gzero_jax.io.progress import say
 
 _USE_AN_EXPORT = "it takes a model and no run. `gzero export` writes a run's round, to give in --adapter"
+_FOR_NUMPY_TOO = {"backend", "dtype", "quantize"}
 _NO_ROWS = "it makes its own rows. `gzero dpo` trains on a file of pairs, and `gzero filter` reads a pool"
 # What people most likely want, when they give one of these flags to a command that has no use for it.
 _ADVICE = {
@@ -61,4 +62,4 @@ def _idle_flags(command: str, config: Config) -> Iterator[tuple[Collection[str],
     if command == "dpo" and config.model.adapter:
         yield ("lora_alpha", "lora_targets"), "the Solver keeps those of --adapter"
     if config.engine.backend == "numpy":
-        yield config.flags("engine", "lora_rank").keys() - {"backend", "dtype"}, "--backend=numpy has no use for it"
+        yield config.flags("engine", "lora_rank").keys() - _FOR_NUMPY_TOO, "--backend=numpy has no use for it"

@@ -1,5 +1,7 @@
 """Workarounds for XLA's CPU code. They matter when a step has few tokens, and its time goes into moving weights."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +11,8 @@ from jax.typing import DTypeLike
 from gzero_jax.model.matmul import contract
 
 
-def as_bits(weight: np.ndarray) -> np.ndarray:
-    """bfloat16 weights as integers.
+def as_bits(weight: Any) -> Any:
+    """bfloat16 weights as integers, in NumPy or in JAX.
 
     A scan copies each layer out of its stack. That copy is fastest from 16-bit integers, even if it makes float32.
     """
@@ -29,7 +31,9 @@ def from_bits(weight: Array, dtype: DTypeLike) -> Array:
 def take_rows(table_VD: Array, rows: Array) -> Array:
     """`table[rows]` in float32. Asked for rows of bfloat16, XLA would first convert the whole table."""
     if table_VD.dtype == jnp.bfloat16:
-        table_VD = jax.lax.bitcast_convert_type(table_VD, jnp.uint16)
+        # Without the barrier, the conversion would move out of a decode loop, and so copy the table after all.
+        table_VD, rows = jax.lax.optimization_barrier((table_VD, rows))
+        table_VD = as_bits(table_VD)
     return from_bits(table_VD[rows], jnp.float32)
 
 

@@ -6,10 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
 
-from gzero_jax.model.matmul import contract, matmul
 from gzero_jax.pretrained.architecture import HEAD, MATRIX_AXES, Architecture
 
 Axes = tuple[str | None, ...]
@@ -23,14 +20,6 @@ class Lora:
     a: Array
     b: Array
     scale: float = field(metadata={"static": True})
-
-    def __call__(self, x_BTI: Array, dtype: DTypeLike, gate_BT: Array | None) -> Array:
-        # This product stays apart from the base's until float32: bfloat16 weights would swallow a small update.
-        inner = checkpoint_name(matmul(x_BTI, self.a.astype(dtype)), "projection") * self.scale
-        return matmul(inner if gate_BT is None else inner * gate_BT[..., None], self.b.astype(dtype))
-
-    def product(self) -> Array:
-        return self.scale * contract("...or,...ri->...oi", self.b, self.a)
 
 
 Adapter = dict[str, Lora]

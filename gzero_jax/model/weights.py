@@ -1,7 +1,8 @@
-"""Weights into the decoder: abstract, streamed from safetensors to their shards, or with an adapter merged in."""
+"""Weights for the decoder: abstract, or streamed from safetensors to their shards."""
 
 import concurrent.futures
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,76 +13,93 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from gzero_jax.model.cpu import as_bits
-from gzero_jax.model.decoder import Decoder, Linear
-from gzero_jax.model.lora import Adapter, Axes, Lora
+from gzero_jax.model.decoder import Decoder, Parameter
+from gzero_jax.model.lora import Axes
 from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.pretrained.quantization import Quantized, quantize
 from gzero_jax.pretrained.tensors import Tensors
 
-Placement = Callable[[Axes, tuple[int, ...]], Sharding]
+Block = tuple[slice, ...]
 
 
-def abstract_decoder(architecture: Architecture, dtype: DTypeLike, place: Placement) -> Decoder:
-    """A decoder of shapes and shardings only, which is enough to compile for hardware that is not here."""
-    return Decoder(architecture, lambda _, axes: _abstract(architecture, axes, dtype, place))
+@dataclass(frozen=True)
+class WeightLayout:
+    """How the devices hold the weights."""
+
+    place: Callable[[Axes, tuple[int, ...]], Sharding]
+    tensor: int
+    dtype: DTypeLike
+    """The dtype that the weights are multiplied in."""
+    matrix_dtype: DTypeLike
+    """The dtype that the layers' matrices are kept in: `dtype`, int8, or uint16 for `cpu.as_bits`."""
+
+    def abstract(self, parameter: Parameter) -> Any:
+        def array(axes: Axes, shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=self.place(axes, shape))
+
+        axes, shape = parameter.axes, parameter.shape
+        values = array(axes, shape, self.matrix_dtype if len(shape) == 3 else self.dtype)
+        return Quantized(values, array(axes[:2], shape[:2], jnp.float32)) if values.dtype == jnp.int8 else values
 
 
-def load_decoder(
-    architecture: Architecture, tensors: Tensors, dtype: DTypeLike, place: Placement, bits: bool = False
-) -> Decoder:
-    """Reads one tensor at a time, and of that only the block that this host's devices hold.
+def abstract_decoder(architecture: Architecture, layout: WeightLayout) -> Decoder:
+    """A decoder of shapes and shardings only, which is enough to compile for."""
+    return Decoder(architecture, layout.tensor, layout.dtype, layout.abstract)
 
-    With `bits`, the layers' matrices are kept as `cpu.as_bits` gives them, wherever that loses nothing.
-    """
 
-    def read(name: str, axes: Axes, block: tuple[slice, ...]) -> np.ndarray:
-        if axes[0] != "layers":
-            return tensors.read(name, block).astype(dtype, copy=False)
-        layers = range(architecture.layers)[block[0]]
-        stack = np.stack(list(threads.map(lambda layer: tensors.read(name.format(layer), block[1:]), layers)))
-        if bits and stack.ndim == 3 and jnp.bfloat16 in (stack.dtype, jnp.dtype(dtype)):
-            return as_bits(stack.astype(jnp.bfloat16, copy=False))
-        return stack.astype(dtype, copy=False)
+def load_decoder(architecture: Architecture, tensors: Tensors, layout: WeightLayout) -> Decoder:
+    """Reads one parameter at a time, and of that only the block that this host's devices hold."""
 
-    def load(name: str, axes: Axes) -> Array:
-        target = _abstract(architecture, axes, dtype, place)
+    def load(parameter: Parameter) -> Any:
+        target = layout.abstract(parameter)
+        targets = jax.tree.leaves(target)
+        block = _own_block(targets[0])
+        buffers = [np.empty([part.stop - part.start for part in block[: x.ndim]], x.dtype) for x in targets]
 
-        def bounds(index: Any) -> np.ndarray:
-            return np.array([part.indices(size)[:2] for part, size in zip(index, target.shape, strict=True)]).T
+        def read_layer(layer: int) -> None:
+            _read_into([buffer[layer] for buffer in buffers], tensors, parameter.sources(layer, block[1]), block[2:])
 
-        own = np.array([*map(bounds, target.sharding.addressable_devices_indices_map(target.shape).values())])
-        starts = own[:, 0].min(axis=0)
-        ends = own[:, 1].max(axis=0)
-        block = read(name, axes, tuple(map(slice, starts, ends)))
-        return jax.make_array_from_callback(
-            target.shape, target.sharding, lambda index: block[tuple(map(slice, *bounds(index) - starts))]
-        ).block_until_ready()
+        if parameter.axes[0] == "layers":
+            list(threads.map(read_layer, range(architecture.layers)))
+        else:
+            _read_into(buffers, tensors, parameter.sources(0, block[0]), block[1:])
+        arrays = (_placed(buffer, block, like) for buffer, like in zip(buffers, targets, strict=True))
+        return jax.tree.unflatten(jax.tree.structure(target), arrays)
 
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        return Decoder(architecture, load)
+        return Decoder(architecture, layout.tensor, layout.dtype, load)
 
 
-def can_merge_lora(decoder: Decoder) -> bool:
-    """Whether all weights are float32. No shorter dtype has the digits to keep a small update."""
-    return all(weight.dtype == jnp.float32 for weight in jax.tree.leaves(decoder))
+def _read_into(
+    buffers: list[np.ndarray], tensors: Tensors, sources: Iterable[tuple[str, slice]], columns: Block
+) -> None:
+    """Fills an array with the sources' rows, or a quantised one and its scales."""
+    values, *scales = buffers
+    end = 0
+    for name, rows in sources:
+        own = slice(end, end := end + rows.stop - rows.start)
+        if scales:
+            whole_rows, scales[0][own] = quantize(tensors.read(name, (rows,)))
+            values[own] = whole_rows[:, *columns]
+        else:
+            read = tensors.read(name, (rows, *columns))
+            values[own] = as_bits(read.astype(jnp.bfloat16, copy=False)) if values.dtype == np.uint16 else read
 
 
-def merge_lora(decoder: Decoder, adapter: Adapter) -> Decoder:
-    """A decoder whose matrices include the adapter."""
-
-    def merge_into(node: object) -> object:
-        if not isinstance(node, Linear) or node.name not in adapter:
-            return node
-        weight = node.weight.get_value()
-        merged = jax.jit(_add_product, out_shardings=weight.sharding)(weight, adapter[node.name])
-        return Linear(node.name, merged, None if node.bias is None else node.bias.get_value())
-
-    return jax.tree.map(merge_into, decoder, is_leaf=lambda node: isinstance(node, Linear))
+def _own_block(target: jax.ShapeDtypeStruct) -> Block:
+    """The smallest block that holds all of this host's shards."""
+    indices = target.sharding.addressable_devices_indices_map(target.shape).values()
+    bounds = np.array([_bounds(index, target.shape) for index in indices])
+    return tuple(map(slice, bounds[..., 0].min(axis=0).tolist(), bounds[..., 1].max(axis=0).tolist()))
 
 
-def _add_product(weight: Array, lora: Lora) -> Array:
-    return weight + lora.product()
+def _placed(buffer: np.ndarray, block: Block, target: jax.ShapeDtypeStruct) -> Array:
+    def shard(index: Any) -> np.ndarray:
+        bounds = zip(_bounds(index, target.shape), block, strict=False)
+        return buffer[tuple(slice(start - part.start, end - part.start) for (start, end), part in bounds)]
+
+    return jax.make_array_from_callback(target.shape, target.sharding, shard).block_until_ready()
 
 
-def _abstract(architecture: Architecture, axes: Axes, dtype: DTypeLike, place: Placement) -> jax.ShapeDtypeStruct:
-    shape = tuple(architecture.size(axis) for axis in axes if axis)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=place(axes, shape))
+def _bounds(index: Any, shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    return [part.indices(size)[:2] for part, size in zip(index, shape, strict=True)]

@@ -8,7 +8,7 @@ import enum
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -125,13 +125,16 @@ class UpdateResult:
 class TokenLimits:
     """The most tokens that an engine will be handed. They size its programs, not its work."""
 
-    sequence: int
-    """The length of a prompt with one answer."""
-    group: int
-    """The length of a prompt with all of its answers."""
+    sampled: int = 0
+    """The length of a prompt with the answer that is sampled for it. 0 if nothing is sampled."""
+    scored: int = 0
+    """The length of a prompt with one answer that is scored or trained on. 0 if none is."""
+    group: int = 0
+    """The length of such a prompt with all of its answers."""
 
-    def covers(self, other: "TokenLimits") -> bool:
-        return self.sequence >= other.sequence and self.group >= other.group
+    def __or__(self, other: "TokenLimits") -> "TokenLimits":
+        """The limits that cover both."""
+        return TokenLimits(*map(max, astuple(self), astuple(other)))
 
 
 class ChunkSizes(NamedTuple):

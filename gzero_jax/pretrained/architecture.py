@@ -45,6 +45,10 @@ def module_path(name: str, layer: int | str = "{}") -> str:
     return f"model.layers.{layer}.{block}{name}"
 
 
+def is_layer_matrix(tensor: str) -> bool:
+    return tensor.endswith(tuple(f".{name}.weight" for name in (*ATTENTION, *MLP)))
+
+
 class Sizes(NamedTuple):
     """All that a model's speed depends on."""
 

@@ -13,12 +13,19 @@ from gzero_jax.io.files import read_object, write_bytes, write_json
 from gzero_jax.pretrained.architecture import EMBEDDING, HEAD
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
+from gzero_jax.pretrained.quantization import as_computed
 
 SHARD_BYTES = 2_000_000_000
 
 
-def write_merged(model: PretrainedModel, adapter: PeftAdapter, dtype: str, folder: Path) -> float:
-    """Writes the model, `config.json` last. Returns the norm of the rounding error over the norm of the update."""
+def write_merged(
+    model: PretrainedModel, adapter: PeftAdapter, dtype: str, folder: Path, quantize: str = "none"
+) -> float:
+    """Writes the model, `config.json` last. Returns the norm of the rounding error over the norm of the update.
+
+    The base is the one that the adapter was trained on, so it is rounded as `quantize` says.
+    """
+    tensors = as_computed(model.tensors, quantize)
     updates = {f"{path}.weight": (a, b) for path, a, b in adapter.modules()}
     architecture = model.stored_architecture
     shapes = architecture.tensor_shapes()
@@ -31,7 +38,7 @@ def write_merged(model: PretrainedModel, adapter: PeftAdapter, dtype: str, folde
     squares = {"update": 0.0, "error": 0.0}
 
     def merged(name: str) -> np.ndarray:
-        weight = model.tensors.read(sources.get(name, name)).astype(np.float32)
+        weight = tensors.read(sources.get(name, name)).astype(np.float32)
         if not np.isfinite(weight).all():
             raise UserError(f"{model.name}: the tensor {name} holds values that are not finite.")
         if name not in updates:

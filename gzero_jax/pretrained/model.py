@@ -15,7 +15,7 @@ from gzero_jax.errors import UserError
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import as_path, children, exists, in_bucket, read_json, read_object, reading_bytes
 from gzero_jax.io.progress import say
-from gzero_jax.pretrained.architecture import EMBEDDING, HEAD, Architecture
+from gzero_jax.pretrained.architecture import EMBEDDING, HEAD, Architecture, is_layer_matrix
 from gzero_jax.pretrained.hub import download
 from gzero_jax.pretrained.random_tensors import RandomTensors
 from gzero_jax.pretrained.tensors import TensorFiles, Tensors
@@ -123,6 +123,13 @@ class PretrainedModel:
         self.files.expect(untied.tensor_shapes(), "config.json")
         say(f"Note: {self.name} has a head of its own, which is used although config.json sets tie_word_embeddings.")
         return untied
+
+    @property
+    def is_bfloat16(self) -> bool:
+        """Whether the layers' matrices are stored in bfloat16."""
+        return self.random_weights or all(
+            self.files.dtype(name) == "bfloat16" for name in self.files.shapes if is_layer_matrix(name)
+        )
 
     @functools.cached_property
     def tensors(self) -> Tensors:

@@ -53,6 +53,9 @@ class TensorFiles:
         data = _read_range(path, offset + first * row_bytes, (end - first) * row_bytes)
         return np.frombuffer(data, dtype).reshape(end - first, *row_shape)[:, *index[1:]]
 
+    def dtype(self, name: str) -> str:
+        return self._locations[name].dtype.name
+
     def expect(self, shapes: Mapping[str, tuple[int, ...]], source: str) -> None:
         """Checks that the files hold these tensors, as `source` promised."""
         folder = self.paths[0].parent

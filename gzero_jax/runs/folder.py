@@ -24,7 +24,7 @@ from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import DPO, PAIRS, POOL, STAGES, Record, Stage
 
 FORMAT_VERSION = 1
-RECORDED_FLAGS = ("renderer_name", "max_prompt_tokens", "seed", "lora")
+RECORDED_FLAGS = ("renderer_name", "max_prompt_tokens", "seed", "lora", "quantize")
 """The flags that a command takes from the run that it reads, whatever it is given."""
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "tokenizers", "numpy", "sacrebleu")

@@ -79,10 +79,10 @@ EVAL = Stage("eval", outputs=("round_{}/eval",))
 # Its drawn pairs outlive a deleted marker, because they are the key to sheets that people may still be filling in.
 CALIBRATION = Stage("calibration", outputs=("calibration/round_{}/summary.json",))
 
-GRPO = Stage("challenger", flags=("model", "lora", "proposals", "answers", "grpo"), role=Role.PROPOSER)
+GRPO = Stage("challenger", flags=("model", "quantize", "lora", "proposals", "answers", "grpo"), role=Role.PROPOSER)
 POOL = Stage(
     "pool",
-    flags=("model", "lora", "proposals", "answers", "num_questions", "run_phase1"),
+    flags=("model", "quantize", "lora", "proposals", "answers", "num_questions", "run_phase1"),
     codec=Codec(_save_pool, _load_pool),
     outputs=("calibration/round_{}", "round_{}/raw_pool.jsonl"),
     followers=(CALIBRATION,),
@@ -98,7 +98,7 @@ PAIRS = Stage(
 )
 DPO = Stage(
     "solver",
-    flags=("model", "lora", "dpo"),
+    flags=("model", "quantize", "lora", "dpo"),
     role=Role.SOLVER,
     followers=(WATCH, EVAL),
     describe=functools.partial(describe_training, untrained="NOT TRAINED: no pair is left"),

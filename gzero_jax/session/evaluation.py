@@ -49,7 +49,13 @@ def prepare_judge(config: Config, hosts: Hosts) -> Judge | None:
         return judge
     if not config.judge.judge_model:
         return None
-    only_for_the_solver = {"adapter": "", "renderer_name": "auto", "cache_tokens": 0, "profile": False}
+    only_for_the_solver = {
+        "adapter": "",
+        "renderer_name": "auto",
+        "quantize": "none",
+        "cache_tokens": 0,
+        "profile": False,
+    }
     try:
         model = open_model(config.with_flags(model_name=config.judge.judge_model, **only_for_the_solver))
         model.pretrained.tensors  # noqa: B018  (downloads and checks the weights)

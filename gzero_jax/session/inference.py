@@ -21,7 +21,7 @@ def load_policy(model: ModelSource, hosts: Hosts, limits: TokenLimits, progress:
     if config.engine.backend == "numpy":
         from gzero_jax.fallback.policy import NumpyPolicy
 
-        return NumpyPolicy(model.pretrained, model.adapter, stop_rule, progress)
+        return NumpyPolicy(model.pretrained, model.adapter, stop_rule, progress, config.engine.quantize)
     from gzero_jax.engine.start import plan_execution, start_policy
 
     plan = plan_execution(config, model.pretrained.architecture, limits, hosts)

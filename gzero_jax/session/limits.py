@@ -13,17 +13,16 @@ def run_limits(config: Config, context_length: int, request: int = 0) -> TokenLi
     answer = min(config.answers.solver_max_tokens, context_length)
     answered = min(prompt + answer, context_length)
     evaluated = min(prompt + config.eval.eval_max_tokens, context_length) if config.eval.eval_tasks else 0
-    return TokenLimits(sequence=max(proposal, answered, evaluated), group=max(proposal, answered + answer))
+    return TokenLimits(max(proposal, answered, evaluated), max(proposal, answered), max(proposal, answered + answer))
 
 
 def answer_limits(config: ModelConfig, context_length: int, max_tokens: int) -> TokenLimits:
     """The limits for answering prompts. They follow the flags and not the rows, so the next file compiles nothing."""
-    longest = min(config.max_prompt_tokens + max_tokens, context_length)
-    return TokenLimits(longest, longest)
+    return TokenLimits(sampled=min(config.max_prompt_tokens + max_tokens, context_length))
 
 
 def limits_for(groups: Sequence[SequenceGroup]) -> TokenLimits:
     return TokenLimits(
-        sequence=max(len(group.prompt) + max(map(len, group.answers)) for group in groups),
+        scored=max(len(group.prompt) + max(map(len, group.answers)) for group in groups),
         group=max(len(group.prompt) + sum(map(len, group.answers)) for group in groups),
     )

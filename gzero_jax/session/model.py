@@ -31,7 +31,9 @@ class ModelSource:
     def weights(self) -> dict[str, str]:
         """The fingerprints of the weights. They key what a run folder keeps, since it has checked the rest."""
         fingerprint = self.adapter.fingerprint if self.adapter else ""
-        return {"model or revision": self.pretrained.revision, "--adapter": fingerprint}
+        quantize = self.config.engine.quantize
+        rounding = {} if quantize == "none" else {"--quantize": quantize}
+        return {"model or revision": self.pretrained.revision, "--adapter": fingerprint} | rounding
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:

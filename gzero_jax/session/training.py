@@ -45,7 +45,7 @@ class TrainingSession:
         folder = RunFolder.at(config, self.folder.path.hosts)
         inputs = {**inputs, **self.model.identity}
         _begin(folder, self.model, inputs, _check_resumable(folder, inputs), self.backend.plan)
-        start_adapters(self.backend, config, self.model.adapter, Role)
+        start_adapters(self.backend, config, self.model.adapter, list(Role))
         return dataclasses.replace(self, folder=folder, runner=self.runner.for_folder(folder))
 
 
@@ -79,7 +79,7 @@ def open_training(
 
         progress = Progress()
         backend = start_policy(
-            config, model.pretrained, plan, model.chat.stop_rule, progress, model.adapter, Role, hosts
+            config, model.pretrained, plan, model.chat.stop_rule, progress, model.adapter, list(Role), hosts
         )
         _begin(folder, model, inputs, stale, plan)
         policy = ResumablePolicy(backend, progress, config.resume)

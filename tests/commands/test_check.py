@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from gzero_jax.engine.attention import sharded
-from gzero_jax.engine.sampling import decoding
 from gzero_jax.pretrained.model import PretrainedModel
 from tests.commands import cli
 
@@ -54,11 +53,8 @@ def test_a_sampler_that_misses_a_key_fails_with_status_1(checked, config_only, t
         return attend(target, q, cache, pages, (lengths - 1).clip(0), shared)
 
     monkeypatch.setattr(sharded, "attend_paged", without_the_newest_key)
-    decoding.decode.clear_cache()
-    try:
-        outcome = cli.gzero("check", f"--model_name={config_only}", *FLAGS, *cli.stored_in(tmp_path))
-    finally:
-        decoding.decode.clear_cache()
+    # No other test has this many slots, so the faulty programs are neither found compiled nor left for others.
+    outcome = cli.gzero("check", f"--model_name={config_only}", *FLAGS, "--decode_slots=3", *cli.stored_in(tmp_path))
     failed = [name for name, each in json.loads(outcome.out)["parity"].items() if not each["passed"]]
     assert outcome.status == 1
     assert failed == ["decode against scorer", "tail decode against scorer", "sampler against NumPy"]

@@ -38,8 +38,8 @@ def test_every_chip_has_hours_and_dollars_for_each_stage_and_they_add_up(recipe)
                 sum(map(value.get, ("challenger", "pool", "pairs", "solver", "watch")))
             )
             assert value["run"] == pytest.approx(value["start"] + 2 * value["round"] + 3 * value["eval"])
-    v5e = by_name(recipe)["v5litepod-8"]
-    assert v5e["dollars"]["on_demand"]["run"]["value"] == pytest.approx(8 * 1.2 * v5e["hours"]["run"]["value"])
+    v5e = by_name(recipe)["v5litepod-4"]
+    assert v5e["dollars"]["on_demand"]["run"]["value"] == pytest.approx(4 * 1.2 * v5e["hours"]["run"]["value"])
     assert v5e["uncalibrated"] == [] and by_name(recipe)["v4-8"]["uncalibrated"] == ["decoding"]
 
 

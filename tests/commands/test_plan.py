@@ -17,7 +17,7 @@ def plan(tmp_path):
 
 def test_llama_on_one_small_chip_is_refused_and_each_piece_of_advice_works(plan):
     refused = plan("llama3_1_8b_instruct", "--accelerator=v5litepod-1")
-    assert refused.status == 1 and "does not fit" in refused.out and "--accelerator=v5litepod-8" in refused.out
+    assert refused.status == 1 and "does not fit" in refused.out and "--accelerator=v5litepod-4" in refused.out
     for advice in json.loads(plan("llama3_1_8b_instruct", "--accelerator=v5litepod-1", "--json").out)["advice"]:
         assert plan("llama3_1_8b_instruct", "--accelerator=v5litepod-1", "--estimate", *advice.split()).status == 0
 
@@ -31,7 +31,8 @@ def test_a_flag_that_is_to_blame_is_named(plan):
     ("model", "accelerator", "mesh", "replicas"),
     [
         ("qwen3_8b_base", "v4-32", [4, 1, 4], 4),
-        ("qwen3_8b_base", "v5litepod-16", [2, 1, 8], 2),
+        ("qwen3_8b_base", "v5litepod-16", [4, 1, 4], 2),
+        ("qwen3_32b", "v5litepod-16", [2, 1, 8], 2),
         ("qwen2_5_7b", "v5p-8", [1, 1, 4], 1),
     ],
 )
@@ -41,9 +42,8 @@ def test_replicas_are_as_small_as_memory_allows(plan, model, accelerator, mesh, 
 
 
 def test_evaluation_counts(plan):
-    flags = "--accelerator=v5p-8", "--estimate", "--json"
-    with_it, without = (plan("qwen3_8b_base", *flags, *more).data["peak_gib"] for more in ((), ["--eval_tasks="]))
-    assert with_it["prefill"] > without["prefill"]
+    flags = "--accelerator=v6e-1", "--estimate", "--eval_max_tokens=120000"
+    assert [plan("llama3_1_8b_instruct", *flags, *more).status for more in ((), ["--eval_tasks="])] == [1, 0]
 
 
 def test_a_users_own_test_need_not_be_there(plan):

@@ -25,13 +25,20 @@ def plan():
 
 
 @pytest.mark.parametrize(
-    ("name", "weights", "adapters", "caches"),
-    [("prefill", 1, 2, 1), ("decode", 1, 2, 1), ("score", 1, 1, 0), ("train", 1, 2, 0), ("adam", 0, 4, 0)],
+    ("name", "weights", "adapters", "stacked", "caches"),
+    [
+        ("prefill", 1, 0, 2, 1),
+        ("decode", 1, 0, 2, 1),
+        ("score", 1, 0, 1, 0),
+        ("train", 1, 2, 0, 0),
+        ("adam", 0, 4, 0, 0),
+    ],
 )
-def test_the_compiler_sees_the_bytes_that_we_estimate_and_adds_its_own(name, weights, adapters, caches, plan):
-    compiled = ahead_of_time.trace(plan, name).lower().compile().memory_analysis()
+def test_the_compiler_sees_the_bytes_that_we_estimate_and_adds_its_own(name, weights, adapters, stacked, caches, plan):
+    compiled = ahead_of_time.programs(plan)[name][-1].trace().lower().compile().memory_analysis()
     memory = plan.memory
     arguments = weights * memory.weights + adapters * memory.adapter + caches * plan.pages * memory.page
+    arguments += stacked * memory.stacked_adapter
     assert compiled.argument_size_in_bytes == pytest.approx(arguments, rel=0.02)
 
     beyond_resident = ahead_of_time.compiled_peak_bytes(plan, name, frozenset({0})) - plan.resident_bytes()[name]

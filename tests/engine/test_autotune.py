@@ -17,7 +17,7 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.model.attention import gpu, tpu
 from gzero_jax.model.attention.plain import plain_packed_attention, plain_paged_attention
-from gzero_jax.policy import Role, SequenceGroup, TokenLimits
+from gzero_jax.policy import Role, SequenceGroup
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
@@ -51,7 +51,7 @@ def choose(monkeypatch, tmp_path):
         config = Config().with_flags(compilation_cache=str(tmp_path), decode_slots=8, **flags)
         hardware = dataclasses.replace(emulated_hardware("h100-1"), emulated=False, attention_block=32)
         plan = ExecutionPlan.for_devices(
-            config.engine, config.lora, SMALL, TokenLimits(256, 256), jax.devices()[:1], hardware
+            config.engine, config.lora, SMALL, engines.limits(256), jax.devices()[:1], hardware
         )
         plan = autotune.choose_kernels(plan, config.engine, hosts or Hosts())
         assert plan.replica_context.kernels == plan.mesh_context.kernels
@@ -144,7 +144,10 @@ def test_a_run_leaves_out_a_wrong_kernel_and_one_that_raises_and_is_right(talker
     assert "--packed_attention=splash is left out: it differs" in outcome.err
     assert "--paged_attention=mosaic is left out: it raised NotImplementedError (Mosaic failed" in outcome.err
     engine = json.loads((tmp_path / "run.json").read_text())["engine"]
-    assert set(engine["kernels"].values()) == {"xla"} and set(engine["kernels_left_out"]) == {"splash", "mosaic"}
+    assert list(engine["kernels"].values()) == ["xla", "ragged"] and set(engine["kernels_left_out"]) == {
+        "splash",
+        "mosaic",
+    }
 
     chat, exact = Chat(PretrainedModel.open(str(talker)), "auto"), engines.load(talker, backend="numpy")
     for row in cli.read_rows(tmp_path / "round_1/raw_pool.jsonl"):

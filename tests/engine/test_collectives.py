@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
+from typing import NamedTuple
 
 import jax
 import pytest
@@ -21,12 +22,21 @@ pytestmark = pytest.mark.integration
 
 QWEN3_8B = Architecture.from_config(shapes.MODELS["qwen3_8b_base"])
 _COLLECTIVE = re.compile(
-    r"= \(?\w+\[(?P<shape>[\d,]*)\].*? (?P<kind>all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)\(.*"
+    r"= \(?(?P<dtype>\w+)\[(?P<shape>[\d,]*)\].*? "
+    r"(?P<kind>all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)\(.*"
 )
+HIDDEN = QWEN3_8B.hidden_size
 
 
-def collectives(folder, name, adapters, mesh=""):
-    """Each one's kind, the loops around it, and its elements. A loop's body is there once."""
+class Collective(NamedTuple):
+    kind: str
+    loops: int
+    """The loops around it. A loop's body is in the program once."""
+    dtype: str
+    size: int
+
+
+def collectives(folder, name, shape=-1, adapters=2, mesh=""):
     config = Config().with_flags(mesh=mesh, packed_attention="xla", paged_attention="xla")
     hardware = dataclasses.replace(emulated_hardware("v5litepod-8"), emulated=False)
     plan = ExecutionPlan.for_devices(
@@ -34,30 +44,46 @@ def collectives(folder, name, adapters, mesh=""):
     )
     options = {"xla_dump_to": str(folder), "xla_dump_hlo_pass_re": "spmd-partitioning"}
     with uncached():
-        ahead_of_time.trace(plan, name, adapters=adapters).lower().compile(options)
+        ahead_of_time.programs(plan, adapters=adapters)[name][shape].trace().lower().compile(options)
     (dump,) = folder.glob("*after_spmd-partitioning*")
-    return [
-        (match["kind"], match[0].count("while/body"), math.prod(map(int, filter(None, match["shape"].split(",")))))
-        for match in _COLLECTIVE.finditer(dump.read_text())
-    ]
+    found = []
+    for match in _COLLECTIVE.finditer(dump.read_text()):
+        size = math.prod(map(int, filter(None, match["shape"].split(","))))
+        found.append(Collective(match["kind"], match[0].count("while/body"), match["dtype"], size))
+    return found
 
 
-@pytest.mark.parametrize(("adapters", "per_layer"), [(0, 2), (1, 4), (2, 6)])
-def test_a_decode_step_has_these_collectives(adapters, per_layer, tmp_path):
-    counts = Counter((kind, loops) for kind, loops, _ in collectives(tmp_path, "decode", adapters))
-    beside_the_layers = {("all-reduce", 1): 5, ("all-gather", 1): 4, ("collective-permute", 1): 8}
-    assert counts == {("all-reduce", 2): per_layer} | beside_the_layers
+@pytest.mark.parametrize("adapters", [0, 2])
+def test_a_decode_layer_has_two_collectives_in_bfloat16_with_any_adapters(adapters, tmp_path):
+    found = collectives(tmp_path, "decode", adapters=adapters)
+    # The partitioner names no loop for those that `shard_map` wrote, and the layers' are the only such ones.
+    in_a_layer = [each for each in found if each.loops != 1]
+    assert in_a_layer == 2 * [Collective("all-reduce", 0, "bf16", 128 * HIDDEN)]
+    embedding_and_sampling = Counter(each.kind for each in found if each.loops == 1)
+    assert embedding_and_sampling == {"all-reduce": 2, "all-gather": 1}
 
 
 def test_decoding_moves_no_weights_even_where_they_are_split_over_data_shards(tmp_path):
-    found = collectives(tmp_path, "decode", 2, mesh="1,2,4")
+    found = collectives(tmp_path, "decode", mesh="1,2,4")
     smallest_matrix = math.prod(QWEN3_8B.matrix_shape("k_proj")) // 4
-    assert max(size for kind, loops, size in found if loops == 2 and kind != "all-reduce") < smallest_matrix
+    assert max(each.size for each in found if each.kind != "all-reduce") < smallest_matrix
 
 
-@pytest.mark.parametrize(
-    ("name", "reduces", "gathers"), [("prefill", 9, 2), ("score", 11, 3), ("train", 35, 10), ("adam", 0, 0)]
-)
-def test_the_other_programs_have_these_collectives(name, reduces, gathers, tmp_path):
-    counts = Counter(kind for kind, _, _ in collectives(tmp_path, name, 2))
-    assert counts == Counter({"all-reduce": reduces, "all-gather": gathers})
+def test_short_packs_gather_each_layers_weights_and_sum_no_activations(tmp_path):
+    found = collectives(tmp_path, "score", shape=0)
+    per_layer = [each for each in found if each.loops == 1 and each.size > 8 * 512 * HIDDEN]
+    assert {(each.kind, each.dtype) for each in per_layer} == {("all-gather", "bf16")}
+    assert sum(each.size for each in per_layer) + HIDDEN**2 == QWEN3_8B.sizes.body // QWEN3_8B.layers
+    assert not [each for each in found if (each.kind, each.dtype) == ("all-reduce", "bf16")]
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("prefill", 512), ("train", 10240)])
+def test_activations_cross_the_tensor_axis_in_bfloat16(name, tokens, tmp_path):
+    found = collectives(tmp_path, name)
+    # In training, the MLP and the head take a chunk at a time. The embedding's rows travel as their bits.
+    activations = [each for each in found if each.size in (tokens * HIDDEN, 2048 * HIDDEN, 512 * HIDDEN)]
+    assert len(activations) >= 4 and {each.dtype for each in activations} == {"bf16", "u16"}
+
+
+def test_adams_step_has_no_collective(tmp_path):
+    assert collectives(tmp_path, "adam") == []

@@ -9,7 +9,7 @@ from gzero_jax.engine.mesh.emulation import emulated_hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.io.progress import Progress
-from gzero_jax.policy import TokenLimits, sample_all
+from gzero_jax.policy import sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines
 
@@ -53,7 +53,7 @@ def test_a_tpu_replica_without_chip_0_samples_without_the_cache(random_model, as
         config.engine,
         config.lora,
         model.architecture,
-        TokenLimits(8, 8),
+        engines.limits(8),
         jax.devices()[1:2],
         emulated_hardware("v6e-1"),
     )

@@ -1,6 +1,8 @@
 """An accelerator's own code path, on CPU devices: bfloat16, its mesh, and its kernels, interpreted."""
 
 import json
+import logging
+import re
 
 import jax
 import numpy as np
@@ -19,7 +21,7 @@ from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.session.limits import run_limits
 from gzero_jax.session.sizing import plan_for_slice
 from gzero_jax.text.chat import Chat
-from tests import engines, shapes, tiny
+from tests import engines, shapes
 from tests.commands import cli
 
 pytestmark = [pytest.mark.integration, pytest.mark.optimised]
@@ -78,11 +80,13 @@ def exact(talker):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_a_whole_round_runs_and_its_timings_are_not_the_chips(chip, talker, tmp_path):
-    # With an adapter from the start, every stage shares the programs for one adapter.
-    adapter = tiny.save_random_lora(talker, tmp_path / "adapter")
-    small = f"--adapter={adapter}", "--num_questions=4", "--solver_max_tokens=8", "--pct_high=100", "--dpo_max_steps=1"
-    outcome = cli.run(talker, tmp_path / "run", *flags_for(chip), *small, "--watch_prompts=0", "--json")
+def test_a_round_compiles_only_at_its_start_and_its_timings_are_not_the_chips(chip, talker, tmp_path, caplog):
+    small = "--num_questions=4", "--solver_max_tokens=8", "--pct_high=100", "--dpo_max_steps=1"
+    with caplog.at_level(logging.DEBUG, "jax._src.dispatch"):
+        outcome = cli.run(talker, tmp_path / "run", *flags_for(chip), *small, "--watch_prompts=0", "--json")
+    large = re.compile(r"Finished XLA compilation of jit\((prefill|decode|score|add_gradient)\)")
+    threads = [record.threadName for record in caplog.records if large.match(record.getMessage())]
+    assert len(threads) >= 4 and all(name.startswith("compiling") for name in threads)
     assert_is_a_whole_round(outcome, tmp_path / "run", KERNELS[chip])
     assert "(interpreted)" in outcome.err and ("reference stands in" in outcome.err) == (chip == "h100-1")
 
@@ -98,16 +102,16 @@ def test_scores_and_gradients_are_near_those_of_float32(chip, talker, exact):
     assert 1e-4 < error < 0.05 and cosine > 0.99
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-def test_two_adapters_a_shared_prompt_and_a_preemption_in_one_batch(chip, talker, exact, monkeypatch):
-    policy, prefilled_answers = load(talker, *flags_for(chip)), []
-    pack = Scheduler._prefill_batch
+@pytest.mark.parametrize(("chip", "kernel"), [*((chip, "auto") for chip in CHIPS), ("v4-8", "ragged")])
+def test_two_adapters_a_shared_prompt_and_a_preemption_in_one_batch(chip, kernel, talker, exact, monkeypatch):
+    policy, prefilled_answers = load(talker, *flags_for(chip), f"--paged_attention={kernel}"), []
+    pack = Scheduler._prefill_batches
 
     def watching(self, packs, length):
         prefilled_answers.extend(len(sequence.answer) for sequences in packs for sequence in sequences)
         return pack(self, packs, length)
 
-    monkeypatch.setattr(Scheduler, "_prefill_batch", watching)
+    monkeypatch.setattr(Scheduler, "_prefill_batches", watching)
     roles = [role for role in Role for _ in range(2 * policy.plan.mesh_context.data_shards)]
     requests = [engines.request(engines.tokens(80), 52, item, role=role) for item, role in enumerate(roles)]
     samples = sample_all(policy, requests)
@@ -133,7 +137,7 @@ def test_the_plan_is_the_one_that_is_planned_for_the_slice(name):
         emulated.mesh_context.mesh.shape == planned.mesh_context.mesh.shape
         and emulated.memory.page == planned.memory.page
     )
-    for field in ("batch_sizes", "pages", "pages_per_sequence", "prefill_lengths", "pack_lengths"):
+    for field in ("batch_sizes", "pages", "pages_per_sequence", "pack_shapes", "saved_lengths"):
         assert getattr(emulated, field) == getattr(planned, field)
     # One process stands for all of the hosts, so no device may be left to another replica.
     assert emulated.replica_context.mesh.size == 8

@@ -1,6 +1,7 @@
 """Qwen3-8B's programs, lowered for each accelerator by JAX alone. Nothing is compiled, and nothing here can skip."""
 
 import dataclasses
+import math
 import re
 
 import jax
@@ -11,7 +12,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from gzero_jax.config import Config
-from gzero_jax.engine import ahead_of_time
+from gzero_jax.engine import ahead_of_time, signatures
 from gzero_jax.engine.mesh.emulation import emulated_hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.sampling import decoding
@@ -48,8 +49,9 @@ def _cudnn_is_said_to_be_there(monkeypatch):
     monkeypatch.setattr(dispatch, "jaxpr_has_prim_requiring_devices", lambda jaxpr: False)
 
 
-def plan_on(name, model="qwen3_8b_base", **hardware_changes):
-    wanted, config, architecture = accelerator_named(name), Config(), Architecture.from_config(shapes.MODELS[model])
+def plan_on(name, model="qwen3_8b_base", flags=None, **hardware_changes):
+    wanted, architecture = accelerator_named(name), Architecture.from_config(shapes.MODELS[model])
+    config = Config().with_flags(**flags or {})
     hardware = dataclasses.replace(emulated_hardware(name), emulated=False, **hardware_changes)
     limits = run_limits(config, architecture.context_length)
     plan = ExecutionPlan.abstract(
@@ -76,13 +78,15 @@ def platform_of(plan):
     return plan.mesh_context.mesh.abstract_device.platform
 
 
-def lowered(plan, name):
+def lowered(plan, name, shape=-1):
     with jax.sharding.use_abstract_mesh(plan.mesh_context.mesh):
-        return ahead_of_time.trace(plan, name).lower(lowering_platforms=(platform_of(plan),)).as_text()
+        return (
+            ahead_of_time.programs(plan)[name][shape].trace().lower(lowering_platforms=(platform_of(plan),)).as_text()
+        )
 
 
-def assert_has_its_kernels(plan, name):
-    calls = "\n".join(re.findall(r".*custom_call.*", lowered(plan, name)))
+def assert_has_its_kernels(plan, name, shape=-1):
+    calls = "\n".join(re.findall(r".*custom_call.*", lowered(plan, name, shape)))
     assert [kernel for kernel in KERNELS[platform_of(plan)].get(name, ()) if kernel not in calls] == []
 
 
@@ -91,13 +95,14 @@ def test_every_program_lowers_with_its_kernels(accelerator):
     plan = plan_on(accelerator)
     for name in plan.resident_bytes():
         assert_has_its_kernels(plan, name)
-    assert_has_its_kernels(dataclasses.replace(plan, batch_sizes=plan.batch_sizes[:1]), "decode")
+    assert_has_its_kernels(plan, "decode", shape=0)
+    assert_has_its_kernels(plan, "score", shape=0)
 
     mesh_context, architecture = plan.replica_context, plan.memory.architecture
     pages = np.zeros(mesh_context.data_shards, np.int32)
     for traced in (
         decoding.empty_cache.trace(mesh_context, architecture, plan.pages),
-        decoding.copy_page.trace(mesh_context, ahead_of_time.abstract_cache(plan), pages, pages, architecture.layers),
+        decoding.copy_page.trace(mesh_context, signatures.abstract_cache(plan), pages, pages, architecture.layers),
     ):
         assert "bf16" in traced.lower(lowering_platforms=(platform_of(plan),)).as_text()
 
@@ -106,6 +111,23 @@ def test_every_program_lowers_with_its_kernels(accelerator):
 def test_heads_64_wide_get_the_kernels_too(accelerator):
     for name in ("decode", "train"):
         assert_has_its_kernels(plan_on(accelerator, "smollm2_135m"), name)
+
+
+@pytest.mark.parametrize("accelerator", ["v4-8", "v5litepod-8", "v5p-8", "v6e-1"])
+def test_the_ragged_kernel_lowers_at_every_batch_size_also_beside_int8(accelerator):
+    plan = plan_on(accelerator, flags={"paged_attention": "ragged", "quantize": "int8"})
+    for shape in range(len(plan.batch_sizes)):
+        text = lowered(plan, "decode", shape)
+        assert "ragged_paged_attention_kernel" in text and "xi8>" in text
+
+
+def test_no_array_of_the_longest_pack_is_its_length_squared_or_as_wide_as_the_mlp():
+    plan = plan_on("v6e-1")
+    tokens, text = plan.pack_lengths[-1], lowered(plan, "train")
+    sizes = {math.prod(map(int, shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)x[a-z]", text)}
+    assert tokens == 10240 and tokens * 4096 in sizes
+    assert sizes.isdisjoint({tokens * tokens, tokens * 12288, tokens * 2 * 12288})
+    assert f"tensor<36x1x{tokens}x4096xbf16>" in text and f"tensor<36x1x{tokens}x4096xf32>" not in text
 
 
 def test_a_block_that_a_tpu_cannot_tile_is_refused():

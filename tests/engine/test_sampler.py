@@ -7,8 +7,13 @@ import pytest
 import torch
 from scipy import stats
 
+from gzero_jax.check.measurements import random_adapter as adapter_for
 from gzero_jax.engine.sampling.sample_token import sample_token
+from gzero_jax.fallback.policy import NumpyPolicy
+from gzero_jax.io.progress import Progress
 from gzero_jax.policy import Role, SequenceGroup, StopRule, sample_all
+from gzero_jax.pretrained.model import PretrainedModel
+from gzero_jax.pretrained.peft import PeftAdapter
 from tests import engines, tiny
 
 pytestmark = pytest.mark.integration
@@ -77,6 +82,45 @@ def test_two_roles_decode_side_by_side_and_requests_may_follow(random_model, ran
     assert_same([together[request] for request in base], sample_all(policy, base))
     assert_same([together[request] for request in adapted], sample_all(policy, adapted))
     assert together[base[2]].token_ids != together[adapted[2]].token_ids
+
+
+@pytest.mark.parametrize("skips_unused", [True, False])
+def test_adapters_of_other_ranks_and_matrices_share_a_batch(skips_unused, random_model):
+    policy = engines.load(random_model, decode_slots=6)
+    policy.take_plan(engines.changed(policy.plan, hardware={"skips_unused_lora": skips_unused}))
+    narrow, wide = (adapter_for(policy.architecture, rank).factors for rank in (2, 5))
+    adapters = {Role.PROPOSER: {name: narrow[name] for name in ("v_proj", "down_proj")}, Role.SOLVER: wide}
+    for role, factors in adapters.items():
+        policy.set_adapter(role, factors, 8.0)
+    # The Solver's answer is the longer one, so the batch goes from both adapters to one.
+    requests = [engines.request(engines.tokens(70), 9 + 40 * item, item, role=role) for item, role in enumerate(Role)]
+    for request, sample in zip(requests, sample_all(policy, requests), strict=True):
+        group = SequenceGroup(request.prompt, (sample.token_ids,))
+        own, base = (
+            NumpyPolicy(PretrainedModel.open(str(random_model)), adapter, engines.NEVER, Progress()).score(
+                Role.SOLVER, [group]
+            )[0][0]
+            for adapter in (PeftAdapter(adapters[request.role], 8.0, ""), None)
+        )
+        assert np.abs(sample.logprobs - own).max() < 1e-4 < 1e-2 < np.abs(sample.logprobs - base).max()
+
+
+@pytest.mark.parametrize("solver_is_the_base", [True, False])
+def test_an_adapter_that_no_row_takes_is_never_multiplied(solver_is_the_base, random_model):
+    policy, requests = engines.load(random_model), [engines.request(engines.tokens(70), 9)]
+    factors = adapter_for(policy.architecture, 4).factors
+    policy.set_adapter(Role.PROPOSER, factors, 1.0)
+    policy.set_adapter(Role.SOLVER, {name: (a, b * (not solver_is_the_base)) for name, (a, b) in factors.items()}, 1.0)
+    expected = sample_all(policy, requests)
+    policy.set_adapter(Role.PROPOSER, {name: (a, b * np.nan) for name, (a, b) in factors.items()}, 1.0)
+    assert_same(sample_all(policy, requests), expected)
+
+
+def test_a_prompt_that_spans_chunks_of_prefill_gives_the_same_sample(random_model, alone):
+    policy = engines.load(random_model, decode_slots=6)
+    hardware = {"prefill_chunk": 48, "attention_block": 16}
+    policy.take_plan(engines.changed(policy.plan, hardware=hardware))
+    assert_same(sample_all(policy, mixed_requests()), alone)
 
 
 @pytest.mark.parametrize("backend", ["jax", "numpy"])

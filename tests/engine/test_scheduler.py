@@ -23,17 +23,25 @@ def test_every_slot_reads_its_own_history_and_every_page_comes_back(seed):
         pages=pages,
         pages_per_sequence=6,
         batch_sizes=(1, 2, 5),
-        prefill_lengths=(128, 256, 384),
+        prefill_chunk=int(rng.choice([48, 128])),
     )
     cache, finished = np.full((data_shards, pages, PAGE_SIZE), -1), []
 
+    beginnings = {prompt[:end] for prompt in prompts for end in range(len(prompt) + 1)}
+
     while scheduler.unfinished:
-        while admission := scheduler.admit():
-            for shard in range(data_shards):
-                if admission.prefill:
-                    cache[shard].flat[admission.prefill.slot_mapping_BT[shard]] = admission.prefill.tokens_BT[shard]
-                for sources, targets in admission.copies:
-                    cache[shard, targets[shard]] = cache[shard, sources[shard]]
+        admission = scheduler.admit()
+        for shard in range(data_shards):
+            for chunk in admission.prefills:
+                tokens, positions, visible_until, slot_mapping, _, continued, table = (x[shard] for x in chunk)
+                cache[shard].flat[slot_mapping] = tokens
+                for at in np.flatnonzero(slot_mapping):
+                    within_chunk = tokens[: at + 1][visible_until[: at + 1] > at]
+                    seen = cache[shard, table].ravel()[: continued[at]] if continued[at] else within_chunk
+                    assert len(seen) == positions[at] + 1
+                    assert tuple(seen) in beginnings
+            for sources, targets in admission.copies:
+                cache[shard, targets[shard]] = cache[shard, sources[shard]]
         scheduled, batch = scheduler.schedule()
         assert any(scheduled)
         steps = int(rng.integers(1, MAX_DECODE_STEPS + 1))
@@ -52,6 +60,7 @@ def test_every_slot_reads_its_own_history_and_every_page_comes_back(seed):
                 for position in range(start, start + min(steps, batch.tokens_left_BS[shard, slot])):
                     assert table[position // PAGE_SIZE] != 0
                     cache[shard, table[position // PAGE_SIZE], position % PAGE_SIZE] = token
+                    beginnings.add((*sequence.request.prompt, *sequence.answer))
                     sequence.answer.append(token := int(rng.integers(1000)))
                 assert cache[shard, table].ravel()[: sequence.num_cached].tolist() == [
                     *sequence.request.prompt,

@@ -7,7 +7,7 @@ import pytest
 from gzero_jax.config import EngineConfig, LoraConfig
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.training.packing import pack
-from gzero_jax.policy import Role, SequenceGroup, TokenLimits, sample_all
+from gzero_jax.policy import Role, SequenceGroup, sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines
 
@@ -43,7 +43,7 @@ def test_new_lengths_and_later_steps_compile_nothing(mesh, random_model, random_
 def test_there_are_at_most_three_training_shapes(longest, random_model):
     architecture = PretrainedModel.open(str(random_model)).architecture
     lengths = ExecutionPlan.for_devices(
-        EngineConfig(), LoraConfig(), architecture, TokenLimits(longest, longest), jax.devices()
+        EngineConfig(), LoraConfig(), architecture, engines.limits(longest), jax.devices()
     ).pack_lengths
     assert len(lengths) <= 3
     assert lengths[-1] >= longest
@@ -60,7 +60,7 @@ def test_each_packed_token_sees_exactly_its_prompt_and_its_own_past(seed):
         for index in range(rng.integers(1, 40))
     ]
     seen = []
-    for batch in pack(groups, int(rng.integers(1, 4)), (32, 64, 128)):
+    for batch in pack(groups, dict(zip((32, 64, 96), rng.integers(1, 4, 3).tolist(), strict=True))):
         tokens, positions, visible_until, targets = batch.packed
         assert batch.answer_tokens == sum(len(groups[p.group].answers[p.answer]) for p in batch.spans)
         for index, number, shard, span in batch.spans:
@@ -76,7 +76,7 @@ def test_each_packed_token_sees_exactly_its_prompt_and_its_own_past(seed):
 
 
 def test_rollouts_share_their_prompt_within_a_row():
-    (batch,) = pack([SequenceGroup(engines.tokens(200), (engines.tokens(10, seed),)) for seed in range(5)], 1, (256,))
+    (batch,) = pack([SequenceGroup(engines.tokens(200), (engines.tokens(10, seed),)) for seed in range(5)], {256: 1})
     assert len(batch.spans) == 5
 
 
@@ -85,4 +85,4 @@ def test_both_halves_of_delta_share_their_question_and_all_share_the_chat_header
     questions = [(first, *engines.tokens(69)) for first in range(6)]
     groups = [SequenceGroup(header + q + more + footer, (answer,)) for q in questions for more in ((), hint)]
     # Two triples take 28 + 2 × (70 + 12 + 17) = 226 tokens. Unshared, two halves would fill the row.
-    assert [len(batch.spans) for batch in pack(groups, 1, (226,))] == [4, 4, 4]
+    assert [len(batch.spans) for batch in pack(groups, {226: 1})] == [4, 4, 4]

@@ -1,5 +1,6 @@
 """Eight devices against one."""
 
+import dataclasses
 import math
 
 import jax
@@ -11,7 +12,7 @@ from gzero_jax.engine.checkpoints import Checkpoints
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.errors import UserError
 from gzero_jax.method.delta import DeltaScore
-from gzero_jax.policy import Role, SequenceGroup, TokenLimits, sample_all
+from gzero_jax.policy import Role, SequenceGroup, sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines, tiny
 
@@ -33,13 +34,17 @@ def measure(policy, rollouts, preferences):
     return figures, gradients
 
 
-@pytest.mark.parametrize("mesh", engines.MESHES)
-def test_delta_losses_and_gradients_do_not_depend_on_the_mesh(mesh, random_model, random_adapter):
+@pytest.mark.parametrize(
+    ("mesh", "fully_sharded"), [("2,2,2", False), ("2,2,2", True), ("1,8,1", False), ("2,1,4", True)]
+)
+def test_delta_losses_and_gradients_do_not_depend_on_the_mesh(mesh, fully_sharded, random_model, random_adapter):
     base = engines.load(random_model)  # Its log-probabilities differ from the adapter's, so no ratio is trivially 1.
     examples = engines.rollouts(base), engines.preferences(base, engines.mixed_pairs())
     expected_figures, expected_gradients = measure(engines.load(random_model, adapter=random_adapter), *examples)
 
-    figures, gradients = measure(engines.load(random_model, adapter=random_adapter, mesh=mesh), *examples)
+    policy = engines.load(random_model, adapter=random_adapter, mesh=mesh)
+    policy.take_plan(dataclasses.replace(policy.plan, fully_sharded=fully_sharded))
+    figures, gradients = measure(policy, *examples)
     assert figures == pytest.approx(expected_figures, rel=1e-5, abs=1e-5)
     for gradient, expected in zip(gradients, expected_gradients, strict=True):
         assert engines.relative_error(gradient, expected) < 5e-5
@@ -49,7 +54,7 @@ def test_delta_losses_and_gradients_do_not_depend_on_the_mesh(mesh, random_model
 def test_each_device_holds_only_its_share_of_every_matrix(mesh, random_model):
     decoder = engines.load(random_model, mesh=mesh).decoder
     layers, parts = decoder.layers, math.prod(map(int, mesh.split(",")[1:]))
-    linears = layers.q, layers.k, layers.v, layers.o, layers.gate, layers.up, layers.down, decoder.head
+    linears = layers.qkv, layers.o, layers.gate_up, layers.down, decoder.head
     for weight in [decoder.embedding.get_value(), *(linear.weight.get_value() for linear in linears)]:
         assert [shard.data.size for shard in weight.addressable_shards] == [weight.size // parts] * 8
 
@@ -78,6 +83,7 @@ def test_heads_that_the_mesh_does_not_divide_give_the_same_results(heads, kv_hea
         adapter := tmp_path / "lora", save_embedding_layers=False
     )
     one, many = (engines.load(model, adapter=adapter, mesh=each) for each in ("1,1,1", mesh))
+    many.take_plan(dataclasses.replace(many.plan, fully_sharded=False))
     examples = engines.rollouts(one), engines.preferences(one, engines.mixed_pairs())
     (expected, expected_gradients), (figures, gradients) = measure(one, *examples), measure(many, *examples)
     assert figures == pytest.approx(expected, rel=1e-4, abs=1e-4)
@@ -94,7 +100,7 @@ def choose(spec, model):
         EngineConfig(mesh=spec),
         LoraConfig(),
         PretrainedModel.open(str(model)).architecture,
-        TokenLimits(99, 99),
+        engines.limits(99),
         jax.devices(),
     )
 

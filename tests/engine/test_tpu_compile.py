@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 from gzero_jax.config import Config
-from gzero_jax.engine import ahead_of_time
+from gzero_jax.engine import ahead_of_time, signatures
 from gzero_jax.engine.mesh.hardware import Hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.sampling import decoding
 from gzero_jax.hardware.slices import Slice
-from gzero_jax.pretrained.architecture import MATRIX_AXES, Architecture
+from gzero_jax.model.projections import projections
+from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.limits import run_limits
 from tests import shapes
 from tests.commands import cli
@@ -35,20 +36,25 @@ def plan_on(name, mesh="", **flags):
     plan = ExecutionPlan.for_devices(
         config.engine, config.lora, QWEN3_8B, run_limits(config, QWEN3_8B.context_length), devices
     )
-    assert plan.mesh_context.kernels == ("splash", "mosaic")
+    assert plan.mesh_context.kernels == ("splash", flags.get("paged_attention", "mosaic"))
     return plan
 
 
-def results_of(operations, compiled):
+def compiled(plan, name):
+    return ahead_of_time.programs(plan)[name][-1].trace().lower().compile()
+
+
+def results_of(operations, program):
     """The dimensions of what each of these operations gives, on one chip."""
-    lines = re.findall(rf"= (.*?) (?:{operations})\(", compiled.as_text())
+    lines = re.findall(rf"= (.*?) (?:{operations})\(", program.as_text())
     return [tuple(map(int, shape.split(","))) for line in lines for shape in re.findall(r"\w\[([\d,]+)\]", line)]
 
 
 @pytest.mark.parametrize(
     ("name", "mesh"), [("v5litepod-8", "1,2,4"), SLOW("v5litepod-8", ""), SLOW("v4-8", ""), SLOW("v5p-8", "")]
 )
-def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
+@pytest.mark.parametrize("kernel", ["mosaic", "ragged"])
+def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh, kernel):
     plan = plan_on(
         name,
         mesh,
@@ -57,12 +63,13 @@ def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
         max_prompt_tokens=448,
         eval_tasks=(),
         cache_tokens=400_000,
+        paged_attention=kernel,
     )
-    mesh_context, cache = plan.replica_context, ahead_of_time.abstract_cache(plan)
-    shard = math.prod(cache.keys.sharding.shard_shape(cache.keys.shape))
-    decode, prefill = (ahead_of_time.trace(plan, program).lower().compile() for program in ("decode", "prefill"))
+    mesh_context, cache = plan.replica_context, signatures.abstract_cache(plan)
+    shard = sum(math.prod(store.sharding.shard_shape(store.shape)) for store in cache) // 2
+    decode, prefill = (compiled(plan, program) for program in ("decode", "prefill"))
     pages = np.zeros(mesh_context.data_shards, np.int32)
-    copy = decoding.copy_page.lower(mesh_context, cache, pages, pages, QWEN3_8B.layers).compile()
+    copy = decoding.copy_page.trace(mesh_context, cache, pages, pages, QWEN3_8B.layers).lower().compile()
 
     assert "tpu_custom_call" in decode.as_text() and "tpu_custom_call" in prefill.as_text()
     for program in (decode, prefill, copy):
@@ -77,11 +84,11 @@ def test_sampling_copies_no_cache_and_decoding_gathers_no_weights(name, mesh):
 @pytest.mark.parametrize("name", ["v5litepod-8", "v4-8", "v5p-8"])
 def test_training_computes_no_gradient_for_a_frozen_weight(name):
     plan = plan_on(name)
-    compiled = ahead_of_time.trace(plan, "train").lower().compile()
+    train = compiled(plan, "train")
     rules = plan.mesh_context.rules("weights")
-    matrices = [(axes, QWEN3_8B.matrix_shape(matrix)) for matrix, axes in MATRIX_AXES.items()]
+    matrices = [(each.axes, each.shape) for each in projections(QWEN3_8B, plan.mesh_context.tensor).values()]
     frozen = {tuple(sorted(rules.place(axes, shape).shard_shape(shape))) for axes, shape in matrices}
-    products = {tuple(sorted(n for n in shape if n > 1)) for shape in results_of("convolution|dot", compiled)}
+    products = {tuple(sorted(n for n in shape if n > 1)) for shape in results_of("convolution|dot", train)}
     assert (32, 4096) in products
     # The head's input gradient is [512 tokens, width], like one shard of a query matrix on eight chips.
     assert not products & frozen - {(512, 4096)}

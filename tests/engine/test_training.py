@@ -50,7 +50,7 @@ def grpo_steps(policy, peer):
 
 
 def dpo_steps(policy, peer, nll_weight=0, weight_decay=0):
-    pairs = engines.mixed_pairs()
+    pairs = [*engines.mixed_pairs(), SequenceGroup(engines.tokens(30), (engines.tokens(110), engines.tokens(70)))]
     preferences = engines.preferences(policy, pairs)
 
     def means():
@@ -73,12 +73,20 @@ def regularised_dpo_steps(policy, peer):
     return dpo_steps(policy, peer, nll_weight=0.3, weight_decay=DECAY)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+# Under the last plan, a pair's answers are packed apart, and packs pass through the MLP in chunks.
+PLANS = {
+    "saved": {},
+    "recomputed": {"saved_lengths": ()},
+    "split": {"pack_lengths": (192,), "saved_lengths": (), "hardware": {"attention_block": 64, "shortest_pack": 64}},
+}
+
+
+@pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("steps", [grpo_steps, dpo_steps, regularised_dpo_steps])
-def test_losses_gradients_and_three_updates_match_peft(steps, recompute, random_model, random_adapter):
+def test_losses_gradients_and_three_updates_match_peft(steps, plan, random_model, random_adapter):
     policy = engines.load(random_model, adapter=random_adapter)
-    if recompute:
-        policy.plan = dataclasses.replace(policy.plan, longest_saved_pack=0)
+    assert policy.plan.saved_lengths == (256,)
+    policy.take_plan(engines.changed(policy.plan, **PLANS[plan]))
     peer = peft.PeftModel.from_pretrained(tiny.load_torch(random_model), random_adapter, is_trainable=True)
     groups = [{"params": [p for name, p in peer.named_parameters() if f"lora_{letter}" in name]} for letter in "AB"]
     groups[1]["weight_decay"] = DECAY if steps is regularised_dpo_steps else 0
@@ -170,7 +178,7 @@ def test_training_never_holds_the_logits_or_the_attention_scores_of_a_row(tmp_pa
     policy = engines.load(tiny.save_model(tmp_path, "llama", vocab_size=vocab), longest=length)
     policy.set_adapter(Role.SOLVER, fresh_factors(policy.architecture, 4, np.random.default_rng(0)), 1.0)
     group = SequenceGroup((1,), ((1,) * length,))
-    (batch,) = pack([group], 1, [length])
+    (batch,) = pack([group], {length: 1})
     adapter = policy.adapters[Role.SOLVER]
     arguments = (
         policy.plan.mesh_context,
@@ -179,7 +187,7 @@ def test_training_never_holds_the_logits_or_the_attention_scores_of_a_row(tmp_pa
         adapter,
         adapter,
         batch.packed,
-        Objective.of(GrpoLoss(), [Example(group, (np.zeros(length),))], batch),
+        Objective.of(GrpoLoss(), [Example(group, (np.zeros(length),))], (1, length), batch.spans, {}),
     )
-    scratch = add_gradient.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+    scratch = add_gradient.trace(*arguments).lower().compile().memory_analysis().temp_size_in_bytes
     assert scratch < 4 * length * length // 2 < 4 * length * vocab

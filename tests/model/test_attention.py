@@ -1,16 +1,21 @@
 """Every attention against the plain formula."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 
+from gzero_jax.model.attention import tpu
+from gzero_jax.model.attention.cache import HeadMajorCache, InterleavedCache
 from gzero_jax.model.attention.gpu import cudnn_attention, triton_paged_attention
 from gzero_jax.model.attention.packed import blocked_attention
-from gzero_jax.model.attention.paged import Cache, paged_attention
+from gzero_jax.model.attention.paged import paged_attention
 from gzero_jax.model.attention.plain import plain_packed_attention, plain_paged_attention
-from gzero_jax.model.attention.tpu import mosaic_paged_attention, splash_attention
+from gzero_jax.model.attention.tpu import mosaic_paged_attention, ragged_paged_attention, splash_attention
 
 pytestmark = pytest.mark.integration
 
@@ -32,9 +37,27 @@ def on_two_cores(*inputs):
         return jax.block_until_ready(mosaic_paged_attention(*inputs, megacore=True))
 
 
+def in_chunks_of_one_block(*inputs):
+    with mock.patch.object(tpu, "_QUERY_BLOCKS_AT_ONCE", 1):
+        return splash_attention(*inputs, 128, interpret=True)
+
+
+def by_the_ragged_kernels_reference(q, cache, pages, lengths):
+    """No interpreter runs the kernel, so its own checks and its reference get what we would hand it."""
+
+    def reference(q, store, num_kv_pages_per_block, num_queries_per_block, **sequences):
+        blocks = {"num_kv_pages_per_block": num_kv_pages_per_block, "num_queries_per_block": num_queries_per_block}
+        ragged.dynamic_validate_inputs(q, store, **sequences, **blocks)
+        return ragged.ref_ragged_paged_attention(q, store, **sequences)
+
+    with mock.patch.object(ragged, "ragged_paged_attention", reference):
+        return ragged_paged_attention(q, InterleavedCache.of(*(x.astype(jnp.float32) for x in cache)), pages, lengths)
+
+
 PACKED = {
     "xla": lambda *inputs: blocked_attention(*inputs, 128),
     "splash": lambda *inputs: splash_attention(*inputs, 128, interpret=True),
+    "splash in chunks": in_chunks_of_one_block,
     "cudnn's reference": lambda *inputs: cudnn_attention(*inputs, stand_in=True),
     "plain": plain_packed_attention,
 }
@@ -42,6 +65,7 @@ PAGED = {
     "mosaic": lambda *inputs: mosaic_paged_attention(*inputs, megacore=False, interpret=True),
     "mosaic on two cores": on_two_cores,
     "triton": lambda *inputs: triton_paged_attention(*inputs, interpret=True),
+    "ragged's reference": by_the_ragged_kernels_reference,
     "plain": plain_paged_attention,
 }
 
@@ -78,11 +102,11 @@ def test_paged_attention_matches_plain_attention(kernel):
     pages = np.random.default_rng(0).permutation(48).astype(np.int32).reshape(6, 8)
     pages[4, :2] = pages[0, :2]
     q = normal(0, 6, KV_HEADS, GROUP, HEAD_DIM)
-    cache = Cache(*(normal(seed, KV_HEADS, 48, PAGE_SIZE, HEAD_DIM).astype(jnp.bfloat16) for seed in (1, 2)))
-    exact = Cache(*(store.astype(jnp.float32) for store in cache))
+    cache = HeadMajorCache(*(normal(seed, KV_HEADS, 48, PAGE_SIZE, HEAD_DIM).astype(jnp.bfloat16) for seed in (1, 2)))
+    exact = HeadMajorCache(*(store.astype(jnp.float32) for store in cache))
 
     if kernel == "xla":
-        attn_out = jax.jit(paged_attention, static_argnums=5)(q, exact, pages, lengths, shared, 4)
+        attn_out = jax.jit(lambda q, *rest: paged_attention(q, exact.read, *rest, 4))(q, pages, lengths, shared)
     else:  # Triton's kernel rounds to the cache's dtype on the way, so only float32 shows it to be exact.
         attn_out = np.asarray(PAGED[kernel](q, exact if kernel == "triton" else cache, pages, lengths))
 

@@ -173,7 +173,7 @@ def test_memory_that_runs_out_is_named(talker, tmp_path):
     source = cli.write_rows(tmp_path / "in.jsonl", [{"prompt": "tea"}])
     flags = "sample", f"--model_name={talker}", f"--input={source}", f"--output={tmp_path / 'out.jsonl'}"
     cache_of_4_gb = "--cache_tokens=8000000"
-    command = ["prlimit", "--data=3000000000", *cli.command_without([], *flags, cache_of_4_gb)]
+    command = ["prlimit", "--data=3000000000", *cli.command_without([], *flags, "--dtype=float32", cache_of_4_gb)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert cli.Outcome(done.returncode, done.stdout, done.stderr).is_refusal("memory", "--cache_tokens")
 

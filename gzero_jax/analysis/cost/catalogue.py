@@ -99,7 +99,7 @@ class Catalogue:
         weights = _BFLOAT16 * (sizes.body + 2 * sizes.head)
         cached = _BFLOAT16 * sizes.cached_per_token
         checkpointed = _BFLOAT16 * sizes.layers * sizes.width
-        working = max(self.limits.sequence * cached, 2 * self.limits.group * checkpointed)
+        working = max(self.limits.sampled * cached, 2 * self.limits.group * checkpointed)
         for tensor in (count for count in GPU_COUNTS if count <= chips):
             free = _USABLE_SHARE * tensor * chip_price.memory - weights
             if free >= working:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from gzero_jax.config import EngineConfig
-from gzero_jax.engine.attention.kernels import XLA
+from gzero_jax.engine.attention.kernels import candidates
 from gzero_jax.engine.attention.trials import Trial, packed_trial, paged_trial
 from gzero_jax.engine.compilation_cache import compiling_for
 from gzero_jax.engine.mesh.plan import ExecutionPlan
@@ -46,12 +46,13 @@ def choose_kernels(plan: ExecutionPlan, config: EngineConfig, hosts: Hosts) -> E
     # A CPU's timings say nothing of the chip's, so under emulation the first right kernel is taken.
     tuner = _Tuner(mesh_context.mesh.local_devices[0], hosts, records, timed=not mesh_context.hardware.emulated)
     with compiling_for(mesh_context.hardware, [tuner.device]), jax.default_device(tuner.device):
-        for kind, preferred in mesh_context.kernels._asdict().items():
-            if preferred == XLA or getattr(config, kind) != "auto":
+        for kind, make_trial in _TRIALS.items():
+            names = candidates(kind, mesh_context.hardware, mesh_context.dtype)
+            if len(names) == 1 or getattr(config, kind) != "auto":
                 continue
-            trial = _TRIALS[kind](plan)
+            trial = make_trial(plan)
             seconds = dict[str, float]()
-            for name in (preferred, XLA):
+            for name in names:
                 if seconds and not tuner.timed:
                     break
                 result = tuner.result(trial, name)
@@ -83,13 +84,14 @@ class _Tuner:
     def result(self, trial: Trial, kernel: str) -> _TrialResult:
         hosts = self.hosts
         program = jax.jit(functools.partial(trial.run, kernel))
-        name, *others = hosts.all_gather(self._fingerprint(trial, program))
+        inputs = trial.inputs(kernel)
+        name, *others = hosts.all_gather(self._fingerprint(program, inputs))
         record = self.records / f"{kernel}-{name}.json" if self.records and name and set(others) <= {name} else None
         cached = hosts.all_gather(_cached_seconds(record) if record and hosts.is_main else None)[0]
         if cached is not None:
             return _TrialResult(cached)
 
-        results = [_TrialResult(*each) for each in hosts.all_gather(self._try(trial, program))]
+        results = [_TrialResult(*each) for each in hosts.all_gather(self._try(trial, program, inputs))]
         for host, result in enumerate(results):
             if result.failure:
                 return _TrialResult(failure=f"on host {host}, {result.failure}" if hosts.count > 1 else result.failure)
@@ -99,19 +101,19 @@ class _Tuner:
                 SharedPath(record, hosts).write_json({"seconds": seconds})
         return _TrialResult(seconds)
 
-    def _fingerprint(self, trial: Trial, program: Any) -> str:
+    def _fingerprint(self, program: Any, inputs: tuple[Any, ...]) -> str:
         """A hash of the trial.
 
         Its traced program covers the shapes and the kernel's code, and versions cover the compiler.
         """
         try:
-            traced = str(program.trace(*trial.inputs).jaxpr)
+            traced = str(program.trace(*inputs).jaxpr)
         except Exception:  # The trial will meet the same error, and report it.
             return ""
         return digest([traced, jax.__version__, self.device.client.platform_version, self.device.device_kind])[:32]
 
-    def _try(self, trial: Trial, program: Any) -> _TrialResult:
-        inputs = jax.device_put(trial.inputs)
+    def _try(self, trial: Trial, program: Any, inputs: tuple[Any, ...]) -> _TrialResult:
+        inputs = jax.device_put(inputs)
         expected = trial.expected()
         try:
             error = np.max([_worst_error(*both) for both in zip(program(*inputs), expected, strict=True)])

@@ -1,8 +1,9 @@
 """The attention kernels by name, and which of them a machine can take."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,13 @@ from jax import Array
 
 from gzero_jax.config import EngineConfig
 from gzero_jax.engine.mesh.hardware import Hardware
+from gzero_jax.engine.sampling.block_manager import PAGE_SIZE
 from gzero_jax.errors import UserError
 from gzero_jax.model.attention import gpu, tpu
+from gzero_jax.model.attention.cache import Cache, HeadMajorCache, InterleavedCache
 from gzero_jax.model.attention.packed import blocked_attention
-from gzero_jax.model.attention.paged import Cache, paged_attention
-from gzero_jax.model.cpu import from_bits
+from gzero_jax.model.attention.paged import chunk_attention, paged_attention
+from gzero_jax.model.cpu import as_bits, from_bits
 
 XLA = "xla"
 """Attention from XLA's own operations, which runs anywhere and in any dtype."""
@@ -31,21 +34,34 @@ class Kernels(NamedTuple):
     @classmethod
     def preferred(cls, config: EngineConfig, hardware: Hardware, dtype: str) -> "Kernels":
         """The kernels that the flags name, and otherwise the platform's own, which have yet to pass their trial."""
-        own = _BY_PLATFORM.get(hardware.platform, cls()) if dtype == "bfloat16" else cls()
-        named = {kind: name for kind in cls._fields if (name := getattr(config, kind)) != "auto"}
-        for kind, name in named.items():
-            if name not in (XLA, getattr(own, kind)):
+        chosen = {}
+        for kind in cls._fields:
+            name, possible = getattr(config, kind), candidates(kind, hardware, dtype)
+            if name not in ("auto", *possible):
                 raise UserError(f"--{kind}={name} does not run on {hardware.kind} in {dtype}. Leave the flag out.")
-        return own._replace(**named)
+            chosen[kind] = possible[0] if name == "auto" else name
+        return cls(**chosen)
 
     def describe(self, emulated: bool) -> str:
         """The kernels in words. Under emulation, it also says what runs in their place."""
-        stand_ins = {XLA: "", "cudnn": " (JAX's reference stands in)"}
+        stand_ins = {XLA: "", "cudnn": " (JAX's reference stands in)", "ragged": " (plain attention stands in)"}
         packed, paged = (name + (stand_ins.get(name, " (interpreted)") if emulated else "") for name in self)
         return f"{packed} for packed sequences, {paged} for decoding"
 
 
-_BY_PLATFORM = {"tpu": Kernels("splash", "mosaic"), "gpu": Kernels("cudnn", "triton")}
+_OWN_KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
+    "packed_attention": {"tpu": ("splash",), "gpu": ("cudnn",)},
+    "paged_attention": {"tpu": ("mosaic", "ragged"), "gpu": ("triton",)},
+}
+
+
+def candidates(kind: str, hardware: Hardware, dtype: str) -> tuple[str, ...]:
+    """The kernels of one kind that may run here. The first is the one to take without timing them."""
+    return (*(_OWN_KERNELS[kind].get(hardware.platform, ()) if dtype == "bfloat16" else ()), XLA)
+
+
+def cache_layout(paged_kernel: str) -> type[Cache]:
+    return InterleavedCache if paged_kernel == "ragged" else HeadMajorCache
 
 
 def attend_packed(
@@ -68,28 +84,44 @@ def attend_paged(
 ) -> Array:
     """Paged attention by the named kernel. The cache holds what `as_cached` gives."""
 
-    def attend(q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array, shared_S: Array) -> Array:
+    def attend(q_SKGH: Array, cache: Any, pages_SN: Array, lengths_S: Array, shared_S: Array) -> Array:
         inputs = q_SKGH, cache, pages_SN, lengths_S
         if kernel == "mosaic":
             return tpu.mosaic_paged_attention(*inputs, hardware.megacore, interpret=hardware.emulated)
+        if kernel == "ragged":
+            return tpu.ragged_paged_attention(*inputs, stand_in=hardware.emulated)
         if kernel == "triton":
             return gpu.triton_paged_attention(*inputs, interpret=hardware.emulated)
-        return paged_attention(*inputs, shared_S, min(hardware.pages_at_once, max(4, 2 * len(q_SKGH))))
+        at_once = min(hardware.pages_at_once, max(4, 2 * len(q_SKGH)))
+        return paged_attention(
+            q_SKGH, functools.partial(_read, hardware, cache), pages_SN, lengths_S, shared_S, at_once
+        )
 
     inputs = _padded(hardware, q_SKGH), cache, pages_SN, lengths_S, shared_S
     # Only the TPU's kernel carries anything from one slot to the next.
     few = math.gcd(len(q_SKGH), 4 if kernel == "mosaic" else 1)
-    attn_out_SKGH = _on_few_pages(attend, few, *inputs) if hardware.emulated else attend(*inputs)
+    attn_out_SKGH = _on_few_pages(attend, hardware, few, *inputs) if hardware.emulated else attend(*inputs)
     return attn_out_SKGH[..., : q_SKGH.shape[-1]]
+
+
+def attend_chunk(hardware: Hardware, q_TKGH: Array, cache: Cache, pages_N: Array, lengths_T: Array) -> Array:
+    """`chunk_attention` on a cache that holds what `as_cached` gives."""
+    pages_at_once = math.ceil(hardware.attention_block / PAGE_SIZE)
+    read = functools.partial(_read, hardware, cache)
+    return chunk_attention(_padded(hardware, q_TKGH), read, pages_N, lengths_T, pages_at_once)[..., : q_TKGH.shape[-1]]
 
 
 def as_cached(hardware: Hardware, x: Array) -> Array:
     """Keys or values as the cache holds them.
 
-    An emulated cache keeps bfloat16 as its bits, because XLA's CPU code would widen all of it to write one token.
+    A CPU keeps bfloat16 as its bits, because XLA's code there would widen all of the cache to write one token.
     """
     x = _padded(hardware, x)
-    return jax.lax.bitcast_convert_type(x, jnp.uint16) if hardware.emulated and x.dtype == jnp.bfloat16 else x
+    return as_bits(x) if (hardware.emulated or hardware.platform == "cpu") and x.dtype == jnp.bfloat16 else x
+
+
+def _read(hardware: Hardware, cache: Cache, pages_C: Array) -> tuple[Array, ...]:
+    return tuple(from_bits(x, jnp.dtype(hardware.attention_dtype("bfloat16"))) for x in cache.read(pages_C))
 
 
 def _padded(hardware: Hardware, x: Array) -> Array:
@@ -98,7 +130,9 @@ def _padded(hardware: Hardware, x: Array) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
 
 
-def _on_few_pages(attend: Callable[..., Array], few: int, q_SKGH: Array, cache: Cache, *by_slot: Array) -> Array:
+def _on_few_pages(
+    attend: Callable[..., Array], hardware: Hardware, few: int, q_SKGH: Array, cache: Cache, *by_slot: Array
+) -> Array:
     """Attends `few` slots at a time, with only their pages.
 
     An interpreter copies its inputs at each step of its grid.
@@ -107,7 +141,7 @@ def _on_few_pages(attend: Callable[..., Array], few: int, q_SKGH: Array, cache: 
     def few_slots(inputs: tuple[Array, ...]) -> Array:
         q_FKGH, pages_FN, *rest = inputs
         used_C, renumbered_FN = jnp.unique(pages_FN, size=pages_FN.size, return_inverse=True)
-        return attend(q_FKGH, Cache(*(from_bits(x, jnp.bfloat16) for x in cache.read(used_C))), renumbered_FN, *rest)
+        return attend(q_FKGH, cache.of(*_read(hardware, cache, used_C)), renumbered_FN, *rest)
 
     grouped = tuple(x.reshape(-1, few, *x.shape[1:]) for x in (q_SKGH, *by_slot))
     return jax.lax.map(few_slots, grouped).reshape(q_SKGH.shape)

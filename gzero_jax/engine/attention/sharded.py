@@ -14,9 +14,8 @@ from jax import Array
 from gzero_jax.engine.attention import kernels
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.mesh.sharding import kv_copies
-from gzero_jax.model.attention.paged import Cache
+from gzero_jax.model.attention.cache import Cache
 
-CACHE_AXES = ("kv", "shards")
 _HEADS = ("shards", None, "kv")
 _PER_SHARD = ("shards",)
 
@@ -43,17 +42,25 @@ def attend_paged(
         kernel = mesh_context.kernels.paged_attention
         return kernels.attend_paged(kernel, mesh_context.hardware, q[0], cache, pages[0], lengths[0], shared[0])[None]
 
-    attend = _per_device(mesh_context, local, [_HEADS, CACHE_AXES, _PER_SHARD, _PER_SHARD, _PER_SHARD], _HEADS)
+    attend = _per_device(mesh_context, local, [_HEADS, cache.axes(), _PER_SHARD, _PER_SHARD, _PER_SHARD], _HEADS)
     return _shared_out(mesh_context, q_BSKGH, lambda q: attend(q, cache, pages_BSN, lengths_BS, shared_BS))
+
+
+def attend_chunk(mesh_context: MeshContext, q_BTKGH: Array, cache: Cache, pages_BN: Array, lengths_BT: Array) -> Array:
+    def local(q: Array, cache: Cache, pages: Array, lengths: Array) -> Array:
+        return kernels.attend_chunk(mesh_context.hardware, q[0], cache, pages[0], lengths[0])[None]
+
+    attend = _per_device(mesh_context, local, [_HEADS, cache.axes(), _PER_SHARD, _PER_SHARD], _HEADS)
+    return _shared_out(mesh_context, q_BTKGH, lambda q: attend(q, cache, pages_BN, lengths_BT))
 
 
 def write_cache(mesh_context: MeshContext, cache: Cache, k_BTKH: Array, v_BTKH: Array, slot_mapping_BT: Array) -> Cache:
     def local(cache: Cache, k: Array, v: Array, slot_mapping: Array) -> Cache:
-        k, v = (kernels.as_cached(mesh_context.hardware, x[0].astype(mesh_context.attention_dtype)) for x in (k, v))
+        k, v = (kernels.as_cached(mesh_context.hardware, x[0].astype(mesh_context.dtype)) for x in (k, v))
         return cache.write(k, v, slot_mapping[0])
 
-    inputs = [CACHE_AXES, _HEADS, _HEADS, _PER_SHARD]
-    return _per_device(mesh_context, local, inputs, CACHE_AXES)(
+    inputs = [cache.axes(), _HEADS, _HEADS, _PER_SHARD]
+    return _per_device(mesh_context, local, inputs, cache.axes())(
         cache, *_repeated(mesh_context, k_BTKH, v_BTKH), slot_mapping_BT
     )
 
@@ -62,19 +69,19 @@ def copy_page(mesh_context: MeshContext, cache: Cache, sources_B: Array, targets
     def local(cache: Cache, source: Array, destination: Array) -> Cache:
         return cache.copy_page(source[0], destination[0], layers)
 
-    return _per_device(mesh_context, local, [CACHE_AXES, _PER_SHARD, _PER_SHARD], CACHE_AXES)(
+    return _per_device(mesh_context, local, [cache.axes(), _PER_SHARD, _PER_SHARD], cache.axes())(
         cache, sources_B, targets_B
     )
 
 
 def _repeated(mesh_context: MeshContext, k_BTKH: Array, v_BTKH: Array) -> tuple[Array, Array]:
-    copies = kv_copies(k_BTKH.shape[2], mesh_context.mesh.shape["tensor"])
+    copies = kv_copies(k_BTKH.shape[2], mesh_context.tensor)
     return (k_BTKH, v_BTKH) if copies == 1 else (jnp.repeat(k_BTKH, copies, 2), jnp.repeat(v_BTKH, copies, 2))
 
 
 def _shared_out(mesh_context: MeshContext, q_BTKGH: Array, attend: Callable[[Array], Array]) -> Array:
     batch_size, tokens, kv_heads, group, head_dim = q_BTKGH.shape
-    copies = kv_copies(kv_heads, mesh_context.mesh.shape["tensor"])
+    copies = kv_copies(kv_heads, mesh_context.tensor)
     if copies == 1:
         return attend(q_BTKGH)
     padded = jnp.pad(q_BTKGH, ((0, 0), (0, 0), (0, 0), (0, -group % copies), (0, 0)))

@@ -14,7 +14,7 @@ from gzero_jax.engine.attention import kernels
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.sampling.block_manager import PAGE_SIZE
 from gzero_jax.engine.training.packing import pack
-from gzero_jax.model.attention.paged import Cache
+from gzero_jax.model.attention.cache import HeadMajorCache
 from gzero_jax.model.attention.plain import plain_packed_attention, plain_paged_attention
 from gzero_jax.policy import SequenceGroup
 
@@ -30,7 +30,8 @@ Results = tuple[Array, ...]
 class Trial(NamedTuple):
     run: Callable[..., Results]
     """Computes the results, given a kernel's name and the inputs."""
-    inputs: tuple[Any, ...]
+    inputs: Callable[[str], tuple[Any, ...]]
+    """Gives the inputs as the named kernel takes them."""
     expected: Callable[[], Results]
     """Computes plain attention's results: once for all kernels, and not at all if their trials are cached."""
 
@@ -46,7 +47,7 @@ def packed_trial(plan: ExecutionPlan) -> Trial:
         SequenceGroup((*piece, 2, 2), (piece, (0,))),
         SequenceGroup((3, 3), (3 * piece,)),
     ]
-    (batch,) = pack(groups, 1, [tokens])
+    (batch,) = pack(groups, {tokens: 1})
     q, cotangent, k, v = _normal(*2 * [(tokens, kv_heads, group, head_dim)], *2 * [(tokens, kv_heads, head_dim)])
     inputs = tuple(x.astype(jnp.bfloat16) for x in (_as_queries(q), k, v)), batch.packed.visible_until_BT[0], cotangent
 
@@ -58,7 +59,7 @@ def packed_trial(plan: ExecutionPlan) -> Trial:
         return with_gradients(lambda *arrays: kernels.attend_packed(kernel, hardware, *arrays), *inputs)
 
     plain = jax.jit(functools.partial(with_gradients, plain_packed_attention))
-    return Trial(run, inputs, functools.cache(lambda: plain(*inputs)))
+    return Trial(run, lambda _: inputs, functools.cache(lambda: plain(*inputs)))
 
 
 def paged_trial(plan: ExecutionPlan) -> Trial:
@@ -79,10 +80,15 @@ def paged_trial(plan: ExecutionPlan) -> Trial:
 
     q, *stores = _normal((slots, kv_heads, group, head_dim), *2 * [(kv_heads, slots * used, PAGE_SIZE, head_dim)])
     q = _as_queries(q)
-    cache = Cache(*(store.astype(jnp.bfloat16) for store in stores))
+    cache = HeadMajorCache(*(store.astype(jnp.bfloat16) for store in stores))
+
+    def inputs(kernel: str) -> tuple[Any, ...]:
+        laid_out = kernels.cache_layout(kernel).of(*(kernels.as_cached(hardware, store) for store in cache))
+        return q, laid_out, pages, lengths, shared
+
     return Trial(
         lambda kernel, *inputs: (kernels.attend_paged(kernel, hardware, *inputs),),
-        (q, Cache(*(kernels.as_cached(hardware, store) for store in cache)), pages, lengths, shared),
+        inputs,
         functools.cache(lambda: (jax.jit(plain_paged_attention)(q, cache, pages[:, :used], lengths),)),
     )
 

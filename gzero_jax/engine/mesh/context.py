@@ -17,15 +17,22 @@ class MeshContext:
     hardware: Hardware
     dtype: str
     kernels: Kernels
+    fully_sharded: bool = False
+    """Whether the tensor axis serves as more of the FSDP axis, so that each device has a pack of its own."""
+
+    @property
+    def tensor(self) -> int:
+        """The devices that share one sequence."""
+        return 1 if self.fully_sharded else self.mesh.shape["tensor"]
 
     @property
     def data_shards(self) -> int:
-        """The positions on the data and FSDP axes. Each has its own packed sequence, decode slots and cache pages."""
-        return self.mesh.shape["data"] * self.mesh.shape["fsdp"]
+        """The groups of `tensor` devices. Each has its own packed sequence, decode slots and cache pages."""
+        return self.mesh.size // self.tensor
 
     @property
     def attention_dtype(self) -> str:
         return self.hardware.attention_dtype(self.dtype)
 
     def rules(self, column: str) -> Rules:
-        return Rules(self.mesh, column)
+        return Rules(self.mesh, "fully_sharded" if self.fully_sharded and column == "packed" else column)

@@ -43,11 +43,7 @@ def emulated_devices(name: str, hosts: HostsConfig) -> list[jax.Device]:
 
 def emulated_hardware(name: str) -> Hardware:
     wanted = accelerator_named(name)
-    real = (
-        Hardware.of_chip(wanted.chip)
-        if isinstance(wanted, Slice)
-        else Hardware("gpu", wanted.kind, True, wanted.memory)
-    )
+    real = Hardware.of_chip(wanted.chip) if isinstance(wanted, Slice) else Hardware.of_gpu(wanted.kind, wanted.memory)
     return dataclasses.replace(real, emulated=True)
 
 

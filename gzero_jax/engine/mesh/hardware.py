@@ -7,6 +7,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax import Array
@@ -32,6 +33,11 @@ class Hardware:
     pages_at_once: int = 512
     shortest_pack: int = 2048
     head_chunk: int = 512
+    prefill_chunk: int = 512
+    saved_share: float = 0.5
+    """The share of the free memory that training may fill to spare itself recomputation."""
+    skips_unused_lora: bool = True
+    """Whether a program branches around the products of adapters that no token takes."""
     chip: Chip | None = None
     weights_as_bits: bool = False
     decode_matmul: Callable[[Array, Array], Array] = matmul
@@ -52,13 +58,22 @@ class Hardware:
                 pages_at_once=32,
                 shortest_pack=512,
                 head_chunk=128,
+                prefill_chunk=256,
+                saved_share=0.06,
                 weights_as_bits=True,
                 decode_matmul=weights_first_matmul,
             )
         if chip := next((chip for chip in CHIPS if device.device_kind in chip.device_kinds), None):
             return cls.of_chip(chip)
-        native = device.platform == "tpu" or _gpu_multiplies_bfloat16(device)
-        return cls(device.platform, device.device_kind, native, device.memory_stats()["bytes_limit"])
+        memory = device.memory_stats()["bytes_limit"]
+        if device.platform == "gpu":
+            return cls.of_gpu(device.device_kind, memory, _gpu_multiplies_bfloat16(device))
+        return cls(device.platform, device.device_kind, True, memory)
+
+    @classmethod
+    def of_gpu(cls, kind: str, memory: int, native_bfloat16: bool = True) -> "Hardware":
+        # Each branch waits for the host, which takes longer than the products that it would spare.
+        return cls("gpu", kind, native_bfloat16, memory, skips_unused_lora=False)
 
     @classmethod
     def of_chip(cls, chip: Chip) -> "Hardware":
@@ -69,15 +84,26 @@ class Hardware:
         return cls("tpu", f"TPU {chip.name}", True, chip.memory, chip=chip)
 
     @property
+    def compiler_options(self) -> tuple[tuple[str, Any], ...]:
+        """cuBLAS can read a layer's weights where they lie in their stack. XLA's own GPU kernels need a copy."""
+        if self.platform != "gpu":
+            return ()
+        return ("xla_gpu_enable_triton_gemm", False), ("xla_gpu_enable_dynamic_slice_fusion", True)
+
+    @property
     def megacore(self) -> bool:
         return self.chip is not None and self.chip.cores == 2
+
+    def mlp_chunk(self, tokens: int) -> int:
+        """How many tokens of a packed sequence pass through the MLP at a time."""
+        return tokens if tokens <= self.shortest_pack else math.gcd(tokens, self.shortest_pack)
 
     def smallest_part(self, devices: int, per_host: int) -> int:
         """The fewest of these devices that can run a program without the others."""
         return Slice(self.chip, devices).smallest_part if self.chip and devices > per_host else per_host
 
     def attention_dtype(self, weights: str) -> str:
-        """The dtype of keys and values.
+        """The dtype that attention computes in, and that a backward pass keeps activations in.
 
         On a CPU it is float32, because XLA gathers and slices bfloat16 slowly there.
         """

@@ -9,30 +9,42 @@ import jax.numpy as jnp
 from gzero_jax.engine.mesh.hardware import Hardware
 from gzero_jax.engine.mesh.sharding import MeshShape, kv_copies
 from gzero_jax.engine.sampling.block_manager import PAGE_SIZE
+from gzero_jax.model.attention.tpu import queries_at_once
 from gzero_jax.model.lora import factor_axes, factor_shapes
-from gzero_jax.pretrained.architecture import MATRIX_AXES, Architecture
+from gzero_jax.model.projections import projections
+from gzero_jax.pretrained.architecture import HEAD, MATRIX_AXES, Architecture
 
 _FLOAT32 = 4
-# How many float32 arrays of a pack's length are live at once, by their width: the whole model's, and a device's
-# share of the MLP's. Fitted to what the TPU compiler reports for Qwen3-8B.
+# How many float32 arrays are live at once, by their width: the whole model's, and a device's share of the MLP's.
+# Fitted to what the TPU compiler reports for Qwen3-8B. Attention's arrays count as many times as the first kind.
 _LIVE_FORWARD = (3, 4)
 _LIVE_BACKWARD = (6, 14)
 _MASK_BYTES_FORWARD = 5
 _MASK_BYTES_BACKWARD = 8
+_LIVE_LOGITS = 4
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
+    """Methods with a `tensor` argument describe a sequence that this many devices share."""
+
     architecture: Architecture
     hardware: Hardware
     mesh: MeshShape
     dtype: str
     rank: int
+    quantized: bool = False
 
     @functools.cached_property
     def weights(self) -> int:
         parameters = sum(map(math.prod, self.architecture.tensor_shapes().values()))
-        return parameters * jnp.dtype(self.dtype).itemsize // (self.mesh.fsdp * self.mesh.tensor)
+        body = self.architecture.sizes.body
+        total = body * self.matrix_itemsize + (parameters - body) * self._itemsize
+        return total // (self.mesh.fsdp * self.mesh.tensor)
+
+    @property
+    def matrix_itemsize(self) -> int:
+        return 1 if self.quantized else self._itemsize
 
     @functools.cached_property
     def adapter(self) -> int:
@@ -41,6 +53,11 @@ class MemoryEstimate:
             for name in MATRIX_AXES
             for shape, axes in zip(factor_shapes(self.architecture, name, self.rank), factor_axes(name), strict=True)
         )
+
+    @property
+    def stacked_adapter(self) -> int:
+        """One adapter as sampling and scoring take it."""
+        return self._itemsize * self._stacked_size(self.mesh.fsdp, self.mesh.tensor)
 
     @property
     def resident(self) -> int:
@@ -57,36 +74,66 @@ class MemoryEstimate:
 
     @property
     def page(self) -> int:
-        architecture = self.architecture
         kv_heads, _, head_dim = self.heads_per_device
         width = kv_heads * self.hardware.padded_head_dim(head_dim)
-        return (
-            2 * PAGE_SIZE * architecture.layers * width * jnp.dtype(self.hardware.attention_dtype(self.dtype)).itemsize
-        )
+        return 2 * PAGE_SIZE * self.architecture.layers * width * self._itemsize
 
-    @property
-    def saved_per_token(self) -> float:
-        """The bytes that training keeps for each token when it recomputes no projection."""
-        widths = sum(map(self.architecture.size, 2 * ("embed", "heads", "kv", "mlp")))
-        return _FLOAT32 * self.architecture.layers * widths / self.mesh.tensor
-
-    def forward(self, tokens: int) -> int:
-        return self._activations(tokens, _LIVE_FORWARD, _MASK_BYTES_FORWARD)
+    def prefill(self, tokens: int) -> int:
+        return self._layer(tokens, tokens, self.mesh.tensor, _LIVE_FORWARD, _MASK_BYTES_FORWARD)
 
     def decoding(self, slots: int) -> int:
-        return (
-            self._activations(slots, _LIVE_FORWARD, 0)
-            + 4 * _FLOAT32 * slots * self.architecture.vocab_size // self.mesh.tensor
-        )
+        return self._layer(slots, slots, self.mesh.tensor, _LIVE_FORWARD, 0) + self._logits(slots)
 
-    def training(self, tokens: int) -> int:
-        inputs = _FLOAT32 * tokens * self.architecture.layers * self.architecture.hidden_size // self.mesh.tensor
-        return inputs + self._activations(tokens, _LIVE_BACKWARD, _MASK_BYTES_BACKWARD) + 2 * self.adapter
+    def scoring(self, tokens: int, tensor: int) -> int:
+        layer = self._layer(tokens, self.hardware.mlp_chunk(tokens), tensor, _LIVE_FORWARD, _MASK_BYTES_FORWARD)
+        return max(layer, self._head(tokens, tensor))
 
-    def _activations(self, tokens: int, live: tuple[int, int], mask_bytes: int) -> int:
-        widths = (
-            live[0] * self.architecture.hidden_size + live[1] * self.architecture.intermediate_size // self.mesh.tensor
-        )
-        mask = mask_bytes * tokens**2 if self.hardware.platform != "cpu" else 0
-        gathered = 2 * self.weights * self.mesh.fsdp // self.architecture.layers
-        return _FLOAT32 * tokens * widths + mask + gathered
+    def training(self, tokens: int, tensor: int, saves_projections: bool) -> int:
+        model = self.architecture
+        chunk = tokens if saves_projections else self.hardware.mlp_chunk(tokens)
+        inputs = self._saved_itemsize * tokens * model.layers * model.hidden_size // tensor
+        saved = inputs + saves_projections * self.projections(tokens, tensor)
+        stack_and_its_gradient = 2 * _FLOAT32 * self._stacked_size(1, tensor)
+        layer = self._layer(tokens, chunk, tensor, _LIVE_BACKWARD, _MASK_BYTES_BACKWARD)
+        return saved + stack_and_its_gradient + max(layer, self._head(tokens, tensor))
+
+    def projections(self, tokens: int, tensor: int) -> int:
+        """What training keeps when it recomputes none of them: q, k, v, attention, o, gate and up."""
+        widths = sum(map(self.architecture.size, ("heads", "kv", "kv", "heads", "embed", "mlp", "mlp")))
+        return self._saved_itemsize * tokens * self.architecture.layers * widths // tensor
+
+    @property
+    def _itemsize(self) -> int:
+        return jnp.dtype(self.dtype).itemsize
+
+    @property
+    def _saved_itemsize(self) -> int:
+        return jnp.dtype(self.hardware.attention_dtype(self.dtype)).itemsize
+
+    def _stacked_size(self, fsdp: int, tensor: int) -> int:
+        """The numbers in one adapter once its factors are fused, which makes `b` block-diagonal."""
+        total = 0
+        for name, projection in projections(self.architecture, tensor).items():
+            sides = zip(projection.axes, projection.shape, strict=True)
+            width = sum(size // (fsdp if axis == "embed" else tensor) for axis, size in sides)
+            total += (1 if name == HEAD else self.architecture.layers) * self.rank * len(projection.matrices) * width
+        return total
+
+    def _layer(self, tokens: int, mlp_tokens: int, tensor: int, live: tuple[int, int], mask_bytes: int) -> int:
+        model, hardware = self.architecture, self.hardware
+        whole_rows = live[0] * tokens * (model.hidden_size + model.size("heads") // tensor)
+        mlp = live[1] * mlp_tokens * model.intermediate_size // tensor
+        masked_queries = {"tpu": queries_at_once(tokens, hardware.attention_block), "gpu": tokens}
+        mask = mask_bytes * tokens * masked_queries.get(hardware.platform, 0)
+        this_and_the_next_layer = 2 * self._itemsize * model.sizes.body // (model.layers * tensor)
+        return _FLOAT32 * (whole_rows + mlp) + mask + this_and_the_next_layer
+
+    def _head(self, tokens: int, tensor: int) -> int:
+        """The head is always split over the tensor axis, so a device may see several devices' sequences."""
+        sequences = self.mesh.tensor // tensor
+        hidden = _LIVE_FORWARD[0] * _FLOAT32 * tokens * self.architecture.hidden_size // tensor
+        gathered = self._itemsize * self.architecture.sizes.head // self.mesh.tensor if self.mesh.fsdp > 1 else 0
+        return hidden + gathered + self._logits(sequences * min(tokens, self.hardware.head_chunk))
+
+    def _logits(self, tokens: int) -> int:
+        return _LIVE_LOGITS * _FLOAT32 * tokens * self.architecture.vocab_size // self.mesh.tensor

@@ -7,7 +7,7 @@ weights.
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,16 +25,18 @@ from gzero_jax.engine.sampling.block_manager import PAGE_SIZE
 from gzero_jax.engine.sampling.scheduler import Scheduler
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.machine import Machine
+from gzero_jax.model.weights import WeightLayout
 from gzero_jax.policy import Request, Role, TokenLimits
 from gzero_jax.pretrained.architecture import Architecture
 
-# Shares of the memory that the weights leave on a device.
-_CACHE_SHARE = 0.5
-_SAVED_ACTIVATIONS_SHARE = 0.06
+# Of what sampling's other arrays and the margin leave on a device.
+_CACHE_SHARE = 0.9
 # The share of this machine's memory for the caches of all emulated devices.
 _EMULATED_CACHE_SHARE = 0.1
 # An estimate has to leave this much of the memory unused to count as a fit.
 _MARGIN = 0.1
+# A training step has a few packs' worth of tokens. On more devices than this, most would have no pack of their own.
+_MOST_FULLY_SHARDED = 16
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,16 @@ class ExecutionPlan:
     """The numbers of decode slots, ascending. The smaller ones serve the tail."""
     pages: int
     pages_per_sequence: int
-    prefill_lengths: tuple[int, ...]
     pack_lengths: tuple[int, ...]
     """The lengths of packed sequences, ascending. There are at most three, because each takes minutes to compile."""
-    longest_saved_pack: int
-    """The longest packed sequence whose projections training keeps for the backward pass."""
-    can_merge_lora: bool
-    """Whether a second copy of the weights, with an adapter merged in, is small beside the memory."""
+    limits: TokenLimits
+    fully_sharded: bool = False
+    """Whether every device takes a pack of the shortest length to itself, which spares the tensor axis' collectives.
+
+    The longer ones are too rare and too large for that.
+    """
+    saved_lengths: tuple[int, ...] = ()
+    """The pack lengths at which training keeps the projections for the backward pass, instead of recomputing them."""
     replica_index: int = 0
     kernels_left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The kernels that failed their trial, each with the reason."""
@@ -108,7 +113,8 @@ class ExecutionPlan:
         dtype = engine.dtype
         if dtype == "auto":
             dtype = "bfloat16" if hardware.native_bfloat16 else "float32"
-        memories = (MemoryEstimate(architecture, hardware, shape, dtype, lora.lora_rank) for shape in shapes)
+        quantized = engine.quantize == "int8"
+        memories = (MemoryEstimate(architecture, hardware, shape, dtype, lora.lora_rank, quantized) for shape in shapes)
         plans = [cls._sized(memory, engine, limits, per_host) for memory in memories]
         return min(plans, key=lambda plan: 0 if plan.fits else max(plan.peak_bytes().values()))
 
@@ -125,24 +131,46 @@ class ExecutionPlan:
 
         usual_slots = hardware.decode_slots * shape.tensor / math.lcm(devices_per_copy, per_host)
         slots = math.ceil(engine.decode_slots / mesh_context.data_shards or usual_slots)
-        free_bytes = max(0, hardware.memory - memory.weights)
-        cache_bytes = _CACHE_SHARE * free_bytes
+        free_bytes = max(0, hardware.memory - memory.resident)
+        working = max(memory.prefill(hardware.prefill_chunk), memory.decoding(slots * shape.fsdp))
+        cache_bytes = _CACHE_SHARE * (free_bytes - _MARGIN * hardware.memory - 2 * memory.stacked_adapter - working)
         if hardware.emulated:
             cache_bytes = min(cache_bytes, _EMULATED_CACHE_SHARE * host_memory() / math.prod(shape))
-        pages_per_sequence = math.ceil(limits.sequence / PAGE_SIZE)
-        block = hardware.attention_block
-        return cls(
+        pages_per_sequence = math.ceil(limits.sampled / PAGE_SIZE)
+        shortest_pack = _round_up(engine.micro_batch_tokens or hardware.shortest_pack, hardware.attention_block)
+        plan = cls(
             mesh_context=mesh_context,
             replica_context=dataclasses.replace(mesh_context, mesh=AbstractMesh(tuple(replica_shape), MESH_AXES)),
             memory=memory,
             batch_sizes=_batch_sizes(slots),
             pages=_pages(engine, mesh_context, slots, pages_per_sequence, cache_bytes / memory.page),
-            pages_per_sequence=_round_up(pages_per_sequence, 8),
-            prefill_lengths=_prefill_lengths(block, _round_up(limits.sequence, block)),
-            pack_lengths=_pack_lengths(engine.micro_batch_tokens or hardware.shortest_pack, limits.group, block),
-            longest_saved_pack=int(_SAVED_ACTIVATIONS_SHARE * free_bytes / memory.saved_per_token),
-            can_merge_lora=memory.weights < hardware.memory / 8,
+            pages_per_sequence=_page_table_width(pages_per_sequence),
+            pack_lengths=_pack_lengths(shortest_pack, limits),
+            limits=limits,
         )
+        if shape.tensor > 1 and math.prod(shape) <= _MOST_FULLY_SHARDED:
+            plan = plan._with_if_it_fits(fully_sharded=True)
+        for length in plan.pack_lengths:
+            if memory.projections(length, plan._tensor(length)) <= hardware.saved_share * free_bytes:
+                plan = plan._with_if_it_fits(saved_lengths=(*plan.saved_lengths, length))
+        return plan
+
+    def _with_if_it_fits(self, **faster: Any) -> "ExecutionPlan":
+        """The plan with a choice that only makes it faster, unless that would use up twice the margin."""
+        changed = dataclasses.replace(self, **faster)
+        peaks = changed.peak_bytes()
+        return (
+            changed if max(peaks["score"], peaks["train"]) <= (1 - 2 * _MARGIN) * self.memory.hardware.memory else self
+        )
+
+    def _tensor(self, pack_length: int) -> int:
+        """The devices that share a pack."""
+        return 1 if self.fully_sharded and pack_length == self.pack_lengths[0] else self.memory.mesh.tensor
+
+    @property
+    def pack_shapes(self) -> dict[int, int]:
+        """The packs in a micro-batch, for each of their lengths."""
+        return {length: self.mesh_context.mesh.size // self._tensor(length) for length in self.pack_lengths}
 
     @property
     def replicas(self) -> int:
@@ -172,42 +200,44 @@ class ExecutionPlan:
     def fits(self) -> bool:
         return max(self.peak_bytes().values()) <= (1 - _MARGIN) * self.mesh_context.hardware.memory
 
-    def saves_projections(self, pack_length: int) -> bool:
-        """Whether training keeps the projections for the backward pass, instead of recomputing them."""
-        return pack_length <= self.longest_saved_pack
-
     def resident_bytes(self) -> dict[str, int]:
         """The bytes that are on a device before each program starts, keyed by the program."""
         memory = self.memory
-        merged_weights = memory.weights if self.can_merge_lora and memory.dtype == "float32" else 0
-        sampling = memory.resident + self.pages * memory.page + merged_weights
+        sampling = memory.resident + 2 * memory.stacked_adapter + self.pages * memory.page
+        scoring = memory.resident + memory.stacked_adapter
         training = memory.resident + memory.adapter
-        return {"prefill": sampling, "decode": sampling, "score": memory.resident, "train": training, "adam": training}
+        return {"prefill": sampling, "decode": sampling, "score": scoring, "train": training, "adam": training}
 
     def peak_bytes(self) -> dict[str, int]:
-        """Each program's estimated peak on a device, at its largest shape."""
+        """Each program's estimated peak on a device, at the shape that needs most."""
         memory = self.memory
-        tokens = self.pack_lengths[-1]
-        saved = int(tokens * memory.saved_per_token) if self.saves_projections(tokens) else 0
+        packs = [(length, self._tensor(length)) for length in self.pack_lengths]
         working = {
-            "prefill": memory.forward(self.prefill_lengths[-1]),
+            "prefill": memory.prefill(memory.hardware.prefill_chunk),
             "decode": memory.decoding(self.batch_sizes[-1] * memory.mesh.fsdp),
-            "score": memory.forward(tokens),
-            "train": memory.training(tokens) + saved,
+            "score": max(memory.scoring(*each) for each in packs),
+            "train": max(memory.training(length, tensor, length in self.saved_lengths) for length, tensor in packs),
             "adam": memory.adapter,
         }
         return {name: resident + working[name] for name, resident in self.resident_bytes().items()}
 
-    def scheduler(self, queue: deque[Request], adapted: Iterable[Role]) -> Scheduler:
-        """A scheduler for one replica. `adapted` are the roles that have an adapter, in the order of the adapters."""
+    def weight_layout(self, stored_in_bfloat16: bool) -> WeightLayout:
+        mesh_context = self.mesh_context
+        bits_lose_nothing = stored_in_bfloat16 or mesh_context.dtype == "bfloat16"
+        as_bits = mesh_context.hardware.weights_as_bits and bits_lose_nothing
+        matrix_dtype = "int8" if self.memory.quantized else "uint16" if as_bits else mesh_context.dtype
+        return WeightLayout(mesh_context.rules("weights").place, mesh_context.tensor, mesh_context.dtype, matrix_dtype)
+
+    def scheduler(self, queue: deque[Request], adapter_index: Mapping[Role, int]) -> Scheduler:
+        """A scheduler for one replica. A role without an index samples from the base model."""
         return Scheduler(
             queue,
-            {role: index for index, role in enumerate(adapted)},
+            adapter_index,
             data_shards=self.replica_context.data_shards,
             pages=self.pages,
             pages_per_sequence=self.pages_per_sequence,
             batch_sizes=self.batch_sizes,
-            prefill_lengths=self.prefill_lengths,
+            prefill_chunk=self.memory.hardware.prefill_chunk,
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -218,6 +248,7 @@ class ExecutionPlan:
             "emulated": mesh_context.hardware.emulated,
             "mesh": self.memory.mesh._asdict(),
             "dtype": mesh_context.dtype,
+            "quantize": "int8" if self.memory.quantized else "none",
             "kernels": mesh_context.kernels._asdict(),
             "kernels_left_out": self.kernels_left_out,
         }
@@ -227,7 +258,7 @@ class ExecutionPlan:
         devices = f"{self.mesh_context.mesh.size} x {'emulated ' if hardware.emulated else ''}{hardware.kind}"
         replicas = f" in {self.replicas} sampling replicas" if self.replicas > 1 else ""
         return (
-            f"{devices} ({self.memory.mesh}), {self.mesh_context.dtype}, "
+            f"{devices} ({self.memory.mesh}), {self.mesh_context.dtype}{' with int8 weights' * self.memory.quantized}, "
             f"{self.slots} decode slots{replicas}, {self.machine.cache_tokens:,} cached tokens"
         )
 
@@ -252,30 +283,29 @@ def _pages(config: EngineConfig, mesh_context: MeshContext, slots: int, per_sequ
                 f"Raise it to {fewest * PAGE_SIZE * mesh_context.data_shards}, or lower the token limits."
             )
         return config.cache_tokens // (PAGE_SIZE * mesh_context.data_shards)
-    wanted = slots * min(
-        per_sequence, (mesh_context.hardware.cached_tokens_per_slot or per_sequence * PAGE_SIZE) // PAGE_SIZE
-    )
+    per_sequence = _page_table_width(per_sequence)
+    usual = (mesh_context.hardware.cached_tokens_per_slot or per_sequence * PAGE_SIZE) // PAGE_SIZE
+    wanted = max(per_sequence, slots * min(per_sequence, usual))
     return max(fewest, min(wanted + 1, int(room)))
 
 
+def _page_table_width(pages: int) -> int:
+    """A power of two, so that runs with other limits mostly share their compiled programs."""
+    return max(8, 1 << (pages - 1).bit_length())
+
+
 def _batch_sizes(slots: int) -> tuple[int, ...]:
-    """The decode batch sizes. Each is a compilation, so they are multiples of 8, with one of 4 for the stragglers."""
-    sizes = {4, *(_round_up(math.ceil(slots * share), 8) for share in (1, 3 / 4, 1 / 2, 1 / 4, 1 / 8, 1 / 16))}
-    return tuple(sorted({min(size, slots) for size in sizes}))
+    """The decode batch sizes: all slots, a quarter of them, and 4 for the stragglers. Each is a compilation."""
+    return tuple(sorted({min(size, slots) for size in (4, _round_up(slots // 4, 8) if slots > 16 else 4, slots)}))
 
 
-def _prefill_lengths(shortest: int, longest: int) -> tuple[int, ...]:
-    return (longest,) if shortest >= longest else (shortest, *_prefill_lengths(4 * shortest, longest))
-
-
-def _pack_lengths(shortest: int, longest: int, block: int) -> tuple[int, ...]:
-    shortest = _round_up(shortest, block)
-    longest = _round_up(longest, block)
-    if longest <= shortest:
+def _pack_lengths(shortest: int, limits: TokenLimits) -> tuple[int, ...]:
+    """Multiples of the shortest length, so that runs with other limits mostly share their compiled programs."""
+    if limits.group <= shortest:
         return (shortest,)
-    if longest <= 2 * shortest:
-        return shortest, longest, 3 * shortest  # Groups of over half a pack would each have one to themselves.
-    return shortest, _round_up(math.isqrt(shortest * longest), block), longest
+    multiple = math.ceil(limits.scored / shortest)
+    middle = 1 << max(1, round(math.log2(multiple) / 2))
+    return (shortest, middle * shortest, multiple * shortest)[: 3 if multiple > middle else 2]
 
 
 def _round_up(value: int, multiple: int) -> int:

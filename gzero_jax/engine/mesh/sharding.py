@@ -2,15 +2,17 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.typing import DTypeLike
 
 from gzero_jax.errors import UserError
 from gzero_jax.model.lora import Axes
@@ -22,12 +24,13 @@ _DATA = ("data",)
 _FSDP = ("fsdp",)
 _TENSOR = ("tensor",)
 
-# With many tokens it is cheapest to gather each layer's weights (FSDP). In decoding, a step has few tokens,
-# so activations take the weights' own split, and no weight moves.
+# "weights" is how they are held. With many tokens it is cheapest to gather each layer's weights: over the FSDP axis
+# ("packed"), or over the tensor axis too ("fully_sharded"). In decoding, a step has few tokens, so activations take
+# the weights' own split, and no weight moves.
 # fmt: off
 RULES: dict[str, dict[str, tuple[str, ...]]] = {
-    "shards":    {"weights": _SHARDS,  "packed": _SHARDS,  "decode": _SHARDS},
-    "batch":     {                    "packed": _SHARDS,  "decode": _DATA},
+    "shards":   {"weights": _SHARDS, "packed": _SHARDS, "decode": _SHARDS, "fully_sharded": MESH_AXES},
+    "batch":    {                    "packed": _SHARDS, "decode": _DATA,   "fully_sharded": MESH_AXES},
     "embed":    {"weights": _FSDP,                      "decode": _FSDP},
     "residual": {                    "packed": _TENSOR, "decode": _FSDP},
     "heads":    {"weights": _TENSOR, "packed": _TENSOR, "decode": _TENSOR},
@@ -66,8 +69,49 @@ class Rules:
         """Gives every device all of an array, so that every host can read it."""
         return self.constrain(x, ())
 
+    def product(
+        self,
+        local: Callable[..., Array],
+        x_BTI: Array,
+        operands: Mapping[str, tuple[Array, Axes]],
+        axes: tuple[str, str],
+        input_dtype: DTypeLike,
+        sum_dtype: DTypeLike,
+    ) -> Array:
+        """A product of `x` with a matrix of these axes, of which `local(x, **operands)` is one device's part.
+
+        `x` and its gradient cross between devices in `input_dtype`. One all-reduce in `sum_dtype` adds up the parts.
+        """
+        arrays = {name: array for name, (array, _) in operands.items()}
+        if self.mesh.size == 1:
+            return local(x_BTI, **arrays)
+        outputs, inputs = axes
+        x_spec = self.place(("batch", None, inputs), x_BTI.shape).spec
+        specs = {name: self.place(axes, array.shape).spec for name, (array, axes) in operands.items()}
+        y_spec = PartitionSpec(x_spec[0], None, specs["weight_OI"][0])
+        summed = tuple(jax.tree.leaves(x_spec[2]))
+        varying = set(jax.tree.leaves([*x_spec, *y_spec]))
+
+        def vary(array: Array) -> Array:
+            return jax.lax.pcast(array, tuple(sorted(varying - jax.typeof(array).mat.varying)), to="varying")
+
+        def on_each_device(x_BTI: Array, arrays: dict[str, Array]) -> Array:
+            y_BTO = local(vary(x_BTI).astype(jnp.float32), **jax.tree.map(vary, arrays))
+            return jax.lax.psum(y_BTO.astype(sum_dtype), summed) if summed else y_BTO
+
+        # Rounded where it is, before it is gathered.
+        x_BTI = self.constrain(x_BTI.astype(input_dtype), ("batch", None, _activation(inputs)))
+        y_BTO = jax.shard_map(on_each_device, mesh=self.mesh, in_specs=(x_spec, specs), out_specs=y_spec)(x_BTI, arrays)
+        return self.constrain(y_BTO, ("batch", None, _activation(outputs))).astype(jnp.float32)
+
     def _mesh_axes(self, axis: str | None) -> tuple[str, ...]:
-        return RULES.get(axis or "", {}).get(self.column, ())
+        """Without those of size 1, over which a sum would still be a collective."""
+        return tuple(name for name in RULES.get(axis or "", {}).get(self.column, ()) if self.mesh.shape[name] > 1)
+
+
+def _activation(axis: str) -> str:
+    """The logical axis of activations that a weight's axis meets."""
+    return "residual" if axis == "embed" else axis
 
 
 class MeshShape(NamedTuple):

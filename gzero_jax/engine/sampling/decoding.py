@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gzero_jax.engine.adapters import sharded_stack
 from gzero_jax.engine.attention import sharded
-from gzero_jax.engine.attention.kernels import as_cached
+from gzero_jax.engine.attention.kernels import as_cached, cache_layout
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.mesh.sharding import kv_copies
+from gzero_jax.engine.program import program
+from gzero_jax.engine.sampling.batches import DecodeBatch, PrefillBatch
 from gzero_jax.engine.sampling.block_manager import MAX_DECODE_STEPS, PAGE_SIZE
 from gzero_jax.engine.sampling.sample_token import sample_token
-from gzero_jax.engine.sampling.scheduler import DecodeBatch, PrefillBatch
-from gzero_jax.model.attention.paged import Cache
-from gzero_jax.model.decoder import Context, Decoder
-from gzero_jax.model.lora import Adapter
+from gzero_jax.model.attention.cache import Cache
+from gzero_jax.model.decoder import Decoder
+from gzero_jax.model.linear import Context
+from gzero_jax.model.multi_lora import AdapterMix, LoraStack
 from gzero_jax.pretrained.architecture import Architecture
 
 
@@ -37,48 +40,53 @@ class _LoopState(NamedTuple):
     decoded: Decoded
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@program(static=("architecture", "pages"))
 def empty_cache(mesh_context: MeshContext, architecture: Architecture, pages: int) -> Cache:
-    heads = architecture.kv_heads * kv_copies(architecture.kv_heads, mesh_context.mesh.shape["tensor"])
+    heads = architecture.kv_heads * kv_copies(architecture.kv_heads, mesh_context.tensor)
     shape = (heads, mesh_context.data_shards * architecture.layers * pages, PAGE_SIZE, architecture.head_dim)
-    zeros = as_cached(mesh_context.hardware, jnp.zeros(shape, mesh_context.attention_dtype))
-    zeros = mesh_context.rules("weights").constrain(zeros, sharded.CACHE_AXES)
-    return Cache(zeros, zeros)
+    zeros = as_cached(mesh_context.hardware, jnp.zeros(shape, mesh_context.dtype))
+    cache = cache_layout(mesh_context.kernels.paged_attention).of(zeros, zeros)
+    return jax.tree.map(lambda store: mesh_context.rules("weights").constrain(store, cache.axes()), cache)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
-def prefill(
-    mesh_context: MeshContext, decoder: Decoder, adapters: tuple[Adapter, ...], cache: Cache, batch: PrefillBatch
-) -> Cache:
-    """Stores the keys and values of packed prompts. Their last tokens are left to `decode`, so no logits are made."""
-    layer_size = _pages_per_layer(mesh_context, decoder, cache) * PAGE_SIZE
+@program(donate=("cache",))
+def prefill(mesh_context: MeshContext, decoder: Decoder, lora: LoraStack, cache: Cache, batch: PrefillBatch) -> Cache:
+    """Stores the keys and values of a chunk of prompts. It makes no logits: last tokens are left to `decode`."""
+    pages = _pages_per_layer(mesh_context, decoder, cache)
+    continues_BT111 = (batch.continued_BT > 0)[..., None, None, None]
 
     def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
-        cache = sharded.write_cache(mesh_context, cache, k, v, batch.slot_mapping_BT + layer * layer_size)
-        return sharded.attend_packed(mesh_context, q, k, v, batch.visible_until_BT), cache
+        cache = sharded.write_cache(mesh_context, cache, k, v, batch.slot_mapping_BT + layer * pages * PAGE_SIZE)
+        within_chunk = sharded.attend_packed(mesh_context, q, k, v, batch.visible_until_BT)
+        from_cache = sharded.attend_chunk(mesh_context, q, cache, batch.pages_BN + layer * pages, batch.continued_BT)
+        return jnp.where(continues_BT111, from_cache, within_chunk), cache
 
-    context = Context(mesh_context.rules("packed").constrain, adapters, batch.adapter_BT)
-    return decoder(batch.tokens_BT, batch.positions_BT, context, attend, cache)[1]
+    rules = mesh_context.rules("packed")
+    mix = AdapterMix.of(batch.adapter_BT, lora, mesh_context.hardware.skips_unused_lora)
+    context = Context(rules, sharded_stack(rules, rules, decoder.architecture, lora), mix)
+    return decoder(decoder.embed(batch.tokens_BT), batch.positions_BT, context, attend, cache)[1]
 
 
-copy_page = jax.jit(sharded.copy_page, static_argnames=("mesh_context", "layers"), donate_argnames="cache")
+copy_page = program(static=("layers",), donate=("cache",))(sharded.copy_page)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="cache")
+@program(static=("stop_tokens",), donate=("cache",))
 def decode(
     mesh_context: MeshContext,
     stop_tokens: frozenset[int],
     decoder: Decoder,
-    adapters: tuple[Adapter, ...],
+    lora: LoraStack,
     cache: Cache,
     batch: DecodeBatch,
     fewest_running: Array,
 ) -> tuple[Cache, Decoded]:
     """Decodes up to `MAX_DECODE_STEPS` tokens per slot. It returns early once fewer than `fewest_running` run."""
-    rules = mesh_context.rules("decode")
-    context = Context(rules.constrain, adapters, batch.adapter_BS, mesh_context.hardware.decode_matmul)
+    rules, hardware = mesh_context.rules("decode"), mesh_context.hardware
+    mix = AdapterMix.of(batch.adapter_BS, lora, hardware.skips_unused_lora)
+    context = Context(rules, lora, mix, matmul=hardware.decode_matmul)
     pages = _pages_per_layer(mesh_context, decoder, cache)
     keys_BS = jax.random.wrap_key_data(batch.keys_BS2, impl="threefry2x32")
+    sample = _per_slot(functools.partial(sample_token, replicate=rules.replicate))
 
     def step(state: _LoopState) -> _LoopState:
         index, tokens_BS, running_BS, cache, decoded = state
@@ -95,10 +103,10 @@ def decode(
             pages_BSN = batch.pages_BSN + layer * pages
             return sharded.attend_paged(mesh_context, q, cache, pages_BSN, lengths_BS, shared_BS), cache
 
-        hidden_BSD, cache = decoder(tokens_BS, positions_BS, context, attend, cache)
+        hidden_BSD, cache = decoder(decoder.embed(tokens_BS), positions_BS, context, attend, cache)
         step_keys_BS = _per_slot(jax.random.fold_in)(keys_BS, positions_BS)
         logits_BSV = decoder.head(hidden_BSD, context)
-        tokens_BS, logprobs_BS = _per_slot(sample_token)(logits_BSV, batch.temperature_BS, step_keys_BS)
+        tokens_BS, logprobs_BS = sample(logits_BSV, batch.temperature_BS, step_keys_BS)
 
         decoded = Decoded(
             decoded.tokens_BSM.at[..., index].set(tokens_BS),
@@ -124,4 +132,4 @@ def _per_slot(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _pages_per_layer(mesh_context: MeshContext, decoder: Decoder, cache: Cache) -> int:
-    return cache.keys.shape[1] // (mesh_context.data_shards * decoder.architecture.layers)
+    return cache.pages // (mesh_context.data_shards * decoder.architecture.layers)

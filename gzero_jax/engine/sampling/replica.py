@@ -10,22 +10,23 @@ import numpy as np
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.profiling.profiler import Profiler
 from gzero_jax.engine.sampling import decoding
+from gzero_jax.engine.sampling.batches import DecodeBatch
 from gzero_jax.engine.sampling.block_manager import Sequence
-from gzero_jax.engine.sampling.scheduler import DecodeBatch
 from gzero_jax.io.progress import TokenKind
 from gzero_jax.model.decoder import Decoder
-from gzero_jax.model.lora import Adapter
+from gzero_jax.model.multi_lora import LoraStack
 from gzero_jax.policy import Request, Role, Sample, StopRule, check_finite
 
 
 class Replica:
-    """Samples the requests in its queue. Roles without an adapter sample from `decoder` as it is."""
+    """Samples the requests in its queue. Roles without an index into `lora` sample from the base model."""
 
     def __init__(
         self,
         plan: ExecutionPlan,
         decoder: Decoder,
-        adapters: Mapping[Role, Adapter],
+        lora: LoraStack,
+        adapter_index: Mapping[Role, int],
         stop_rule: StopRule,
         profiler: Profiler,
     ) -> None:
@@ -36,9 +37,9 @@ class Replica:
         self._stop_rule = stop_rule
         self._profiler = profiler
         self._decoder = decoder
-        self._adapters = tuple(adapters.values())
+        self._lora = lora
         self._cache = decoding.empty_cache(self._mesh_context, decoder.architecture, plan.pages)
-        self._scheduler = plan.scheduler(self.queue, adapters)
+        self._scheduler = plan.scheduler(self.queue, adapter_index)
 
     def advance(self, steps: int) -> Iterator[tuple[Request, Sample]]:
         """Decodes for at least this many steps, or until no work is left. Yields the samples that end."""
@@ -59,18 +60,18 @@ class Replica:
                         yield sequence.request, sample
 
     def _prefill(self) -> None:
-        while admission := self._scheduler.admit():
-            if admission.prefill:
-                arguments = self._mesh_context, self._decoder, self._adapters, self._cache, admission.prefill
-                self._cache = self._profiler.call("prefill", decoding.prefill, *arguments)
-            for sources, destinations in admission.copies:
-                layers = self._decoder.architecture.layers
-                self._cache = decoding.copy_page(self._mesh_context, self._cache, sources, destinations, layers)
-            self.tokens["prefilled"] += admission.prefilled_tokens
+        admission = self._scheduler.admit()
+        for batch in admission.prefills:
+            arguments = self._mesh_context, self._decoder, self._lora, self._cache, batch
+            self._cache = self._profiler.call("prefill", decoding.prefill, *arguments)
+        for sources, destinations in admission.copies:
+            layers = self._decoder.architecture.layers
+            self._cache = decoding.copy_page(self._mesh_context, self._cache, sources, destinations, layers)
+        self.tokens["prefilled"] += admission.prefilled_tokens
 
     def _decode(self, batch: DecodeBatch, fewest_running: int) -> decoding.Decoded:
         static = self._mesh_context, self._stop_rule.token_ids
-        arguments = self._decoder, self._adapters, self._cache, batch, np.int32(fewest_running)
+        arguments = self._decoder, self._lora, self._cache, batch, np.int32(fewest_running)
         self._cache, decoded = self._profiler.call("decode", decoding.decode, *static, *arguments)
         return jax.device_get(decoded)
 

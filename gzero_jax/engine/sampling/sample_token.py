@@ -1,6 +1,7 @@
 """Sampling a token from logits."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +13,31 @@ _BLOCK = 128
 _PARTS = 8
 
 
-def sample_token(logits_V: Array, temperature: Array, key: Array) -> tuple[Array, Array]:
+def sample_token(
+    logits_V: Array, temperature: Array, key: Array, replicate: Callable[[Array], Array] = lambda x: x
+) -> tuple[Array, Array]:
     """A token from softmax(logits / temperature), and its log-probability at temperature 1. 0 is greedy.
 
     Gumbel-max picks a block of the vocabulary, then a token in it. That needs hundreds of random numbers
     instead of one per token. Unlike inverting a cumulative sum, it also lets rounding change only near-ties.
+
+    Of sharded logits, only three numbers for each block are gathered by `replicate`, and then the chosen block.
     """
     parts = logits_V.reshape(math.gcd(len(logits_V), _PARTS), -1)
     padded = jnp.pad(parts, ((0, 0), (0, -parts.shape[1] % _BLOCK)), constant_values=-jnp.inf)
     logits_NB = padded.reshape(-1, _BLOCK)
     block_max_N = logits_NB.max(axis=1)
     shifted_NB = logits_NB - block_max_N[:, None]
-    noise_N, noise_B = jnp.split(jax.random.gumbel(key, (len(block_max_N) + _BLOCK,), mode="high"), [len(block_max_N)])
+    masses = (jnp.exp(shifted_NB / each).sum(axis=1) for each in (jnp.maximum(temperature, 1e-20), 1))
+    block_max_N, mass_N, mass_at_1_N = replicate(jnp.stack([block_max_N, *masses]))
+    noise = replicate(jax.random.gumbel(key, (len(block_max_N) + _BLOCK,), mode="high"))
+    noise_N, noise_B = jnp.split(noise, [len(block_max_N)])
 
     # Both scores are multiplied through by the temperature, which makes 0 an ordinary value.
-    mass_N = jnp.exp(shifted_NB / jnp.maximum(temperature, 1e-20)).sum(axis=1)
     block = jnp.argmax(block_max_N + temperature * (jnp.log(mass_N) + noise_N))
     logits_B = logits_NB[block]
     offset = jnp.argmax(logits_B + temperature * noise_B)
 
-    normaliser = jax.nn.logsumexp(block_max_N + jnp.log(jnp.exp(shifted_NB).sum(axis=1)))
+    normaliser = jax.nn.logsumexp(block_max_N + jnp.log(mass_at_1_N))
     part, within = jnp.divmod(block * _BLOCK + offset, padded.shape[1])
     return part * parts.shape[1] + within, logits_B[offset] - normaliser

@@ -23,7 +23,7 @@ from gzero_jax.errors import Stopped
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
 from gzero_jax.model.decoder import Decoder
-from gzero_jax.model.lora import Adapter
+from gzero_jax.model.multi_lora import LoraStack
 from gzero_jax.policy import Request, Role, Sample, Samples, StopRule
 
 
@@ -40,7 +40,8 @@ class Sampler:
     def run(
         self,
         decoder: Decoder,
-        adapters: Mapping[Role, Adapter],
+        lora: LoraStack,
+        adapter_index: Mapping[Role, int],
         queue: deque[Request],
         passes: int,
         on_step_end: Callable[[], None],
@@ -49,10 +50,10 @@ class Sampler:
         if not queue:
             return
         plan = self.plan
-        decoder, adapters = jax.tree.map(lambda x: local_view(x, plan.replica_context.mesh), (decoder, adapters))
+        decoder, lora = jax.tree.map(lambda x: local_view(x, plan.replica_context.mesh), (decoder, lora))
         with self._compiling():
             # The cache lives only as long as this loop, which leaves its memory to training.
-            replica = Replica(plan, decoder, adapters, self.stop_rule, self.profiler)
+            replica = Replica(plan, decoder, lora, adapter_index, self.stop_rule, self.profiler)
         router = Router(plan.replicas, plan.slots, plan.replica_index, replica.queue)
         alone = plan.replicas == 1
         tickets = deque[int]()

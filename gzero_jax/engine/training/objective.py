@@ -1,9 +1,13 @@
-"""A loss on packed sequences. Each micro-batch gives its part of the whole batch's loss, so gradients simply add up."""
+"""A loss on packed sequences. Each micro-batch gives its part of the whole batch's loss, so gradients simply add up.
+
+An example whose answers lie in different packs has no loss in either. It is `linearise`d beforehand, and each of its
+tokens then carries the loss's slope into its pack.
+"""
 
 import dataclasses
 import functools
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gzero_jax.engine.training.packing import MicroBatch
-from gzero_jax.policy import Example
+from gzero_jax.engine.mesh.context import MeshContext
+from gzero_jax.engine.program import program
+from gzero_jax.engine.training.packing import AnswerSpan
+from gzero_jax.policy import Example, LogProbs
 from gzero_jax.policy.losses import Loss, LossInputs
 
 _LOSSES: tuple[type[Loss], ...] = typing.get_args(Loss)
@@ -34,15 +40,26 @@ class Objective(NamedTuple):
     advantages_BE: Any
     weights_BE: Any
     """Each example's weight in the batch's loss, and zero where there is no example."""
+    slopes_BT: Any
+    """The derivative of the loss by each log-probability of a linearised example."""
 
     @classmethod
-    def of(cls, loss: Loss, examples: Sequence[Example], batch: MicroBatch) -> "Objective":
-        """`batch` is one of those that the examples' groups were packed into."""
-        shape = batch.packed.tokens_BT.shape
-        ref_logprobs_BT, advantages_BE, weights_BE = np.zeros((3, *shape), np.float32)
+    def of(
+        cls,
+        loss: Loss,
+        examples: Sequence[Example],
+        shape: tuple[int, int],
+        spans: Sequence[AnswerSpan],
+        linearised: Mapping[int, "Linearised"],
+    ) -> "Objective":
+        """The objective of a batch of this `shape`, in which some of the examples' answers have these `spans`."""
+        ref_logprobs_BT, advantages_BE, weights_BE, slopes_BT = np.zeros((4, *shape), np.float32)
         segment_ids_BT = np.full(shape, _MOST_ANSWERS * shape[1], np.int32)
         places: list[dict[int, int]] = [{} for _ in range(shape[0])]
-        for group, answer, shard, positions in batch.spans:
+        for group, answer, shard, positions in spans:
+            if group in linearised:
+                slopes_BT[shard, positions] = linearised[group].slopes[answer]
+                continue
             place = places[shard].setdefault(group, len(places[shard]))
             ref_logprobs_BT[shard, positions] = examples[group].ref_logprobs[answer]
             segment_ids_BT[shard, positions] = _MOST_ANSWERS * place + answer
@@ -52,15 +69,48 @@ class Objective(NamedTuple):
         index = _LOSSES.index(type(loss))
         settings = [np.zeros(len(dataclasses.fields(each)), np.float32) for each in _LOSSES]
         settings[index][:] = dataclasses.astuple(loss)
-        return cls(np.int32(index), tuple(settings), ref_logprobs_BT, segment_ids_BT, advantages_BE, weights_BE)
+        inputs = ref_logprobs_BT, segment_ids_BT, advantages_BE, weights_BE, slopes_BT
+        return cls(np.int32(index), tuple(settings), *inputs)
 
     def __call__(self, logprobs_BT: Array) -> Array:
         losses = [loss_type(*settings) for loss_type, settings in zip(_LOSSES, self.settings, strict=True)]
         branches = [jax.vmap(functools.partial(_example_losses, loss)) for loss in losses]
         inputs = logprobs_BT, self.ref_logprobs_BT, self.segment_ids_BT, self.advantages_BE
         losses_BE = jax.lax.switch(self.loss_index, branches, *inputs)
+        only_a_gradient = (self.slopes_BT * (logprobs_BT - jax.lax.stop_gradient(logprobs_BT))).sum()
         # A loss need not be finite where there is no example.
-        return jnp.where(self.weights_BE > 0, self.weights_BE * losses_BE, 0).sum()
+        return jnp.where(self.weights_BE > 0, self.weights_BE * losses_BE, 0).sum() + only_a_gradient
+
+
+class Linearised(NamedTuple):
+    """One example's part of the loss, and its derivative by the log-probabilities of each answer."""
+
+    value: float
+    slopes: list[LogProbs]
+
+
+def linearise(
+    mesh_context: MeshContext,
+    loss: Loss,
+    examples: Sequence[Example],
+    index: int,
+    logprobs: Sequence[LogProbs],
+    longest_answer: int,
+) -> Linearised:
+    """Linearises one of the examples at its answers' `logprobs`."""
+    logprobs_BT = np.zeros((1, _MOST_ANSWERS * longest_answer), np.float32)
+    spans = []
+    for answer, own in enumerate(logprobs):
+        spans.append(AnswerSpan(index, answer, 0, slice(start := answer * longest_answer, start + len(own))))
+        logprobs_BT[0, spans[-1].positions] = own
+    objective = Objective.of(loss, examples, logprobs_BT.shape, spans, {})
+    value, slopes_BT = jax.device_get(value_and_slopes(mesh_context, objective, logprobs_BT))
+    return Linearised(float(value), [slopes_BT[0, span.positions] for span in spans])
+
+
+@program()
+def value_and_slopes(mesh_context: MeshContext, objective: Objective, logprobs_BT: Any) -> tuple[Array, Array]:
+    return jax.tree.map(mesh_context.rules("packed").replicate, jax.value_and_grad(objective.__call__)(logprobs_BT))
 
 
 def _example_losses(

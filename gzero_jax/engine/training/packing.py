@@ -6,7 +6,7 @@ position of an answer predicts exactly one of its tokens.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ NO_TARGET = -1
 _WINDOW = 128
 # A longer pack costs memory and perhaps a compilation, so it has to waste clearly less.
 _WORTH_A_LONGER_PACK = 1.1
-_VERY_LONG = 4
 
 
 class PackedBatch(NamedTuple):
@@ -30,6 +29,12 @@ class PackedBatch(NamedTuple):
     positions_BT: Any
     visible_until_BT: Any
     targets_BT: Any
+
+    @classmethod
+    def padding(cls, packs: int, length: int) -> "PackedBatch":
+        tokens, positions = np.zeros((2, packs, length), np.int32)
+        visible_until = np.tile(np.arange(1, length + 1, dtype=np.int32), (packs, 1))  # Padding sees only itself.
+        return cls(tokens, positions, visible_until, np.full((packs, length), NO_TARGET, np.int32))
 
 
 class AnswerSpan(NamedTuple):
@@ -51,21 +56,44 @@ class MicroBatch:
         return int((self.packed.targets_BT != NO_TARGET).sum())
 
 
-def pack(groups: Sequence[SequenceGroup], data_shards: int, lengths: Sequence[int]) -> Iterator[MicroBatch]:
-    """Yields micro-batches, with the longest groups first. A group's answers stay in one pack."""
+def pack(groups: Sequence[SequenceGroup], shapes: Mapping[int, int]) -> Iterator[MicroBatch]:
+    """Yields micro-batches, with the longest groups first. `shapes` has a batch's packs for each length, ascending.
+
+    A group's answers stay in one pack, unless it `is_split`.
+    """
+    pieces, origins = [], []
+    for index, group in enumerate(groups):
+        apart = [(answer,) for answer in group.answers] if is_split(group, list(shapes)) else [group.answers]
+        pieces += [SequenceGroup(group.prompt, answers) for answers in apart]
+        origins += [(index, first) for first in range(len(apart))]
+    for batch in _pack_whole(pieces, shapes):
+        spans = [
+            span._replace(group=origins[span.group][0], answer=origins[span.group][1] + span.answer)
+            for span in batch.spans
+        ]
+        yield MicroBatch(batch.packed, spans)
+
+
+def is_split(group: SequenceGroup, lengths: Sequence[int]) -> bool:
+    """Whether each answer is packed by itself: they do not fit together, or only that would need the third length."""
+    alone = len(group.prompt) - 1 + max(map(len, group.answers))
+    return _size(group) > max(lengths[:2][-1], min(length for length in lengths if length >= alone))
+
+
+def _pack_whole(groups: Sequence[SequenceGroup], shapes: Mapping[int, int]) -> Iterator[MicroBatch]:
+    lengths = list(shapes)
     upcoming = iter(range(len(groups)))
     pending: list[int] = []
-    while pending := pending + list(itertools.islice(upcoming, _WINDOW * data_shards - len(pending))):
+    while pending := pending + list(itertools.islice(upcoming, _WINDOW * max(shapes.values()) - len(pending))):
         pending.sort(key=lambda index: -_size(groups[index]))
         length, *longer = (length for length in lengths if length >= _size(groups[pending[0]]))
-        packs, efficiency = _fill(groups, pending, data_shards, length)
-        # A very long length is there for the rare group that needs it, and is never taken by choice.
-        for other in longer if lengths[-1] <= _VERY_LONG * lengths[0] else longer[:-1]:
-            other_packs, other_efficiency = _fill(groups, pending, data_shards, other)
+        packs, efficiency = _fill(groups, pending, shapes[length], length)
+        # Only the second length is ever taken by choice, and not if it would take devices' own packs from them.
+        for other in (each for each in longer if each in lengths[:2] and shapes[each] == shapes[length]):
+            other_packs, other_efficiency = _fill(groups, pending, shapes[other], other)
             if other_efficiency > efficiency * _WORTH_A_LONGER_PACK:
                 length = other
                 packs = other_packs
-                efficiency = other_efficiency
         batch = _lay_out(groups, packs, length)
         placed = {span.group for span in batch.spans}
         pending = [index for index in pending if index not in placed]
@@ -104,9 +132,7 @@ def _fill(
 
 
 def _lay_out(groups: Sequence[SequenceGroup], packs: list[list[int]], length: int) -> MicroBatch:
-    tokens, positions = np.zeros((2, len(packs), length), np.int32)
-    visible_until = np.tile(np.arange(1, length + 1, dtype=np.int32), (len(packs), 1))  # Padding sees only itself.
-    targets = np.full((len(packs), length), NO_TARGET, np.int32)
+    tokens, positions, visible_until, targets = packed = PackedBatch.padding(len(packs), length)
     spans = []
     for shard, members in enumerate(packs):
         end = 0
@@ -131,4 +157,4 @@ def _lay_out(groups: Sequence[SequenceGroup], packs: list[list[int]], length: in
             tokens[shard, prompt_positions] = prompt[:-1]
             positions[shard, prompt_positions] = np.arange(len(prompt_positions))
             visible_until[shard, prompt_positions] = end
-    return MicroBatch(PackedBatch(tokens, positions, visible_until, targets), spans)
+    return MicroBatch(packed, spans)

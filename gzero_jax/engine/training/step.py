@@ -1,6 +1,5 @@
 """The trainer's compiled programs: add up a gradient over micro-batches, then take an Adam step."""
 
-import functools
 import math
 from typing import NamedTuple, TypeAlias
 
@@ -9,13 +8,15 @@ import numpy as np
 import optax
 from jax import Array
 
+from gzero_jax.engine.adapters import sharded_as_weights, stacked
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.mesh.sharding import put
+from gzero_jax.engine.program import program
 from gzero_jax.engine.training.objective import Objective
 from gzero_jax.engine.training.packing import PackedBatch
 from gzero_jax.engine.training.scoring import answer_logprobs
 from gzero_jax.model.decoder import Decoder
-from gzero_jax.model.lora import Adapter, Lora, factor_axes
+from gzero_jax.model.lora import Adapter, Lora
 from gzero_jax.policy import OptimizerStep
 
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.95, eps=1e-8)
@@ -39,7 +40,7 @@ class StepSizes(NamedTuple):
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="total")
+@program(static=("save",), donate=("total",))
 def add_gradient(
     mesh_context: MeshContext,
     save: bool,
@@ -55,22 +56,22 @@ def add_gradient(
     """
 
     def loss(adapter: Adapter) -> tuple[Array, Array]:
-        logprobs_BT = answer_logprobs(
-            mesh_context, decoder, (adapter,), packed, ("projection", "attention") if save else ()
-        )
+        lora = stacked(mesh_context, decoder.architecture, (adapter,))
+        saved = ("projection", "attention") if save else ()
+        logprobs_BT = answer_logprobs(mesh_context, decoder, lora, packed, saved=saved)
         return objective(logprobs_BT), logprobs_BT
 
     (value, logprobs_BT), gradient = jax.value_and_grad(loss, has_aux=True)(adapter)
     return (
-        _constrained(mesh_context, optax.tree.add(total, gradient)),
+        sharded_as_weights(mesh_context, optax.tree.add(total, gradient)),
         value,
         mesh_context.rules("packed").replicate(logprobs_BT),
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program()
 def zeros_like(mesh_context: MeshContext, adapter: Adapter) -> Adapter:
-    return _constrained(mesh_context, optax.tree.zeros_like(adapter))
+    return sharded_as_weights(mesh_context, optax.tree.zeros_like(adapter))
 
 
 def fresh_adam(mesh_context: MeshContext, adapter: Adapter) -> AdamState:
@@ -81,12 +82,12 @@ def fresh_adam(mesh_context: MeshContext, adapter: Adapter) -> AdamState:
 gradient_norm = jax.jit(optax.tree.norm)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames=("state", "gradient"))
+@program(donate=("state", "gradient"))
 def adam_step(
     mesh_context: MeshContext, adapter: Adapter, state: AdamState, gradient: Adapter, sizes: StepSizes
 ) -> tuple[Adapter, AdamState]:
     direction, state = _ADAM.update(gradient, state)
-    state = state._replace(mu=_constrained(mesh_context, state.mu), nu=_constrained(mesh_context, state.nu))
+    state = state._replace(mu=sharded_as_weights(mesh_context, state.mu), nu=sharded_as_weights(mesh_context, state.nu))
     moved = {
         name: Lora(
             lora.a - sizes.learning_rate_a * direction[name].a,
@@ -95,13 +96,4 @@ def adam_step(
         )
         for name, lora in adapter.items()
     }
-    return _constrained(mesh_context, moved), state
-
-
-def _constrained(mesh_context: MeshContext, adapter: Adapter) -> Adapter:
-    """The adapter, sharded as the weights are. Any other sharding would make the next step compile again."""
-    constrain = mesh_context.rules("weights").constrain
-    return {
-        name: Lora(constrain(lora.a, factor_axes(name)[0]), constrain(lora.b, factor_axes(name)[1]), lora.scale)
-        for name, lora in adapter.items()
-    }
+    return sharded_as_weights(mesh_context, moved), state

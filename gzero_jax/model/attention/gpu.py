@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gzero_jax.model.attention.cache import HeadMajorCache
 from gzero_jax.model.attention.packed import dense_mask
-from gzero_jax.model.attention.paged import Cache
 
 # One page of keys and one of values, twice buffered, take 64 KB: any GPU from Ampere on has that much shared memory.
 _PAGES_PER_BLOCK = 1
@@ -32,7 +32,7 @@ def cudnn_attention(q_TKGH: Array, k_TKH: Array, v_TKH: Array, visible_until_T: 
 
 
 def triton_paged_attention(
-    q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array, interpret: bool = False
+    q_SKGH: Array, cache: HeadMajorCache, pages_SN: Array, lengths_S: Array, interpret: bool = False
 ) -> Array:
     """`paged_attention` as a Pallas kernel. The size of a head has to be a power of two."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -1,5 +1,6 @@
-"""A paged KV cache, and one new token per slot attending to it."""
+"""Attention to a paged KV cache in plain XLA: from one new token per slot, or from a chunk of a prompt."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,41 +10,8 @@ from jax import Array
 from gzero_jax.model.attention.packed import MASKED
 from gzero_jax.model.matmul import contract
 
-
-class Cache(NamedTuple):
-    """Keys and values, each as [K, layers × pages, P, H]. Page n of a layer is at `layer × pages + n`."""
-
-    keys: Array
-    values: Array
-
-    def write(self, k_TKH: Array, v_TKH: Array, slot_mapping_T: Array) -> "Cache":
-        """Stores each token at its place in the slot mapping, which is `page × P + offset`."""
-        kv_heads, pages, page, head_dim = self.keys.shape
-        # Whole rows of a flat view: scattering into the 4-D array makes a TPU copy the cache to another layout.
-        rows = (slot_mapping_T[:, None] + jnp.arange(kv_heads) * pages * page).ravel()
-
-        def put(store: Array, x_TKH: Array) -> Array:
-            assert x_TKH.dtype == store.dtype
-            flat = store.reshape(-1, head_dim).at[rows]
-            return flat.set(x_TKH.reshape(-1, head_dim), mode="promise_in_bounds").reshape(store.shape)
-
-        return Cache(put(self.keys, k_TKH), put(self.values, v_TKH))
-
-    def read(self, pages_C: Array) -> tuple[Array, ...]:
-        """Keys and values as [K, C, P, H]. Gathering from a flat view spares a transposition."""
-        kv_heads, pages, *page_shape = self.keys.shape
-        rows_KC = jnp.arange(kv_heads)[:, None] * pages + pages_C
-        return tuple(store.reshape(-1, *page_shape).at[rows_KC].get(mode="promise_in_bounds") for store in self)
-
-    def copy_page(self, source: Array, target: Array, layers: int) -> "Cache":
-        """Copies one page in every layer."""
-
-        def copy(store: Array) -> Array:
-            by_layer = store.reshape(len(store) * layers, -1, *store.shape[2:])
-            page = jax.lax.dynamic_index_in_dim(by_layer, source, axis=1)
-            return jax.lax.dynamic_update_index_in_dim(by_layer, page, target, axis=1).reshape(store.shape)
-
-        return Cache(copy(self.keys), copy(self.values))
+Read = Callable[[Array], tuple[Array, ...]]
+"""A function like `Cache.read`, which gives keys and values in the dtype to attend in."""
 
 
 class _Softmax(NamedTuple):
@@ -53,45 +21,62 @@ class _Softmax(NamedTuple):
     running_sum_KSG: Array
     attn_out_KSGH: Array
 
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "_Softmax":
+        return cls(jnp.full(shape[:3], MASKED), jnp.zeros(shape[:3]), jnp.zeros(shape))
+
+    def result(self) -> Array:
+        # A query that saw nothing gets zeros. Any other has a total of at least 1, from its peak.
+        return (self.attn_out_KSGH / jnp.maximum(self.running_sum_KSG, 1)[..., None]).swapaxes(0, 1)
+
 
 def paged_attention(
-    q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array, shared_S: Array, pages_at_once: int
+    q_SKGH: Array, read: Read, pages_SN: Array, lengths_S: Array, shared_S: Array, pages_at_once: int
 ) -> Array:
-    """Attention in plain XLA, whose work follows the pages in use.
+    """Decoding, with work that follows the pages in use.
 
     Slot s sees the first `lengths[s]` tokens of `pages[s]`. Slots with a nonzero `shared` all begin with the
     same that many full pages, which are read once for all of them.
     """
-    q_KSGH = q_SKGH.swapaxes(0, 1).astype(cache.keys.dtype)
-    state = _Softmax(jnp.full(q_KSGH.shape[:3], MASKED), jnp.zeros(q_KSGH.shape[:3]), jnp.zeros(q_KSGH.shape))
-    state = _add_shared_pages(state, q_KSGH, cache, pages_SN[shared_S.argmax()], shared_S)
-    state = _add_own_pages(state, q_KSGH, cache, pages_SN, lengths_S, shared_S, pages_at_once)
-    # An idle slot sees nothing. Any other has a total of at least 1, from its peak.
-    return (state.attn_out_KSGH / jnp.maximum(state.running_sum_KSG, 1)[..., None]).swapaxes(0, 1)
+    q_KSGH = q_SKGH.swapaxes(0, 1)
+    state = _attend_to_one_sequence(q_KSGH, read, pages_SN[shared_S.argmax()], shared_S * _page_size(read), 1)
+    return _add_own_pages(state, q_KSGH, read, pages_SN, lengths_S, shared_S, pages_at_once).result()
 
 
-def _add_shared_pages(state: _Softmax, q_KSGH: Array, cache: Cache, pages_N: Array, shared_S: Array) -> _Softmax:
-    def add_page(index: Array, state: _Softmax) -> _Softmax:
-        k_KPH, v_KPH = (store[:, pages_N[index]] for store in cache)
-        seen = (index < shared_S)[:, None, None]
-        scores_KSGP = jnp.where(seen, contract("ksgh,kph->ksgp", q_KSGH, k_KPH), MASKED)
-        running_max_KSG = jnp.maximum(state.running_max_KSG, scores_KSGP.max(axis=-1))
-        weights_KSGP = seen * jnp.exp(scores_KSGP - running_max_KSG[..., None])
+def chunk_attention(q_TKGH: Array, read: Read, pages_N: Array, lengths_T: Array, pages_at_once: int) -> Array:
+    """Token t sees the first `lengths[t]` tokens of one sequence's pages. It costs nothing if all lengths are 0."""
+    return _attend_to_one_sequence(q_TKGH.swapaxes(0, 1), read, pages_N, lengths_T, pages_at_once).result()
+
+
+def _page_size(read: Read) -> int:
+    return jax.eval_shape(read, jnp.zeros(1, jnp.int32))[0].shape[2]
+
+
+def _attend_to_one_sequence(q_KSGH: Array, read: Read, pages_N: Array, lengths_S: Array, at_once: int) -> _Softmax:
+    block = at_once * _page_size(read)
+
+    def add_block(index: Array, state: _Softmax) -> _Softmax:
+        pages_C = pages_N.at[index * at_once + jnp.arange(at_once)].get(mode="clip")
+        k_KBH, v_KBH = (x.reshape(len(x), block, -1) for x in read(pages_C))
+        seen = (index * block + jnp.arange(block) < lengths_S[:, None])[:, None]
+        scores_KSGB = jnp.where(seen, contract("ksgh,kbh->ksgb", q_KSGH, k_KBH), MASKED)
+        running_max_KSG = jnp.maximum(state.running_max_KSG, scores_KSGB.max(axis=-1))
+        weights_KSGB = seen * jnp.exp(scores_KSGB - running_max_KSG[..., None])
         decay_KSG = jnp.exp(state.running_max_KSG - running_max_KSG)
         return _Softmax(
             running_max_KSG,
-            state.running_sum_KSG * decay_KSG + weights_KSGP.sum(axis=-1),
-            state.attn_out_KSGH * decay_KSG[..., None] + contract("ksgp,kph->ksgh", weights_KSGP, v_KPH),
+            state.running_sum_KSG * decay_KSG + weights_KSGB.sum(axis=-1),
+            state.attn_out_KSGH * decay_KSG[..., None] + contract("ksgb,kbh->ksgh", weights_KSGB, v_KBH),
         )
 
-    return jax.lax.fori_loop(0, shared_S.max(), add_page, state)
+    return jax.lax.fori_loop(0, -(-lengths_S.max() // block), add_block, _Softmax.empty(q_KSGH.shape))
 
 
 def _add_own_pages(
-    state: _Softmax, q_KSGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array, shared_S: Array, at_once: int
+    state: _Softmax, q_KSGH: Array, read: Read, pages_SN: Array, lengths_S: Array, shared_S: Array, at_once: int
 ) -> _Softmax:
     """Lays all slots' pages end to end and takes C of them at a time, so a long sequence holds up no short one."""
-    page = cache.keys.shape[2]
+    page = _page_size(read)
     filled_S = -(-lengths_S // page)
     ends_S = jnp.cumsum(filled_S - shared_S)
 
@@ -101,7 +86,7 @@ def _add_own_pages(
         slot_C = (item_C[:, None] >= ends_S[:-1]).sum(axis=1)
         index_C = item_C - ends_S[slot_C] + filled_S[slot_C]
         pages_C = pages_SN.at[slot_C, index_C].get(mode="clip")
-        k_KCPH, v_KCPH = cache.read(pages_C)
+        k_KCPH, v_KCPH = read(pages_C)
         seen = (index_C[:, None] * page + jnp.arange(page) < lengths_S[slot_C, None])[:, None]
 
         scores_KCGP = jnp.where(seen, contract("kcgh,kcph->kcgp", q_KSGH[:, slot_C], k_KCPH), MASKED)

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gzero_jax.model.attention.cache import Cache
 from gzero_jax.model.attention.packed import MASKED, dense_mask
-from gzero_jax.model.attention.paged import Cache
 from gzero_jax.model.matmul import contract
 
 
@@ -15,7 +15,7 @@ def plain_packed_attention(q_TKGH: Array, k_TKH: Array, v_TKH: Array, visible_un
 
 def plain_paged_attention(q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array) -> Array:
     def one_slot(q_KGH: Array, pages_N: Array, length: Array) -> Array:
-        k_TKH, v_TKH = (store[:, pages_N].reshape(len(store), -1, store.shape[-1]).swapaxes(0, 1) for store in cache)
+        k_TKH, v_TKH = (x.reshape(len(x), -1, x.shape[-1]).swapaxes(0, 1) for x in cache.read(pages_N))
         return _attend(q_KGH[None], k_TKH, v_TKH, jnp.arange(len(k_TKH))[None] < length)[0]
 
     return jax.vmap(one_slot)(q_SKGH, pages_SN, lengths_S)

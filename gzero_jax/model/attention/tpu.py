@@ -4,42 +4,89 @@ import contextlib
 import math
 from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import paged_attention as paged
+from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from gzero_jax.model.attention.packed import dense_mask
-from gzero_jax.model.attention.paged import Cache
+from gzero_jax.model.attention.cache import HeadMajorCache, InterleavedCache
+from gzero_jax.model.attention.packed import visible
+from gzero_jax.model.attention.plain import plain_paged_attention
 
 LANE_WIDTH = 128
 """The width of a TPU's vector lanes. The kernels need heads whose size is a multiple of it."""
 
 _PAGES_PER_BLOCK = 8
+# The ragged kernel multiplies a whole block of queries by each sequence's keys, and a slot has only one query.
+_SLOTS_PER_BLOCK = 8
+_QUERY_BLOCKS_AT_ONCE = 4
+
+
+def queries_at_once(tokens: int, block: int) -> int:
+    return math.gcd(tokens, _QUERY_BLOCKS_AT_ONCE * block)
 
 
 def splash_attention(
     q_TKGH: Array, k_TKH: Array, v_TKH: Array, visible_until_T: Array, block: int, interpret: bool = False
 ) -> Array:
-    """`blocked_attention` as a kernel. It too skips the blocks that the mask hides."""
-    kernel = splash.make_splash_mha_single_device(
-        dense_mask(visible_until_T)[None],
-        block_sizes=splash.BlockSizes(
-            block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
-        ),
-        residual_checkpoint_name="attention",
-        interpret=interpret,
+    """`blocked_attention` as a kernel. It too skips the blocks that the mask hides.
+
+    The kernel takes its mask as a matrix, so it gets a chunk of the queries at a time, and no T × T array exists.
+    """
+    tokens = len(q_TKGH)
+    chunk = queries_at_once(tokens, block)
+    sizes = splash.BlockSizes(
+        block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
     )
-    # JAX turns this flag into a traced value and then branches on it. It only names a profiler scope.
-    kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
-    q_NTH = q_TKGH.reshape(len(q_TKGH), -1, q_TKGH.shape[-1]).swapaxes(0, 1)
-    attn_out_NTH = kernel(q_NTH, k_TKH.swapaxes(0, 1), v_TKH.swapaxes(0, 1))
-    return attn_out_NTH.swapaxes(0, 1).reshape(q_TKGH.shape).astype(jnp.float32)
+
+    def attend(q_CKGH: Array, index_C: Array, k_KTH: Array, v_KTH: Array) -> Array:
+        mask_CT = visible(index_C, jnp.arange(tokens), visible_until_T)
+        kernel = splash.make_splash_mha_single_device(
+            mask_CT[None], block_sizes=sizes, residual_checkpoint_name="attention", interpret=interpret
+        )
+        # JAX turns this flag into a traced value and then branches on it. It only names a profiler scope.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
+        q_NCH = q_CKGH.reshape(chunk, -1, q_CKGH.shape[-1]).swapaxes(0, 1)
+        attn_out_NCH = kernel(q_NCH, k_KTH.astype(q_NCH.dtype), v_KTH.astype(q_NCH.dtype))
+        return attn_out_NCH.swapaxes(0, 1).reshape(q_CKGH.shape).astype(jnp.float32)
+
+    # In float32, because the chunks' gradients add up in the dtype that these have.
+    keys_and_values = [x.swapaxes(0, 1).astype(jnp.float32) for x in (k_TKH, v_TKH)]
+    if chunk == tokens:
+        return attend(q_TKGH, jnp.arange(tokens), *keys_and_values)
+    without_masks = jax.checkpoint(attend, policy=jax.checkpoint_policies.save_only_these_names("attention"))
+    chunks = q_TKGH.reshape(-1, chunk, *q_TKGH.shape[1:]), jnp.arange(tokens).reshape(-1, chunk)
+    return jax.lax.map(lambda each: without_masks(*each, *keys_and_values), chunks).reshape(q_TKGH.shape)
+
+
+def ragged_paged_attention(
+    q_SKGH: Array, cache: InterleavedCache, pages_SN: Array, lengths_S: Array, stand_in: bool = False
+) -> Array:
+    """`paged_attention` as a kernel that takes all heads at once, and fetches the next slot's pages meanwhile.
+
+    No interpreter runs it, so without a TPU plain attention is its `stand_in`.
+    """
+    if stand_in:
+        return plain_paged_attention(q_SKGH, cache, pages_SN, lengths_S)
+    slots, _, _, head_dim = q_SKGH.shape
+    attn_out_SNH = ragged.ragged_paged_attention(
+        q_SKGH.reshape(slots, -1, head_dim).astype(cache.store.dtype),
+        cache.store,
+        kv_lens=jnp.maximum(lengths_S, 1),  # It starts a copy for every slot, and waits for it only if there is a key.
+        page_indices=pages_SN,
+        cu_q_lens=jnp.arange(slots + 1, dtype=jnp.int32),
+        num_seqs=jnp.array([slots], jnp.int32),
+        num_kv_pages_per_block=min(_PAGES_PER_BLOCK, pages_SN.shape[1]),
+        num_queries_per_block=math.gcd(_SLOTS_PER_BLOCK, slots),
+    )
+    return jnp.where(lengths_S[:, None, None] > 0, attn_out_SNH, 0).reshape(q_SKGH.shape).astype(jnp.float32)
 
 
 def mosaic_paged_attention(
-    q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array, megacore: bool, interpret: bool = False
+    q_SKGH: Array, cache: HeadMajorCache, pages_SN: Array, lengths_S: Array, megacore: bool, interpret: bool = False
 ) -> Array:
     """`paged_attention` as a kernel. With `megacore`, a chip's two cores each take half of the slots."""
     slots, _, _, head_dim = q_SKGH.shape

@@ -9,6 +9,9 @@ from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import Record
 
+# Flags that change a stage's result, with the value that stages of earlier releases stand for.
+_BEFORE_THEY_EXISTED = {"quantize": "none"}
+
 
 @dataclass(frozen=True)
 class StaleStages:
@@ -59,7 +62,7 @@ def _saved_flags(folder: RunFolder) -> Iterator[tuple[StageFolder, dict[str, str
 def _changed_flag(folder: StageFolder, saved: Mapping[str, str]) -> str:
     """The first flag that differs from its saved value, in words."""
     now = folder.stage.flag_values(folder.run.config)
-    for name, then in saved.items():
+    for name, then in {**_BEFORE_THEY_EXISTED, **saved}.items():
         if now.get(name, then) != then:
             return f"{folder} was made with --{name}={then}, not {now[name]}"
     return ""

@@ -1,0 +1,72 @@
+"""Adapters on the mesh: as training keeps them, and stacked for a forward pass."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from gzero_jax.engine.mesh import sharding
+from gzero_jax.engine.mesh.context import MeshContext
+from gzero_jax.engine.mesh.sharding import Rules
+from gzero_jax.engine.program import program
+from gzero_jax.model.cpu import as_bits
+from gzero_jax.model.lora import Adapter, Lora, factor_axes
+from gzero_jax.model.multi_lora import Factors, LoraStack, stack_adapters
+from gzero_jax.model.projections import projections
+from gzero_jax.pretrained.architecture import HEAD, Architecture
+
+
+def place_adapter(
+    mesh_context: MeshContext,
+    factors: Mapping[str, tuple[Any, Any]],
+    scale: float,
+    put: Callable[[Any, Sharding], Any] = sharding.put,
+) -> Adapter:
+    """An adapter on the devices, from factors on the host."""
+    place = mesh_context.rules("weights").place
+    return {
+        name: Lora(put(a, place(factor_axes(name)[0], a.shape)), put(b, place(factor_axes(name)[1], b.shape)), scale)
+        for name, (a, b) in factors.items()
+    }
+
+
+def abstract_adapter(mesh_context: MeshContext, factors: Mapping[str, tuple[Any, Any]], scale: float) -> Adapter:
+    """The shapes and shardings that `place_adapter` gives."""
+    return place_adapter(
+        mesh_context, factors, scale, lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to)
+    )
+
+
+def sharded_as_weights(mesh_context: MeshContext, adapter: Adapter) -> Adapter:
+    """Any other sharding would make the next step compile again."""
+    constrain = mesh_context.rules("weights").constrain
+    return {
+        name: Lora(constrain(lora.a, factor_axes(name)[0]), constrain(lora.b, factor_axes(name)[1]), lora.scale)
+        for name, lora in adapter.items()
+    }
+
+
+def stacked(mesh_context: MeshContext, architecture: Architecture, adapters: tuple[Adapter, ...]) -> LoraStack:
+    return stack_adapters(adapters, projections(architecture, mesh_context.mesh.shape["tensor"]).values())
+
+
+def sharded_stack(layers: Rules, head: Rules, architecture: Architecture, stack: LoraStack) -> LoraStack:
+    """The stack as the layers and the head take it, so that no factor moves inside the loop over the layers."""
+    axes = {name: Factors.axes(each) for name, each in projections(architecture, tensor=1).items()}
+    return {
+        name: Factors(*map((head if name == HEAD else layers).constrain, factors, axes[name]))
+        for name, factors in stack.items()
+    }
+
+
+@program(static=("architecture",))
+def stack_for_inference(
+    mesh_context: MeshContext, architecture: Architecture, adapters: tuple[Adapter, ...]
+) -> LoraStack:
+    """The adapters in the weights' dtype, so that no step has to cast them."""
+    stack = jax.tree.map(lambda x: x.astype(mesh_context.dtype), stacked(mesh_context, architecture, adapters))
+    if mesh_context.hardware.weights_as_bits and mesh_context.dtype == "bfloat16":
+        stack = jax.tree.map(as_bits, stack)
+    rules = mesh_context.rules("weights")
+    return sharded_stack(rules, rules, architecture, stack)

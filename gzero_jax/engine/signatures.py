@@ -1,0 +1,90 @@
+"""Every program that an execution plan leads to, with arguments that hold only shapes and shardings."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.stages import Traced
+
+from gzero_jax.engine.adapters import stack_for_inference
+from gzero_jax.engine.mesh.context import MeshContext
+from gzero_jax.engine.mesh.plan import ExecutionPlan
+from gzero_jax.engine.program import Program
+from gzero_jax.engine.sampling import decoding
+from gzero_jax.engine.sampling.batches import DecodeBatch, PrefillBatch
+from gzero_jax.engine.training import scoring
+from gzero_jax.engine.training.objective import Objective
+from gzero_jax.engine.training.packing import PackedBatch
+from gzero_jax.engine.training.step import AdamState, StepSizes, adam_step, add_gradient
+from gzero_jax.model.decoder import Decoder
+from gzero_jax.model.lora import Adapter
+from gzero_jax.model.multi_lora import Factors, LoraStack
+from gzero_jax.model.projections import projections
+from gzero_jax.policy import OptimizerStep
+from gzero_jax.policy.losses import GrpoLoss
+
+
+class Signature(NamedTuple):
+    program: Program[Any, Any]
+    mesh_context: MeshContext
+    arguments: tuple[Any, ...]
+
+    def trace(self) -> Traced:
+        return self.program.trace(self.mesh_context, *self.arguments)
+
+
+def sampling(
+    plan: ExecutionPlan, decoder: Decoder, adapters: Sequence[Adapter], stop_tokens: frozenset[int]
+) -> Iterator[Signature]:
+    """Prefill, and then decoding at each batch size."""
+    mesh_context, shards = plan.replica_context, plan.replica_context.data_shards
+    model = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh_context.mesh, x.sharding.spec)),
+        (decoder, _stack(plan, adapters)),
+    )
+    state = *model, abstract_cache(plan)
+    chunk = PrefillBatch.padding(shards, mesh_context.hardware.prefill_chunk, plan.pages_per_sequence)
+    yield Signature(decoding.prefill, mesh_context, (*state, chunk))
+    for slots in plan.batch_sizes:
+        batch = DecodeBatch.idle(shards, slots, plan.pages_per_sequence)
+        yield Signature(decoding.decode, mesh_context, (stop_tokens, *state, batch, np.int32(1)))
+
+
+def scoring_of(plan: ExecutionPlan, decoder: Decoder, adapter: Adapter | None) -> Iterator[Signature]:
+    """Scoring at each length, for a role with this adapter."""
+    lora = _stack(plan, [adapter] if adapter else [])
+    for length, packs in plan.pack_shapes.items():
+        arguments = decoder, lora, np.int32(0), PackedBatch.padding(packs, length)
+        yield Signature(scoring.score, plan.mesh_context, arguments)
+
+
+def training_of(plan: ExecutionPlan, decoder: Decoder, adapter: Adapter) -> Iterator[Signature]:
+    """The gradient at each length, and then Adam's step."""
+    for length, packs in plan.pack_shapes.items():
+        batch = PackedBatch.padding(packs, length), Objective.of(GrpoLoss(), [], (packs, length), [], {})
+        arguments = length in plan.saved_lengths, decoder, adapter, adapter, *batch
+        yield Signature(add_gradient, plan.mesh_context, arguments)
+    adam = AdamState(_abstract(plan.mesh_context, (), jax.ShapeDtypeStruct((), jnp.int32)), adapter, adapter)
+    yield Signature(adam_step, plan.mesh_context, (adapter, adam, adapter, StepSizes.of(OptimizerStep(0))))
+
+
+def abstract_cache(plan: ExecutionPlan) -> Any:
+    cache = decoding.empty_cache.trace(plan.replica_context, plan.memory.architecture, plan.pages).out_info
+    return jax.tree.map(lambda store: _abstract(plan.replica_context, cache.axes(), store), cache)
+
+
+def _stack(plan: ExecutionPlan, adapters: Sequence[Adapter]) -> LoraStack:
+    mesh_context, architecture = plan.mesh_context, plan.memory.architecture
+    stack = stack_for_inference.trace(mesh_context, architecture, tuple(adapters)).out_info
+    return {
+        name: Factors(*(_abstract(mesh_context, *each) for each in zip(Factors.axes(fused), stack[name], strict=True)))
+        for name, fused in projections(architecture, mesh_context.tensor).items()
+        if name in stack
+    }
+
+
+def _abstract(mesh_context: MeshContext, axes: Any, like: Any) -> Any:
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=mesh_context.rules("weights").place(axes, like.shape))

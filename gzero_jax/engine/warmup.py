@@ -1,0 +1,90 @@
+"""Compiling a command's programs in threads while its weights load, so that no chip waits for one later."""
+
+import concurrent.futures
+import contextlib
+import getpass
+import os
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+import jax
+
+from gzero_jax.engine import signatures
+from gzero_jax.engine.compilation_cache import may_use_cache, uncached
+from gzero_jax.engine.mesh.plan import ExecutionPlan
+from gzero_jax.engine.signatures import Signature
+from gzero_jax.io.progress import say
+from gzero_jax.model.decoder import Decoder
+from gzero_jax.model.lora import Adapter
+from gzero_jax.policy import Role
+
+
+def needed_programs(
+    plan: ExecutionPlan,
+    decoder: Decoder,
+    adapters: Mapping[Role, Adapter],
+    trained: Collection[Role],
+    stop_tokens: frozenset[int],
+) -> list[Signature]:
+    """All large programs that work within the plan's limits can lead to, the slowest to compile first."""
+    needed: list[Signature] = []
+    if plan.limits.scored:
+        scored = {_shape_of(adapters.get(role)): role for role in (*trained, Role.SOLVER)}.values()
+        for role in {_shape_of(adapters[role]): role for role in trained}.values():
+            needed += signatures.training_of(plan, decoder, adapters[role])
+        for role in scored:
+            needed += signatures.scoring_of(plan, decoder, adapters.get(role))
+    if plan.limits.sampled:
+        needed += signatures.sampling(plan, decoder, list(adapters.values()), stop_tokens)
+    return needed
+
+
+def _shape_of(adapter: Adapter | None) -> object:
+    """What tells two adapters' programs apart."""
+    return jax.tree.structure(adapter), tuple(factor.shape for factor in jax.tree.leaves(adapter))
+
+
+@contextlib.contextmanager
+def compiling_meanwhile(programs: list[Signature]) -> Iterator[None]:
+    """Compiles the programs while the block runs, and waits for them at its end. `jax.jit` then finds them."""
+    if not programs:
+        yield
+        return
+    is_cached = [may_use_cache(each.mesh_context.hardware, each.mesh_context.mesh.devices.flat) for each in programs]
+    with _threads_unless_they_crashed(programs[0].mesh_context.hardware.platform) as count:
+        threads = concurrent.futures.ThreadPoolExecutor(count, "compiling")
+
+        def start(cached: bool) -> Iterator[None]:
+            return threads.map(_compile, [each for each, own in zip(programs, is_cached, strict=True) if own == cached])
+
+        try:
+            compiled = start(cached=True)
+            yield
+            list(compiled)
+            if not all(is_cached):  # The cache is on or off for all threads at once, so these have to wait.
+                with uncached():
+                    list(start(cached=False))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _compile(signature: Signature) -> None:
+    signature.trace().lower().compile()
+
+
+@contextlib.contextmanager
+def _threads_unless_they_crashed(platform: str) -> Iterator[int]:
+    """libtpu has crashed on two compilations at once. A file that outlives such a crash warns the next start."""
+    if platform != "tpu":
+        yield os.cpu_count() or 1
+        return
+    marker = Path(tempfile.gettempdir(), f"gzero-compiling-{getpass.getuser()}")
+    has_crashed = marker.exists()
+    if has_crashed:
+        say("Note: an earlier start ended while it was compiling, so this one compiles one program at a time.")
+    marker.touch()
+    try:
+        yield 1 if has_crashed else os.cpu_count() or 1
+    finally:
+        marker.unlink(missing_ok=True)

@@ -1,0 +1,88 @@
+"""A projection with its bias and LoRA, on one device or on many."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from gzero_jax.model.cpu import from_bits
+from gzero_jax.model.lora import Axes
+from gzero_jax.model.matmul import matmul
+from gzero_jax.model.multi_lora import AdapterMix, Factors, LoraStack, add_lora
+from gzero_jax.model.projections import Projection
+from gzero_jax.pretrained.quantization import Quantized
+
+
+class Partitioner(Protocol):
+    """Maps logical axes onto devices."""
+
+    def constrain(self, x: Array, axes: Axes) -> Array: ...
+
+    def product(
+        self,
+        local: Callable[..., Array],
+        x_BTI: Array,
+        operands: Mapping[str, tuple[Array, Axes]],
+        axes: tuple[str, str],
+        input_dtype: DTypeLike,
+        sum_dtype: DTypeLike,
+    ) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a forward pass needs besides weights and tokens."""
+
+    partitioner: Partitioner
+    lora: LoraStack = field(default_factory=dict)
+    mix: AdapterMix | None = None
+    layer: Array | int = 0
+    """The layer of `lora` to apply."""
+    matmul: Callable[[Array, Array], Array] = matmul
+    saved_dtype: DTypeLike = jnp.float32
+    """The dtype of what a backward pass keeps: each layer's input, and perhaps its projections."""
+    mlp_chunk: int | None = None
+    """How many tokens of a sequence pass through the MLP at a time."""
+
+
+class Linear(nnx.Module):
+    def __init__(self, projection: Projection, dtype: DTypeLike, weight: Any, bias: Any = None) -> None:
+        self.projection = projection
+        self.dtype = dtype
+        values, scales = weight if isinstance(weight, Quantized) else (weight, None)
+        self.weight = nnx.Param(values)
+        self.scales = nnx.data(None if scales is None else nnx.Param(scales))
+        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
+
+    def __call__(self, x_BTI: Array, context: Context) -> Array:
+        projection, mix = self.projection, context.mix
+        operands: dict[str, tuple[Array, Axes]] = {"weight_OI": (self.weight[...], projection.axes)}
+        if self.scales is not None:
+            operands["scales_O"] = self.scales[...], projection.axes[:1]
+        if factors := context.lora.get(projection.name):
+            operands |= zip(Factors._fields, zip(factors, Factors.axes(projection), strict=True), strict=True)
+            operands |= {"index_BT": (mix.index_BT, ("batch",))} if mix else {}
+
+        def on_one_device(
+            x_BTI: Array, weight_OI: Array, scales_O: Array | None = None, index_BT: Any = None, **factors: Array
+        ) -> Array:
+            # LoRA joins a device's partial sums, so it needs no collective of its own.
+            y_BTO = context.matmul(x_BTI, from_bits(weight_OI, self.dtype).astype(self.dtype))
+            if scales_O is not None:
+                y_BTO *= scales_O
+            if not factors:
+                return y_BTO
+            own_mix = mix._replace(index_BT=index_BT) if mix else None
+            return add_lora(y_BTO, x_BTI, Factors(**factors), context.layer, own_mix, self.dtype)
+
+        # Only what is added to the residual stream is rounded. Logits and attention scores would magnify the error.
+        sum_dtype = self.dtype if projection.axes[0] == "embed" else jnp.float32
+        y_BTO = context.partitioner.product(on_one_device, x_BTI, operands, projection.axes, self.dtype, sum_dtype)
+        if self.bias is not None:
+            y_BTO += self.bias[...]
+        return checkpoint_name(y_BTO.astype(context.saved_dtype), "projection").astype(jnp.float32)

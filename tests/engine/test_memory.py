@@ -1,0 +1,72 @@
+"""The estimate of a device's memory: against a compiler's own figures, and on the shipped configs."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+import pytest
+
+from gzero_jax.config import Config
+from gzero_jax.engine import ahead_of_time
+from gzero_jax.engine.mesh.emulation import emulated_hardware
+from gzero_jax.engine.mesh.plan import ExecutionPlan
+from gzero_jax.flags.parse import parse
+from gzero_jax.hardware.slices import GIB, Slice
+from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.session.limits import run_limits
+from gzero_jax.session.sizing import plan_for_slice
+from tests import shapes
+
+CONFIGS = sorted((Path(__file__).parents[2] / "configs" / "tpu").iterdir())
+QWEN3_8B = Architecture.from_config(shapes.MODELS["qwen3_8b_base"])
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+def test_a_shipped_config_fits_with_a_tenth_to_spare_by_the_estimate(path):
+    config, _ = parse([f"--flagfile={path}"])
+    model, _, slice_name = path.stem.rpartition("_")
+    plan = plan_for_slice(config, Architecture.from_config(shapes.MODELS[model]), wanted := Slice.named(slice_name))
+    assert config.plan.accelerator == slice_name and (plan.limits.scored, plan.limits.sampled) == (10240, 18432)
+    assert max(plan.peak_bytes().values()) <= 0.9 * wanted.chip.memory
+
+
+def test_int8_halves_the_layers_and_leaves_that_memory_to_the_cache():
+    plain, int8 = (
+        plan_for_slice(Config().with_flags(quantize=q), QWEN3_8B, Slice.named("v6e-1")) for q in ("none", "int8")
+    )
+    assert plain.memory.weights - int8.memory.weights == QWEN3_8B.sizes.body
+    assert int8.pages > 1.5 * plain.pages
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("name", "length", "saved"),
+    [
+        ("train", 10240, False),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("train", 2048, False), ("train", 2048, True), ("score", 10240, False)]
+        ),
+    ],
+)
+@pytest.mark.parametrize("accelerator", ["v5litepod-4", pytest.param("v6e-1", marks=pytest.mark.slow)])
+def test_the_estimate_is_near_the_cpu_compilers_figure(accelerator, name, length, saved):
+    """In float32, because the CPU's compiler would widen bfloat16 arrays that a chip keeps as they are."""
+    config = Config().with_flags(dtype="float32")
+    hardware = dataclasses.replace(emulated_hardware(accelerator), emulated=False)
+    devices = jax.devices()[: Slice.named(accelerator).chips]
+    limits = run_limits(config, QWEN3_8B.context_length)
+    plan = ExecutionPlan.for_devices(
+        dataclasses.replace(config.engine, mesh=f"1,1,{len(devices)}"), config.lora, QWEN3_8B, limits, devices, hardware
+    )
+    plan = dataclasses.replace(
+        plan, pack_lengths=(length,), saved_lengths=(length,) * saved, fully_sharded=length == 2048
+    )
+
+    (program,) = ahead_of_time.programs(plan)[name]
+    compiled = program.trace().lower().compile().memory_analysis().temp_size_in_bytes
+    estimated = plan.peak_bytes()[name] - plan.resident_bytes()[name]
+    print(
+        f"\n{accelerator} {name} {length} {saved=}: {compiled / GIB:.2f} GiB compiled, {estimated / GIB:.2f} estimated"
+    )
+    assert 0.9 * compiled < estimated < 1.5 * compiled
