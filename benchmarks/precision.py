@@ -1,9 +1,10 @@
-"""Does the order of δ survive bfloat16? Compares it with float32 on the same real triples.
+"""Does the order of δ survive bfloat16, or int8? Compares it with float32 on one device, on the same real triples.
 
     python -m benchmarks.precision [--flag=value ...]
 
-In a run, log p(a | q) comes from the sampler and log p(a | q, h) from the scorer. This measures that δ, and
-the δ with both halves from the scorer, which is what `gzero score` gives.
+Give `--quantize=int8`, or `--emulate=v5litepod-4` for bfloat16 between devices. In a run, log p(a | q) comes from the
+sampler and log p(a | q, h) from the scorer. This measures that δ, and the δ with both halves from the scorer, which is
+what `gzero score` gives.
 """
 
 import dataclasses

@@ -27,6 +27,7 @@ class Partitioner(Protocol):
         self,
         local: Callable[..., Array],
         x_BTI: Array,
+        weight_OI: Array,
         operands: Mapping[str, tuple[Array, Axes]],
         axes: tuple[str, str],
         input_dtype: DTypeLike,
@@ -61,7 +62,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x_BTI: Array, context: Context) -> Array:
         projection, mix = self.projection, context.mix
-        operands: dict[str, tuple[Array, Axes]] = {"weight_OI": (self.weight[...], projection.axes)}
+        operands: dict[str, tuple[Array, Axes]] = {}
         if self.scales is not None:
             operands["scales_O"] = self.scales[...], projection.axes[:1]
         if factors := context.lora.get(projection.name):
@@ -82,7 +83,9 @@ class Linear(nnx.Module):
 
         # Only what is added to the residual stream is rounded. Logits and attention scores would magnify the error.
         sum_dtype = self.dtype if projection.axes[0] == "embed" else jnp.float32
-        y_BTO = context.partitioner.product(on_one_device, x_BTI, operands, projection.axes, self.dtype, sum_dtype)
+        y_BTO = context.partitioner.product(
+            on_one_device, x_BTI, self.weight[...], operands, projection.axes, self.dtype, sum_dtype
+        )
         if self.bias is not None:
             y_BTO += self.bias[...]
         return checkpoint_name(y_BTO.astype(context.saved_dtype), "projection").astype(jnp.float32)

@@ -71,17 +71,18 @@ def test_decoding_moves_no_weights_even_where_they_are_split_over_data_shards(tm
 
 def test_short_packs_gather_each_layers_weights_and_sum_no_activations(tmp_path):
     found = collectives(tmp_path, "score", shape=0)
-    per_layer = [each for each in found if each.loops == 1 and each.size > 8 * 512 * HIDDEN]
-    assert {(each.kind, each.dtype) for each in per_layer} == {("all-gather", "bf16")}
-    assert sum(each.size for each in per_layer) + HIDDEN**2 == QWEN3_8B.sizes.body // QWEN3_8B.layers
+    per_layer = [each for each in found if each.kind == "all-gather" and each.size % (HIDDEN * 2048) == 0]
+    layer, hidden_for_the_head = QWEN3_8B.sizes.body // QWEN3_8B.layers, 8 * 512 * HIDDEN
+    assert {each.dtype for each in per_layer} == {"bf16"}
+    assert sum(each.size for each in per_layer) == layer + hidden_for_the_head
     assert not [each for each in found if (each.kind, each.dtype) == ("all-reduce", "bf16")]
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("prefill", 512), ("train", 10240)])
 def test_activations_cross_the_tensor_axis_in_bfloat16(name, tokens, tmp_path):
     found = collectives(tmp_path, name)
-    # In training, the MLP and the head take a chunk at a time. The embedding's rows travel as their bits.
-    activations = [each for each in found if each.size in (tokens * HIDDEN, 2048 * HIDDEN, 512 * HIDDEN)]
+    # In training, the head takes a chunk at a time. The embedding's rows travel as their bits.
+    activations = [each for each in found if each.size in (tokens * HIDDEN, 512 * HIDDEN)]
     assert len(activations) >= 4 and {each.dtype for each in activations} == {"bf16", "u16"}
 
 

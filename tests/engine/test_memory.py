@@ -43,10 +43,8 @@ def test_int8_halves_the_layers_and_leaves_that_memory_to_the_cache():
     ("name", "length", "saved"),
     [
         ("train", 10240, False),
-        *(
-            pytest.param(*each, marks=pytest.mark.slow)
-            for each in [("train", 2048, False), ("train", 2048, True), ("score", 10240, False)]
-        ),
+        ("train", 2048, False),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [("train", 2048, True), ("score", 10240, False)]),
     ],
 )
 @pytest.mark.parametrize("accelerator", ["v5litepod-4", pytest.param("v6e-1", marks=pytest.mark.slow)])
@@ -69,4 +67,4 @@ def test_the_estimate_is_near_the_cpu_compilers_figure(accelerator, name, length
     print(
         f"\n{accelerator} {name} {length} {saved=}: {compiled / GIB:.2f} GiB compiled, {estimated / GIB:.2f} estimated"
     )
-    assert 0.9 * compiled < estimated < 1.5 * compiled
+    assert compiled < estimated < compiled + 2 * GIB

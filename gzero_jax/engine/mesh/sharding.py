@@ -54,13 +54,15 @@ class Rules:
     def place(self, axes: Axes, shape: Sequence[int]) -> NamedSharding:
         """The sharding of an array.
 
-        A dimension that its devices do not divide, such as an odd vocabulary, stays whole.
+        A dimension that its devices do not divide, such as an odd vocabulary, stays whole. Mesh axes of size 1 are left
+        out, because a sum over one would still be a collective.
         """
-        even = (
-            axis if size % math.prod(self.mesh.shape[name] for name in self._mesh_axes(axis)) == 0 else None
-            for axis, size in zip(axes, shape, strict=False)
-        )
-        return NamedSharding(self.mesh, self.spec(*even))
+
+        def split_by(axis: str | None, size: int) -> tuple[str, ...] | None:
+            names = tuple(name for name in self._mesh_axes(axis) if self.mesh.shape[name] > 1)
+            return names if names and size % math.prod(self.mesh.shape[name] for name in names) == 0 else None
+
+        return NamedSharding(self.mesh, PartitionSpec(*map(split_by, axes, shape)))
 
     def constrain(self, x: Array, axes: Axes) -> Array:
         return jax.lax.with_sharding_constraint(x, self.place(axes, x.shape))
@@ -73,40 +75,45 @@ class Rules:
         self,
         local: Callable[..., Array],
         x_BTI: Array,
+        weight_OI: Array,
         operands: Mapping[str, tuple[Array, Axes]],
         axes: tuple[str, str],
         input_dtype: DTypeLike,
         sum_dtype: DTypeLike,
     ) -> Array:
-        """A product of `x` with a matrix of these axes, of which `local(x, **operands)` is one device's part.
+        """The product of `x` with a weight of these axes, of which `local(x, weight, **operands)` is a device's part.
 
         `x` and its gradient cross between devices in `input_dtype`. One all-reduce in `sum_dtype` adds up the parts.
         """
         arrays = {name: array for name, (array, _) in operands.items()}
         if self.mesh.size == 1:
-            return local(x_BTI, **arrays)
+            return local(x_BTI, weight_OI, **arrays)
         outputs, inputs = axes
         x_spec = self.place(("batch", None, inputs), x_BTI.shape).spec
+        held, used = (rules.place(axes, weight_OI.shape).spec for rules in (Rules(self.mesh, "weights"), self))
         specs = {name: self.place(axes, array.shape).spec for name, (array, axes) in operands.items()}
-        y_spec = PartitionSpec(x_spec[0], None, specs["weight_OI"][0])
+        y_spec = PartitionSpec(x_spec[0], None, used[0])
         summed = tuple(jax.tree.leaves(x_spec[2]))
         varying = set(jax.tree.leaves([*x_spec, *y_spec]))
 
         def vary(array: Array) -> Array:
             return jax.lax.pcast(array, tuple(sorted(varying - jax.typeof(array).mat.varying)), to="varying")
 
-        def on_each_device(x_BTI: Array, arrays: dict[str, Array]) -> Array:
-            y_BTO = local(vary(x_BTI).astype(jnp.float32), **jax.tree.map(vary, arrays))
+        def on_each_device(x_BTI: Array, weight_OI: Array, arrays: dict[str, Array]) -> Array:
+            for axis in (axis for axis in (0, 1) if held[axis] != used[axis]):
+                # Gathered in place, the blocks would make XLA copy all layers' weights into another layout.
+                weight_OI = jnp.concatenate(jax.lax.all_gather(weight_OI, held[axis]), axis)
+            y_BTO = local(vary(x_BTI).astype(jnp.float32), vary(weight_OI), **jax.tree.map(vary, arrays))
             return jax.lax.psum(y_BTO.astype(sum_dtype), summed) if summed else y_BTO
 
         # Rounded where it is, before it is gathered.
         x_BTI = self.constrain(x_BTI.astype(input_dtype), ("batch", None, _activation(inputs)))
-        y_BTO = jax.shard_map(on_each_device, mesh=self.mesh, in_specs=(x_spec, specs), out_specs=y_spec)(x_BTI, arrays)
+        on_all = jax.shard_map(on_each_device, mesh=self.mesh, in_specs=(x_spec, held, specs), out_specs=y_spec)
+        y_BTO = on_all(x_BTI, weight_OI, arrays)
         return self.constrain(y_BTO, ("batch", None, _activation(outputs))).astype(jnp.float32)
 
     def _mesh_axes(self, axis: str | None) -> tuple[str, ...]:
-        """Without those of size 1, over which a sum would still be a collective."""
-        return tuple(name for name in RULES.get(axis or "", {}).get(self.column, ()) if self.mesh.shape[name] > 1)
+        return RULES.get(axis or "", {}).get(self.column, ())
 
 
 def _activation(axis: str) -> str:
