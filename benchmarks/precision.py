@@ -1,8 +1,8 @@
-"""Does the order of δ survive bfloat16, or int8? Compares it with float32 on one device, on the same real triples.
+"""Does the order of δ survive bfloat16, or int8? Compares it with float32 on the same real triples.
 
     python -m benchmarks.precision [--flag=value ...]
 
-Give `--quantize=int8`, or `--emulate=v5litepod-4` for bfloat16 between devices. In a run, log p(a | q) comes from the
+Give `--quantize=int8`, or `--mesh=1,1,4` with JAX_NUM_CPU_DEVICES=4 for bfloat16 between devices. In a run, log p(a | q) comes from the
 sampler and log p(a | q, h) from the scorer. This measures that δ, and the δ with both halves from the scorer, which is
 what `gzero score` gives.
 """
@@ -52,7 +52,7 @@ def main() -> None:
     context = load_context(config.with_flags(dtype="bfloat16"))
     as_in_a_run = build_pool(context)[:TRIPLES]
     both_scored = rescored(context, as_in_a_run)
-    context = load_context(config.with_flags(dtype="float32"))
+    context = load_context(config.with_flags(dtype="float32", quantize="none", mesh=""))
     exact = rescored(context, as_in_a_run)
 
     kept = in_window(exact, config.filter)

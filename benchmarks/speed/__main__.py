@@ -45,6 +45,7 @@ _F32 = {"dtype": "float32"}
 _BF16 = {"dtype": "bfloat16"}
 # Where a processor lacks bfloat16, a whole trial in it takes very long. So torch's peers start from a quick probe.
 _TORCH = Contender("torch", "on_torch.multiply", _F32, [_BF16])
+_LLAMA_CPP = [{"flash": "on"}, {"batch": 32}, {"batch": 16}, {"reuse": False}]
 WORK = {
     "sample": (
         [Contender("gzero-jax", "ours.sample")],
@@ -60,9 +61,21 @@ WORK = {
                 "llama.cpp",
                 "on_llama_cpp.sample",
                 {"dtype": "bf16", "batch": 64, "flash": "off", "reuse": True},
-                [{"dtype": "f16"}, {"flash": "on"}, {"batch": 32}, {"batch": 16}, {"reuse": False}],
+                [{"dtype": "f16"}, *_LLAMA_CPP],
                 needs="llama.cpp",
             ),
+        ],
+    ),
+    "sample_int8": (
+        [Contender("gzero-jax", "ours.sample", {"quantize": "int8"})],
+        [
+            Contender(
+                "llama.cpp",
+                "on_llama_cpp.sample",
+                {"dtype": "q8_0", "batch": 64, "flash": "off", "reuse": True},
+                _LLAMA_CPP,
+                needs="llama.cpp",
+            )
         ],
     ),
     "score": (
@@ -82,13 +95,13 @@ WORK = {
         ],
     ),
     "round": (
-        [
-            Contender("gzero-jax", "ours.whole_round"),
-            Contender("gzero-jax --full_pool", "ours.whole_round", {"full_pool": True}),
-        ],
+        [Contender("gzero-jax", "ours.whole_round")],
         [Contender("plain PEFT", "plain_round.whole_round", {"batch": 32}, [{"batch": 64}], needs="peft")],
     ),
 }
+WORK["round_full_pool"] = [Contender("gzero-jax", "ours.whole_round", {"full_pool": True})], WORK["round"][1]
+# The share of each workload that a turn takes, so that one turn of them all fits half an hour on two cores.
+SHARES = {"sample": 0.5, "sample_int8": 0.5, "score": 0.25, "dpo": 0.5, "round": 0.5, "round_full_pool": 0.5}
 
 
 class Log:
@@ -122,8 +135,10 @@ class Log:
         return figures
 
 
-def best_settings(log: Log, peer: Contender, trial: Workload) -> Settings:
-    best = peer.settings if "dtype" in peer.settings else {**best_settings(log, _TORCH, trial), **peer.settings}
+def best_settings(log: Log, peer: Contender, trial: Workload, fixed: Settings) -> Settings:
+    best = {**fixed, **peer.settings}
+    if "dtype" not in best:
+        best = {**best_settings(log, _TORCH, trial, {}), **best}
     figures = log.turn(peer, best, trial, 0)
     for change in peer.alternatives:
         assert figures
@@ -137,7 +152,8 @@ def best_settings(log: Log, peer: Contender, trial: Workload) -> Settings:
 def compare(log: Log, name: str, work: Workload, arguments: argparse.Namespace) -> list[str]:
     ours, peers = WORK[name]
     repeats = arguments.repeats
-    settings = {contender.name: contender.settings for contender in ours}
+    fixed = _F32 if arguments.float32 else {}
+    settings: dict[str, Settings] = {contender.name: {**fixed, **contender.settings} for contender in ours}
     present = []
     for peer in peers:
         if peer.name in arguments.without:
@@ -147,7 +163,7 @@ def compare(log: Log, name: str, work: Workload, arguments: argparse.Namespace) 
             trial = dataclasses.replace(
                 work, share=arguments.trial_share, model_name=arguments.trial_model or work.model_name
             )
-            settings[peer.name] = best_settings(log, peer, trial)
+            settings[peer.name] = best_settings(log, peer, trial, fixed)
         else:
             say(f"Left out: {peer.name}, which needs {peer.needs}.")
 
@@ -175,17 +191,18 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="JSON Lines of {prompt, response}, 256 rows or more")
     parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--llama_cpp", default="", help="a llama.cpp tree with build/bin/llama-server")
-    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK)[:-1])
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="peers to leave out")
-    parser.add_argument("--share", type=float, default=1.0, help="how much of each workload to run")
-    parser.add_argument("--trial_share", type=float, default=0.25, help="how much of it a peer tries its settings on")
+    parser.add_argument("--float32", action="store_true", help="keep gzero-jax and torch from using bfloat16")
+    parser.add_argument("--share", type=float, help="how much of each workload to run, instead of the usual share")
+    parser.add_argument("--trial_share", type=float, default=0.125, help="how much of it a peer tries its settings on")
     parser.add_argument("--trial_model", default="", help="a smaller model for those trials")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--log", type=Path, default=Path("runs/speed.jsonl"), help="delete it to measure anew")
     arguments = parser.parse_args()
-    work = Workload(arguments.model_name, arguments.data, arguments.share, arguments.llama_cpp)
     log = Log(arguments.log)
     for name in arguments.work:
+        work = Workload(arguments.model_name, arguments.data, arguments.share or SHARES[name], arguments.llama_cpp)
         print(*compare(log, name, work, arguments), sep="\n", flush=True)
 
 

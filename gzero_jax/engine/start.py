@@ -17,7 +17,7 @@ from gzero_jax.engine.mesh.hardware import Hardware, host_memory, keep_freed_mem
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.engine.profiling.profiler import Profiler
-from gzero_jax.engine.warmup import compiling_meanwhile, needed_programs
+from gzero_jax.engine.warmup import compiling_meanwhile, early_programs
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
 from gzero_jax.hardware.slices import GIB
@@ -94,16 +94,11 @@ def start_policy(
     trained: Collection[Role] = (),
     hosts: Hosts | None = None,
 ) -> JaxPolicy:
-    """Loads the model, and on an accelerator compiles meanwhile all that the plan's limits can call for.
-
-    A CPU compiles each program at its first use, since it has no cores to spare for those that are never used.
-    """
+    """Loads the model, and meanwhile compiles the programs that the plan's limits call for."""
     adapters = _starting_adapters(config, model.architecture, solver, trained)
-    programs = []
-    if plan.mesh_context.hardware.platform != "cpu":
-        decoder = abstract_decoder(model.stored_architecture, plan.weight_layout(model.is_bfloat16))
-        shapes = {role: abstract_adapter(plan.mesh_context, *adapter) for role, adapter in adapters.items()}
-        programs = needed_programs(plan, decoder, shapes, trained, stop_rule.token_ids)
+    decoder = abstract_decoder(model.stored_architecture, plan.weight_layout(model.is_bfloat16))
+    shapes = {role: abstract_adapter(plan.mesh_context, *adapter) for role, adapter in adapters.items()}
+    programs = early_programs(plan, decoder, shapes, trained, stop_rule.token_ids)
     profiler = Profiler(config.storage.folder / "profile" if config.engine.profile else None, progress)
     with compiling_meanwhile(programs):
         policy = load_base_policy(model, plan, stop_rule, progress, profiler, hosts)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import getpass
 import os
 import tempfile
@@ -20,14 +21,22 @@ from gzero_jax.model.lora import Adapter
 from gzero_jax.policy import Role
 
 
-def needed_programs(
+def early_programs(
     plan: ExecutionPlan,
     decoder: Decoder,
     adapters: Mapping[Role, Adapter],
     trained: Collection[Role],
     stop_tokens: frozenset[int],
 ) -> list[Signature]:
-    """All large programs that work within the plan's limits can lead to, the slowest to compile first."""
+    """The large programs to compile before the work starts, the slowest first.
+
+    On an accelerator, that is all that work within the plan's limits can lead to. A CPU has no cores to spare for
+    those that may never be used, so it compiles early only for training, and only the shortest packs.
+    """
+    if plan.mesh_context.hardware.platform == "cpu":
+        if not trained:
+            return []
+        plan = dataclasses.replace(plan, pack_lengths=plan.pack_lengths[:1])
     needed: list[Signature] = []
     if plan.limits.scored:
         scored = {_shape_of(adapters.get(role)): role for role in (*trained, Role.SOLVER)}.values()
