@@ -11,13 +11,12 @@ from gzero_jax.runs.describe import describe_step
 from gzero_jax.session.inputs import load_request
 from gzero_jax.session.limits import run_limits
 from gzero_jax.session.model import open_model
-from gzero_jax.session.training import plan_training
 
 
 def load_context(config: Config) -> RoundContext:
     model = open_model(config, trains=True)
     prompt = model.chat.render(load_request(config.proposals.challenger_prompt_file))
-    plan = plan_training(model, run_limits(config, model.chat.context_length, len(prompt)), Hosts())
+    plan = model.plan_execution(run_limits(config, model.chat.context_length, len(prompt)), Hosts())
     policy = start_policy(config, model.pretrained, plan, model.chat.stop_rule, Progress(), trained=list(Role))
     return RoundContext(policy, model.chat, config, prompt, round=1)
 

@@ -2,9 +2,9 @@
 
     python -m benchmarks.precision [--flag=value ...]
 
-Give `--quantize=int8`, or `--mesh=1,1,4` with JAX_NUM_CPU_DEVICES=4 for bfloat16 between devices. In a run, log p(a | q) comes from the
-sampler and log p(a | q, h) from the scorer. This measures that δ, and the δ with both halves from the scorer, which is
-what `gzero score` gives.
+Give `--quantize=int8`, or `--mesh=1,1,4` with JAX_NUM_CPU_DEVICES=4 for bfloat16 between devices. In a run,
+log p(a | q) comes from the sampler and log p(a | q, h) from the scorer. This measures that δ, and the δ with both
+halves from the scorer, which is what `gzero score` gives.
 """
 
 import dataclasses

@@ -96,6 +96,7 @@ class FakeCheckpoints:
 def faking_the_engine():
     with (
         mock.patch("gzero_jax.engine.start.JaxPolicy", FakePolicy),
+        mock.patch("gzero_jax.engine.start.early_programs", return_value=[]),
         mock.patch("gzero_jax.engine.checkpoints.Checkpoints", FakeCheckpoints),
     ):
         yield

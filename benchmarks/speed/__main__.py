@@ -29,6 +29,8 @@ Figures = Mapping[str, float]
 
 # Everyone gets the allocator settings that gzero-jax gives itself.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
+# A peer starts from the settings that have been its best. One short, noisy trial must not talk it into worse ones.
+_CLEARLY_FASTER = 0.9
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Contender:
     function: str
     settings: Settings = dataclasses.field(default_factory=dict)
     alternatives: Sequence[Settings] = ()
-    """Changes to `settings`, tried in order. Each is kept if it is faster."""
+    """Changes to `settings`, tried in order. Each is kept if it is clearly faster."""
     needs: str = "gzero_jax"
 
 
@@ -45,7 +47,7 @@ _F32 = {"dtype": "float32"}
 _BF16 = {"dtype": "bfloat16"}
 # Where a processor lacks bfloat16, a whole trial in it takes very long. So torch's peers start from a quick probe.
 _TORCH = Contender("torch", "on_torch.multiply", _F32, [_BF16])
-_LLAMA_CPP = [{"flash": "on"}, {"batch": 32}, {"batch": 16}, {"reuse": False}]
+_LLAMA_CPP = [{"flash": "on"}, {"batch": 32}]
 WORK = {
     "sample": (
         [Contender("gzero-jax", "ours.sample")],
@@ -60,7 +62,7 @@ WORK = {
             Contender(
                 "llama.cpp",
                 "on_llama_cpp.sample",
-                {"dtype": "bf16", "batch": 64, "flash": "off", "reuse": True},
+                {"dtype": "bf16", "batch": 16, "flash": "off"},
                 [{"dtype": "f16"}, *_LLAMA_CPP],
                 needs="llama.cpp",
             ),
@@ -72,7 +74,7 @@ WORK = {
             Contender(
                 "llama.cpp",
                 "on_llama_cpp.sample",
-                {"dtype": "q8_0", "batch": 64, "flash": "off", "reuse": True},
+                {"dtype": "q8_0", "batch": 16, "flash": "off"},
                 _LLAMA_CPP,
                 needs="llama.cpp",
             )
@@ -143,7 +145,7 @@ def best_settings(log: Log, peer: Contender, trial: Workload, fixed: Settings) -
     for change in peer.alternatives:
         assert figures
         tried = log.turn(peer, {**best, **change}, trial, 0, limit=1.2 * figures["wall"])
-        if tried and tried["seconds"] < figures["seconds"]:
+        if tried and tried["seconds"] < _CLEARLY_FASTER * figures["seconds"]:
             best = {**best, **change}
             figures = tried
     return best
@@ -195,7 +197,7 @@ def main() -> None:
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--float32", action="store_true", help="keep gzero-jax and torch from using bfloat16")
     parser.add_argument("--share", type=float, help="how much of each workload to run, instead of the usual share")
-    parser.add_argument("--trial_share", type=float, default=0.125, help="how much of it a peer tries its settings on")
+    parser.add_argument("--trial_share", type=float, default=0.25, help="how much of it a peer tries its settings on")
     parser.add_argument("--trial_model", default="", help="a smaller model for those trials")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--log", type=Path, default=Path("runs/speed.jsonl"), help="delete it to measure anew")

@@ -19,15 +19,15 @@ from gzero_jax.policy import Tokens
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def sample(work: Workload, dtype: str, batch: int, flash: str, reuse: bool) -> dict[str, float]:
-    """With `reuse`, a slot keeps the start that its next prompt shares with its last."""
+def sample(work: Workload, dtype: str, batch: int, flash: str) -> dict[str, float]:
+    """A slot keeps the start that its next prompt shares with its last."""
     prompts = work.prompts()
     per_slot = max(len(prompt) for prompt, _ in prompts) + LONGEST + 1
     options = ["--parallel", str(batch), "--ctx-size", str(batch * per_slot), "--flash-attn", flash]
     with _server(work, dtype, options) as address, concurrent.futures.ThreadPoolExecutor(2 * batch) as clients:
 
         def complete(job: tuple[Tokens, int]) -> int:
-            body = {"prompt": job[0], "n_predict": job[1], "ignore_eos": True, "cache_prompt": reuse}
+            body = {"prompt": job[0], "n_predict": job[1], "ignore_eos": True, "cache_prompt": True}
             body |= {"temperature": TEMPERATURE, "samplers": ["temperature"]}
             with _DIRECT.open(f"{address}/completion", json.dumps(body).encode()) as reply:
                 return json.load(reply)["tokens_predicted"]

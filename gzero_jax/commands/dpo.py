@@ -13,7 +13,7 @@ from gzero_jax.session.inputs import input_rows
 from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import open_model
 from gzero_jax.session.pairs import encode_pairs, input_digest
-from gzero_jax.session.training import open_training, plan_training
+from gzero_jax.session.training import open_training
 from gzero_jax.text.pairs import PAIR_KEYS, read_pair
 
 
@@ -30,7 +30,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
         say(f"Warning: {warning}")
 
     inputs = {"command": "dpo", "--input": input_digest(rows, texts, folder.recorded_inputs().get("--input"))}
-    plan = plan_training(model, limits_for(pairs), hosts)
+    plan = model.plan_execution(limits_for(pairs), hosts)
     with open_training(model, folder, plan, inputs, rounds=1) as session:
         runner = session.runner
         runner.run_rounds(1, lambda _: runner.train(DPO.name, DpoTrainer(runner.policy, pairs, config.dpo)))

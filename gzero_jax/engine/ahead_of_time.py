@@ -46,7 +46,7 @@ def programs(
     Prefill and decoding serve this many `adapters`.
     """
     architecture = plan.memory.architecture
-    decoder = abstract_decoder(architecture, plan.weight_layout(stored_in_bfloat16=False))
+    decoder = abstract_decoder(architecture, plan.weight_layout())
     factors: dict[str, Any] = {
         name: [
             jax.ShapeDtypeStruct(shape, jnp.float32) for shape in factor_shapes(architecture, name, plan.memory.rank)

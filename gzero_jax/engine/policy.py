@@ -72,7 +72,7 @@ class JaxPolicy:
         self._progress = progress
         self._profiler = profiler or Profiler(None, progress)
         self._follow(plan)
-        self.decoder = load_decoder(model.stored_architecture, model.tensors, plan.weight_layout(model.is_bfloat16))
+        self.decoder = load_decoder(model.stored_architecture, model.tensors, plan.weight_layout(model))
         self.adapters: dict[Role, Adapter] = {}
         """Each role's adapter. A role without one is the base model, and cannot be trained."""
         self.optimizer: AdamState | None = None

@@ -96,7 +96,7 @@ def start_policy(
 ) -> JaxPolicy:
     """Loads the model, and meanwhile compiles the programs that the plan's limits call for."""
     adapters = _starting_adapters(config, model.architecture, solver, trained)
-    decoder = abstract_decoder(model.stored_architecture, plan.weight_layout(model.is_bfloat16))
+    decoder = abstract_decoder(model.stored_architecture, plan.weight_layout(model))
     shapes = {role: abstract_adapter(plan.mesh_context, *adapter) for role, adapter in adapters.items()}
     programs = early_programs(plan, decoder, shapes, trained, stop_rule.token_ids)
     profiler = Profiler(config.storage.folder / "profile" if config.engine.profile else None, progress)

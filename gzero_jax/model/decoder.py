@@ -155,15 +155,16 @@ class Decoder(nnx.Module):
                 in_layer = dataclasses.replace(context, layer=index)
             return layer(x_BTD.astype(jnp.float32), cos_sin, lambda q, k, v: attend(q, k, v, cache, index), in_layer)
 
+        maybe_remat = remat(update) if remat else update
+
         def run_layer(carry: tuple[Array, Any, Array], scanned: tuple[Layers, LoraStack]) -> tuple[Any, None]:
             x_BTD, cache, index = carry
             x_BTD = context.partitioner.constrain(x_BTD, ("batch", None, "residual"))
-            update_BTD, cache = (remat(update) if remat else update)(
-                x_BTD.astype(context.saved_dtype), cache, *scanned, index
-            )
+            update_BTD, cache = maybe_remat(x_BTD.astype(context.saved_dtype), cache, *scanned, index)
             return (x_BTD + update_BTD, cache, index + 1), None
 
         # The cache is carried whole and updated in place. Scanning over it would copy it at every step.
+        # The index is a counter, because only then can a GPU multiply by a layer's factors without copying them out.
         (x_BTD, cache, _), _ = jax.lax.scan(run_layer, (x_BTD, cache, jnp.int32(0)), (self.layers, scanned_lora))
         return self.norm(x_BTD), cache
 

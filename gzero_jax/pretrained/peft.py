@@ -43,6 +43,10 @@ class PeftAdapter:
     scale: float
     fingerprint: str
 
+    @property
+    def rank(self) -> int:
+        return max(a.shape[-2] for a, _ in self.factors.values())
+
     @classmethod
     def open(cls, folder: Path, base: PretrainedModel) -> "PeftAdapter":
         architecture = base.architecture

@@ -22,9 +22,9 @@ def load_policy(model: ModelSource, hosts: Hosts, limits: TokenLimits, progress:
         from gzero_jax.fallback.policy import NumpyPolicy
 
         return NumpyPolicy(model.pretrained, model.adapter, stop_rule, progress, config.engine.quantize)
-    from gzero_jax.engine.start import plan_execution, start_policy
+    from gzero_jax.engine.start import start_policy
 
-    plan = plan_execution(config, model.pretrained.architecture, limits, hosts)
+    plan = model.plan_execution(limits, hosts)
     if hosts.count > 1:
         hosts.check_same(model.identity)
     return start_policy(config, model.pretrained, plan, stop_rule, progress, model.adapter, (), hosts)
@@ -35,10 +35,9 @@ def raise_limits(policy: Backend, model: ModelSource, limits: TokenLimits) -> bo
     if model.config.engine.backend == "numpy":
         return True
     from gzero_jax.engine.policy import JaxPolicy
-    from gzero_jax.engine.start import plan_execution
 
     assert isinstance(policy, JaxPolicy)
-    return policy.take_plan(plan_execution(model.config, model.pretrained.architecture, limits))
+    return policy.take_plan(model.plan_execution(limits, Hosts()))
 
 
 @contextlib.contextmanager

@@ -4,15 +4,21 @@ import functools
 import importlib.util
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from gzero_jax.config import Config, EngineConfig
 from gzero_jax.errors import UserError
 from gzero_jax.io.files import as_path, exists
+from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
+from gzero_jax.policy import TokenLimits
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.session.dependencies import require
 from gzero_jax.text.chat import Chat
+
+if TYPE_CHECKING:
+    from gzero_jax.engine.mesh.plan import ExecutionPlan
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,13 @@ class ModelSource:
         engine = self.config.engine
         chosen = {} if engine.dtype == "auto" else {"--dtype": engine.dtype}
         return self.identity | chosen | ({"--backend": "numpy"} if engine.backend == "numpy" else {})
+
+    def plan_execution(self, limits: TokenLimits, hosts: Hosts) -> "ExecutionPlan":
+        """Starts JAX, and plans for this model with room for its adapter, whose rank may be above `--lora_rank`."""
+        from gzero_jax.engine.start import plan_execution
+
+        rank = max(self.config.lora.lora_rank, self.adapter.rank if self.adapter else 0)
+        return plan_execution(self.config.with_flags(lora_rank=rank), self.pretrained.architecture, limits, hosts)
 
 
 def open_model(config: Config, commit: str | None = None, trains: bool = False) -> ModelSource:

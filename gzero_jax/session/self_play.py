@@ -16,7 +16,7 @@ from gzero_jax.runs.folder import RunFolder
 from gzero_jax.session.inputs import load_request
 from gzero_jax.session.limits import run_limits
 from gzero_jax.session.model import open_model
-from gzero_jax.session.training import TrainingSession, open_training, plan_training
+from gzero_jax.session.training import TrainingSession, open_training
 from gzero_jax.text.turns import Turns
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def open_self_play(config: Config, hosts: Hosts, rounds: int) -> Iterator[SelfPl
             f"The Proposer's request has {len(prompt)} tokens, and the model's context is {context_length}. "
             "Give a shorter --challenger_prompt_file."
         )
-    plan = plan_training(model, run_limits(config, context_length, len(prompt)), hosts)
+    plan = model.plan_execution(run_limits(config, context_length, len(prompt)), hosts)
     evaluator = None
     if config.eval.eval_tasks:
         from gzero_jax.session.evaluation import prepare_evaluator  # The graders are slow to import.

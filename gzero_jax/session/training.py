@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 from gzero_jax.analysis.cost.prices import hourly_price
 from gzero_jax.config import Config
 from gzero_jax.errors import Stopped
-from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
-from gzero_jax.policy import Role, TokenLimits
+from gzero_jax.policy import Role
 from gzero_jax.runs.budget import Budget
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.ledger import LedgerEntry
@@ -47,12 +46,6 @@ class TrainingSession:
         _begin(folder, self.model, inputs, _check_resumable(folder, inputs), self.backend.plan)
         start_adapters(self.backend, config, self.model.adapter, list(Role))
         return dataclasses.replace(self, folder=folder, runner=self.runner.for_folder(folder))
-
-
-def plan_training(model: ModelSource, limits: TokenLimits, hosts: Hosts) -> "ExecutionPlan":
-    from gzero_jax.engine.start import plan_execution
-
-    return plan_execution(model.config, model.pretrained.architecture, limits, hosts)
 
 
 @contextlib.contextmanager

@@ -12,10 +12,12 @@ from gzero_jax.engine.mesh.emulation import emulated_hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.flags.parse import parse
 from gzero_jax.hardware.slices import GIB, Slice
+from gzero_jax.io.hosts import Hosts
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.limits import run_limits
+from gzero_jax.session.model import open_model
 from gzero_jax.session.sizing import plan_for_slice
-from tests import shapes
+from tests import engines, shapes
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs" / "tpu").iterdir())
 QWEN3_8B = Architecture.from_config(shapes.MODELS["qwen3_8b_base"])
@@ -36,6 +38,12 @@ def test_int8_halves_the_layers_and_leaves_that_memory_to_the_cache():
     )
     assert plain.memory.weights - int8.memory.weights == QWEN3_8B.sizes.body
     assert int8.pages > 1.5 * plain.pages
+
+
+@pytest.mark.integration
+def test_an_adapter_of_a_higher_rank_than_the_flags_gets_its_room(random_model, random_adapter):
+    model = open_model(Config().with_flags(model_name=str(random_model), adapter=str(random_adapter), lora_rank=1))
+    assert model.plan_execution(engines.limits(64), Hosts()).memory.rank == model.adapter.rank > 1
 
 
 @pytest.mark.integration

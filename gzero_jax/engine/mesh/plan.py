@@ -17,17 +17,18 @@ from jax.sharding import AbstractMesh, Mesh
 
 from gzero_jax.config import EngineConfig, LoraConfig
 from gzero_jax.engine.attention.kernels import Kernels
+from gzero_jax.engine.mesh import sizes
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.mesh.hardware import Hardware, host_memory
 from gzero_jax.engine.mesh.memory import MemoryEstimate
 from gzero_jax.engine.mesh.sharding import MESH_AXES, MeshShape, arrange
 from gzero_jax.engine.sampling.block_manager import PAGE_SIZE
 from gzero_jax.engine.sampling.scheduler import Scheduler
-from gzero_jax.errors import UserError
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.model.weights import WeightLayout
 from gzero_jax.policy import Request, Role, TokenLimits
 from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.pretrained.model import PretrainedModel
 
 # Of what sampling's other arrays and the margin leave on a device.
 _CACHE_SHARE = 0.9
@@ -137,15 +138,15 @@ class ExecutionPlan:
         if hardware.emulated:
             cache_bytes = min(cache_bytes, _EMULATED_CACHE_SHARE * host_memory() / math.prod(shape))
         pages_per_sequence = math.ceil(limits.sampled / PAGE_SIZE)
-        shortest_pack = _round_up(engine.micro_batch_tokens or hardware.shortest_pack, hardware.attention_block)
+        shortest_pack = engine.micro_batch_tokens or hardware.shortest_pack
         plan = cls(
             mesh_context=mesh_context,
             replica_context=dataclasses.replace(mesh_context, mesh=AbstractMesh(tuple(replica_shape), MESH_AXES)),
             memory=memory,
-            batch_sizes=_batch_sizes(slots),
-            pages=_pages(engine, mesh_context, slots, pages_per_sequence, cache_bytes / memory.page),
-            pages_per_sequence=_page_table_width(pages_per_sequence),
-            pack_lengths=_pack_lengths(shortest_pack, limits),
+            batch_sizes=sizes.batch_sizes(slots),
+            pages=sizes.cache_pages(engine, mesh_context, slots, pages_per_sequence, cache_bytes / memory.page),
+            pages_per_sequence=sizes.page_table_width(pages_per_sequence),
+            pack_lengths=sizes.pack_lengths(shortest_pack, hardware.attention_block, limits),
             limits=limits,
         )
         if shape.tensor > 1 and math.prod(shape) <= _MOST_FULLY_SHARDED:
@@ -158,10 +159,8 @@ class ExecutionPlan:
     def _with_if_it_fits(self, **faster: Any) -> "ExecutionPlan":
         """The plan with a choice that only makes it faster, unless that would use up twice the margin."""
         changed = dataclasses.replace(self, **faster)
-        peaks = changed.peak_bytes()
-        return (
-            changed if max(peaks["score"], peaks["train"]) <= (1 - 2 * _MARGIN) * self.memory.hardware.memory else self
-        )
+        peak = max(changed.peak_bytes()[name] for name in ("score", "train"))
+        return changed if peak <= (1 - 2 * _MARGIN) * self.memory.hardware.memory else self
 
     def _tensor(self, pack_length: int) -> int:
         """The devices that share a pack."""
@@ -221,10 +220,12 @@ class ExecutionPlan:
         }
         return {name: resident + working[name] for name, resident in self.resident_bytes().items()}
 
-    def weight_layout(self, stored_in_bfloat16: bool) -> WeightLayout:
+    def weight_layout(self, model: PretrainedModel | None = None) -> WeightLayout:
+        """Only a CPU's layout depends on the `model`'s files, so an accelerator can compile while they download."""
         mesh_context = self.mesh_context
-        bits_lose_nothing = stored_in_bfloat16 or mesh_context.dtype == "bfloat16"
-        as_bits = mesh_context.hardware.weights_as_bits and bits_lose_nothing
+        as_bits = mesh_context.hardware.weights_as_bits and (
+            mesh_context.dtype == "bfloat16" or (model is not None and model.is_bfloat16)
+        )
         matrix_dtype = "int8" if self.memory.quantized else "uint16" if as_bits else mesh_context.dtype
         return WeightLayout(mesh_context.rules("weights").place, mesh_context.tensor, mesh_context.dtype, matrix_dtype)
 
@@ -272,41 +273,3 @@ def _candidates(architecture: Architecture, devices: int, per_host: int) -> Iter
         even = math.gcd(architecture.kv_heads, copy)
         for tensor in (even, *(size for size in (2, 4, 8) if size > even and copy % size == 0)):
             yield MeshShape(devices // copy, copy // tensor, tensor)
-
-
-def _pages(config: EngineConfig, mesh_context: MeshContext, slots: int, per_sequence: int, room: float) -> int:
-    fewest = per_sequence + 1  # The longest sequence, and the page that idle slots write to.
-    if config.cache_tokens:
-        if config.cache_tokens < fewest * PAGE_SIZE * mesh_context.data_shards:
-            raise UserError(
-                f"--cache_tokens={config.cache_tokens} cannot hold the longest prompt and answer. "
-                f"Raise it to {fewest * PAGE_SIZE * mesh_context.data_shards}, or lower the token limits."
-            )
-        return config.cache_tokens // (PAGE_SIZE * mesh_context.data_shards)
-    per_sequence = _page_table_width(per_sequence)
-    usual = (mesh_context.hardware.cached_tokens_per_slot or per_sequence * PAGE_SIZE) // PAGE_SIZE
-    wanted = max(per_sequence, slots * min(per_sequence, usual))
-    return max(fewest, min(wanted + 1, int(room)))
-
-
-def _page_table_width(pages: int) -> int:
-    """A power of two, so that runs with other limits mostly share their compiled programs."""
-    return max(8, 1 << (pages - 1).bit_length())
-
-
-def _batch_sizes(slots: int) -> tuple[int, ...]:
-    """The decode batch sizes: all slots, a quarter of them, and 4 for the stragglers. Each is a compilation."""
-    return tuple(sorted({min(size, slots) for size in (4, _round_up(slots // 4, 8) if slots > 16 else 4, slots)}))
-
-
-def _pack_lengths(shortest: int, limits: TokenLimits) -> tuple[int, ...]:
-    """Multiples of the shortest length, so that runs with other limits mostly share their compiled programs."""
-    if limits.group <= shortest:
-        return (shortest,)
-    multiple = math.ceil(limits.scored / shortest)
-    middle = 1 << max(1, round(math.log2(multiple) / 2))
-    return (shortest, middle * shortest, multiple * shortest)[: 3 if multiple > middle else 2]
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return math.ceil(value / multiple) * multiple

@@ -12,8 +12,10 @@ from gzero_jax.model.attention.packed import dense_mask
 
 # One page of keys and one of values, twice buffered, take 64 KB: any GPU from Ampere on has that much shared memory.
 _PAGES_PER_BLOCK = 1
-# Parts of a sequence that are attended at once. They keep the GPU busy when only a few long sequences are left.
-_MOST_SPLITS = 8
+# A sequence is attended in parts, one for each program of the kernel. Few slots need many parts to keep the GPU busy.
+# With many slots the parts' results cost more to write, but a few keep one long sequence from holding up the step.
+_PROGRAMS = 2048
+_FEWEST_PARTS = 4
 _WARPS = 4
 
 
@@ -39,7 +41,8 @@ def triton_paged_attention(
         # JAX 0.12 has dropped it. Imported this late, its absence would only leave this kernel out.
         from jax.experimental.pallas.ops.gpu import paged_attention as paged
 
-    slots, _, _, head_dim = q_SKGH.shape
+    slots, kv_heads, _, head_dim = q_SKGH.shape
+    parts = max(_FEWEST_PARTS, 1 << (_PROGRAMS // (slots * kv_heads) // 2).bit_length())
     attn_out_SNH = paged.paged_attention(
         q_SKGH.reshape(slots, -1, head_dim).astype(cache.keys.dtype),
         cache.keys,
@@ -47,7 +50,7 @@ def triton_paged_attention(
         pages_SN,
         lengths_S,
         pages_per_compute_block=_PAGES_PER_BLOCK,
-        k_splits=math.gcd(_MOST_SPLITS, pages_SN.shape[1]),
+        k_splits=math.gcd(parts, pages_SN.shape[1]),
         num_warps=_WARPS,
         interpret=interpret,
     )
