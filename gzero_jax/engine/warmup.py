@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import getpass
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -88,7 +87,7 @@ def _threads_unless_they_crashed(platform: str) -> Iterator[int]:
     if platform != "tpu":
         yield os.cpu_count() or 1
         return
-    marker = Path(tempfile.gettempdir(), f"gzero-compiling-{getpass.getuser()}")
+    marker = Path(tempfile.gettempdir(), f"gzero-compiling-{os.getuid()}")
     has_crashed = marker.exists()
     if has_crashed:
         say("Note: an earlier start ended while it was compiling, so this one compiles one program at a time.")

@@ -12,7 +12,7 @@ from gzero_jax.model.matmul import contract
 
 
 def as_bits(weight: Any) -> Any:
-    """bfloat16 weights as integers, in NumPy or in JAX.
+    """bfloat16 as integers, in NumPy or in JAX.
 
     A scan copies each layer out of its stack. That copy is fastest from 16-bit integers, even if it makes float32.
     """

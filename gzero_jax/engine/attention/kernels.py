@@ -93,9 +93,8 @@ def attend_paged(
         if kernel == "triton":
             return gpu.triton_paged_attention(*inputs, interpret=hardware.emulated)
         at_once = min(hardware.pages_at_once, max(4, 2 * len(q_SKGH)))
-        return paged_attention(
-            q_SKGH, functools.partial(_read, hardware, cache), pages_SN, lengths_S, shared_S, at_once
-        )
+        read = functools.partial(_read, hardware, cache)
+        return paged_attention(q_SKGH, read, pages_SN, lengths_S, shared_S, at_once)
 
     inputs = _padded(hardware, q_SKGH), cache, pages_SN, lengths_S, shared_S
     # Only the TPU's kernel carries anything from one slot to the next.

@@ -72,7 +72,7 @@ class Hardware:
 
     @classmethod
     def of_gpu(cls, kind: str, memory: int, native_bfloat16: bool = True) -> "Hardware":
-        # Each branch waits for the host, which takes longer than the products that it would spare.
+        # A branch inside the loop over layers would make the GPU wait for the host, several times in each.
         return cls("gpu", kind, native_bfloat16, memory, skips_unused_lora=False)
 
     @classmethod
