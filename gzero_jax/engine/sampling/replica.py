@@ -1,8 +1,8 @@
 """One replica's sampling: the scheduler decides, and the compiled programs do."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,9 @@ from gzero_jax.io.progress import TokenKind
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.multi_lora import LoraStack
 from gzero_jax.policy import Request, Role, Sample, StopRule, check_finite
+
+_MOST_QUEUED = 12
+_T = TypeVar("_T")
 
 
 class Replica:
@@ -61,13 +64,20 @@ class Replica:
 
     def _prefill(self) -> None:
         admission = self._scheduler.admit()
-        for batch in admission.prefills:
-            arguments = self._mesh_context, self._decoder, self._lora, self._cache, batch
+        mesh_context, layers = self._mesh_context, self._decoder.architecture.layers
+        for batch in self._few_at_a_time(admission.prefills):
+            arguments = mesh_context, self._decoder, self._lora, self._cache, batch
             self._cache = self._profiler.call("prefill", decoding.prefill, *arguments)
-        for sources, destinations in admission.copies:
-            layers = self._decoder.architecture.layers
-            self._cache = decoding.copy_page(self._mesh_context, self._cache, sources, destinations, layers)
+        for sources, destinations in self._few_at_a_time(admission.copies):
+            self._cache = decoding.copy_page(mesh_context, self._cache, sources, destinations, layers)
         self.tokens["prefilled"] += admission.prefilled_tokens
+
+    def _few_at_a_time(self, work: Iterable[_T]) -> Iterator[_T]:
+        """Lets the devices catch up now and then. XLA's CPU runtime can deadlock with 32 calls behind a collective."""
+        for count, item in enumerate(work, start=1):
+            if count % _MOST_QUEUED == 0:
+                jax.block_until_ready(self._cache)
+            yield item
 
     def _decode(self, batch: DecodeBatch, fewest_running: int) -> decoding.Decoded:
         static = self._mesh_context, self._stop_rule.token_ids
