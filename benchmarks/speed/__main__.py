@@ -102,7 +102,7 @@ WORK = {
     ),
 }
 WORK["round_full_pool"] = [Contender("gzero-jax", "ours.whole_round", {"full_pool": True})], WORK["round"][1]
-# The share of each workload that a turn takes, so that one turn of them all fits half an hour on two cores.
+# The share of each workload that a turn takes, chosen so that a turn of them all takes about half an hour.
 SHARES = {"sample": 0.5, "sample_int8": 0.5, "score": 0.25, "dpo": 0.5, "round": 0.5, "round_full_pool": 0.5}
 
 
