@@ -16,10 +16,10 @@ from scipy import stats
 from benchmarks.context import load_context, train
 from gzero_jax.flags.parse import parse
 from gzero_jax.method.context import RoundContext
-from gzero_jax.method.dpo import DpoTrainer, encode_pairs, implicit_reward, pairs_needed
-from gzero_jax.method.grpo import GrpoTrainer
-from gzero_jax.method.pool import build_pairs, build_pool
-from gzero_jax.method.reward import compute_rewards
+from gzero_jax.method.objectives.dpo import DpoTrainer, encode_pairs, implicit_reward, pairs_needed
+from gzero_jax.method.pool.build import build_pairs, build_pool
+from gzero_jax.method.proposer.grpo import GrpoTrainer
+from gzero_jax.method.proposer.reward import compute_rewards
 from gzero_jax.method.rollouts import collect_rollouts
 from gzero_jax.policy import Role
 

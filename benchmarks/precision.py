@@ -17,8 +17,8 @@ from gzero_jax.config import FilterConfig
 from gzero_jax.flags.parse import parse
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.delta import score_deltas
-from gzero_jax.method.filter import PairFilter
-from gzero_jax.method.pool import build_pool
+from gzero_jax.method.pool.build import build_pool
+from gzero_jax.method.pool.filter import PairFilter
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.policy import SequenceGroup
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import report
 from benchmarks.memory import peak_gb
-from gzero_jax.method.diversity import cluster_shares
+from gzero_jax.method.proposer.diversity import cluster_shares
 
 QUESTIONS = 1280
 WORDS = 150

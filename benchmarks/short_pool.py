@@ -8,8 +8,8 @@ The window goes by rank, so the answer does not depend on how δ is distributed,
 import numpy as np
 
 from gzero_jax.config import Config
-from gzero_jax.method.dpo import pairs_needed
-from gzero_jax.method.pool import proposals_for
+from gzero_jax.method.objectives.dpo import pairs_needed
+from gzero_jax.method.pool.build import proposals_for
 
 POOLS = 2000
 VALID_SHARE = 0.9

@@ -26,8 +26,11 @@ RENDERERS = (
 PAPER_BENCHMARKS = ("aime24", "aime25", "ifeval", "alpaca")
 BENCHMARKS = (*PAPER_BENCHMARKS,)
 """Every benchmark. Each has a module of its name in `evals/benchmarks/`."""
-ROUND_GROUPS = ("lora", "proposals", "answers", "grpo", "pool", "filter", "placebo", "dpo", "validation")
-"""The groups of flags that describe a round."""
+ANSWER_FLAGS = ("solver_max_tokens", "solver_sample_temperature")
+ROLLOUT_FLAGS = ("challenger_max_tokens", "challenger_prompt_file", "questions", "documents", *ANSWER_FLAGS)
+VALIDATION_FLAGS = ("keep_if_no_worse", "validation_tasks")
+ROUND_FLAGS = ("lora", *ROLLOUT_FLAGS, "grpo", "pool", "filter", "dpo", *VALIDATION_FLAGS)
+"""The flags that describe a round, by name or by group."""
 LORA_TARGETS = (
     *("q_proj", "k_proj", "v_proj", "o_proj"),
     *("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"),
@@ -162,86 +165,6 @@ class EngineConfig:
 
 
 @dataclass(frozen=True)
-class StorageConfig:
-    """Run folder"""
-
-    storage_path: str = flag("runs", "The folder (local or gs://) that holds runs. Default: $G_ZERO_STORAGE if set.")
-    tag: str = flag("g_zero_demo", "The run's name, which is its folder inside --storage_path. It may contain /.")
-
-    def __post_init__(self) -> None:
-        tag = PurePath(self.tag)
-        if not tag.parts or tag.is_absolute() or ".." in tag.parts or "://" in self.tag or not self.tag.isprintable():
-            raise UserError(f"--tag must name a folder inside --storage_path, such as my_run; {self.tag!r} does not.")
-        if "://" in self.storage_path and not self.storage_path.startswith("gs://"):
-            raise UserError(f"--storage_path must be a local folder or start with gs://, not {self.storage_path!r}.")
-
-    @property
-    def folder(self) -> Path:
-        return as_path(self.storage_path) / self.tag
-
-
-@dataclass(frozen=True)
-class ResumeConfig:
-    """Resuming"""
-
-    redo: bool = flag(False, "Allow changed flags to discard training or a pool, finished or not.")
-    deterministic: bool = flag(
-        False, "Sample in fixed chunks, so that a resumed run equals an unbroken one bit for bit. It is slower."
-    )
-    save_seconds: float = flag(20.0, "The seconds between two saves of an unfinished stage.", at_least=0)
-
-
-@dataclass(frozen=True)
-class TrackingConfig:
-    """Weights & Biases"""
-
-    wandb_project: str = flag("", "The project to log metrics and pairs to. It needs the extra `wandb`.")
-
-
-@dataclass(frozen=True)
-class BudgetConfig:
-    """Budget"""
-
-    max_hours: float = flag(
-        0.0,
-        "Save and stop once the run has used this many hours, over all of its starts. 0 means no limit.",
-        at_least=0,
-    )
-    max_cost: float = flag(
-        0.0, "Save and stop once the run has cost this many US dollars. 0 means no limit.", at_least=0
-    )
-
-
-@dataclass(frozen=True)
-class PricesConfig:
-    """Prices"""
-
-    prices: str = flag("", "A TOML file whose values replace the shipped prices, specifications and assumptions.")
-    price_per_hour: float = flag(
-        0.0, "What an hour of the whole machine costs, in US dollars. 0 takes its chips' listed price.", at_least=0
-    )
-
-
-@dataclass(frozen=True)
-class CostConfig:
-    """Estimates"""
-
-    from_flags: bool = flag(
-        False, "Price the workload that the flags describe, even if a run with a ledger lies under --tag."
-    )
-    pilot: str = flag(
-        "", "The tag or folder of another run, or of a check, whose timings calibrate the estimate for its hardware."
-    )
-
-
-@dataclass(frozen=True)
-class ReportConfig:
-    """Other runs"""
-
-    compare: tuple[str, ...] = flag((), "The tags or folders of other runs, or of jobs with --seeds, to compare with.")
-
-
-@dataclass(frozen=True)
 class HostsConfig:
     """Many hosts (found by themselves on a TPU slice)"""
 
@@ -266,16 +189,41 @@ class HostsConfig:
 
 
 @dataclass(frozen=True)
-class PlanConfig:
-    """Planning"""
+class RunConfig:
+    """The run: its folder, resuming and its budget"""
 
-    accelerator: str = flag("", "The TPU slice or the GPUs to plan for, such as v5litepod-16, v5p-8, l4-1 or h100-8.")
-    estimate: bool = flag(False, "Estimate the memory at once, instead of compiling the programs.")
+    storage_path: str = flag("runs", "The folder (local or gs://) that holds runs. Default: $G_ZERO_STORAGE if set.")
+    tag: str = flag("g_zero_demo", "The run's name, which is its folder inside --storage_path. It may contain /.")
+    redo: bool = flag(False, "Allow changed flags to discard training or a pool, finished or not.")
+    deterministic: bool = flag(
+        False, "Sample in fixed chunks, so that a resumed run equals an unbroken one bit for bit. It is slower."
+    )
+    save_seconds: float = flag(20.0, "The seconds between two saves of an unfinished stage.", at_least=0)
+    max_hours: float = flag(
+        0.0,
+        "Save and stop once the run has used this many hours, over all of its starts. 0 means no limit.",
+        at_least=0,
+    )
+    max_cost: float = flag(
+        0.0, "Save and stop once the run has cost this many US dollars. 0 means no limit.", at_least=0
+    )
+    wandb_project: str = flag("", "The project to log metrics and pairs to. It needs the extra `wandb`.")
+
+    def __post_init__(self) -> None:
+        tag = PurePath(self.tag)
+        if not tag.parts or tag.is_absolute() or ".." in tag.parts or "://" in self.tag or not self.tag.isprintable():
+            raise UserError(f"--tag must name a folder inside --storage_path, such as my_run; {self.tag!r} does not.")
+        if "://" in self.storage_path and not self.storage_path.startswith("gs://"):
+            raise UserError(f"--storage_path must be a local folder or start with gs://, not {self.storage_path!r}.")
+
+    @property
+    def folder(self) -> Path:
+        return as_path(self.storage_path) / self.tag
 
 
 @dataclass(frozen=True)
 class RoundsConfig:
-    """Rounds"""
+    """Rounds, and the checks after each"""
 
     num_rounds: int = flag(1, "How many rounds to run. Raise it to extend a finished run.", at_least=1)
     seeds: tuple[str, ...] = flag(
@@ -285,11 +233,30 @@ class RoundsConfig:
         True,
         "Sample a Solver's evaluation and probes in the slots that the next round leaves idle.",
     )
+    watch_prompts: int = flag(
+        32,
+        "How many fixed prompts the Solver is probed on after each round, to detect a collapse.",
+        at_least=0,
+        at_most=32,
+    )
+    stop_on_warning: bool = flag(
+        False, "End the run after a round in which the monitor sees a collapse, or a sign of one."
+    )
+    keep_if_no_worse: bool = flag(
+        False, "Undo a round's DPO if the Solver got worse on held-out prompts: in repetition, length or score."
+    )
+    validation_tasks: tuple[str, ...] = flag(
+        (), "Your own tests whose mean score must not fall for a round to be kept. They must not be in --eval_tasks."
+    )
 
     def __post_init__(self) -> None:
         _check_seeds("seeds", self.seeds)
         if len(set(map(int, self.seeds))) < len(self.seeds):
             raise UserError(f"--seeds names a seed twice: {','.join(self.seeds)}.")
+        if self.validation_tasks and not self.keep_if_no_worse:
+            raise UserError("--validation_tasks decide whether a round is kept. Add --keep_if_no_worse.")
+        if named := next((task for task in self.validation_tasks if not PurePath(task).suffix), None):
+            raise UserError(f"--validation_tasks must be files of your own, not {named!r}.")
 
 
 @dataclass(frozen=True)
@@ -310,18 +277,8 @@ class LoraConfig:
 
 
 @dataclass(frozen=True)
-class AnswerConfig:
-    """The Solver's answers"""
-
-    solver_max_tokens: int = flag(8192, "The most tokens in one of the Solver's answers.", at_least=1)
-    solver_sample_temperature: float = flag(
-        0.7, "The temperature at which the Solver's answers are sampled. 0 is greedy.", at_least=0
-    )
-
-
-@dataclass(frozen=True)
-class ProposalConfig:
-    """The Proposer's proposals"""
+class RolloutConfig:
+    """Proposals and answers"""
 
     challenger_max_tokens: int = flag(8192, "The most tokens in one of the Proposer's proposals.", at_least=1)
     challenger_prompt_file: str = flag(
@@ -337,17 +294,15 @@ class ProposalConfig:
         "A folder or a file of Markdown and plain text, or a file of {text} rows. "
         "Long ones are cut into passages, and each proposal is grounded in one.",
     )
+    solver_max_tokens: int = flag(8192, "The most tokens in one of the Solver's answers.", at_least=1)
+    solver_sample_temperature: float = flag(
+        0.7, "The temperature at which the Solver's answers are sampled. 0 is greedy.", at_least=0
+    )
+    plugin: str = flag("", "A Python file to run, which defines any of the functions reward, keep and grade.")
 
     def __post_init__(self) -> None:
         if self.questions and self.documents:
             raise UserError("--questions gives the questions, and --documents has the Proposer write them. Choose one.")
-
-
-@dataclass(frozen=True)
-class PluginConfig:
-    """Your own code"""
-
-    plugin: str = flag("", "A Python file to run, which defines any of the functions reward, keep and grade.")
 
 
 @dataclass(frozen=True)
@@ -412,6 +367,7 @@ class PoolConfig:
     stop_pool_early: bool = flag(
         False, "End the pool once DPO has its pairs. The δ window then comes from fewer rows, so a few pairs change."
     )
+    control: str = flag("none", "Train on a placebo of the pairs, to see what the hints add.", choices=CONTROLS)
 
     def __post_init__(self) -> None:
         if self.full_pool and self.stop_pool_early:
@@ -473,13 +429,6 @@ class FilterConfig:
 
 
 @dataclass(frozen=True)
-class ControlConfig:
-    """Controls"""
-
-    control: str = flag("none", "Train on a placebo of the pairs, to see what the hints add.", choices=CONTROLS)
-
-
-@dataclass(frozen=True)
 class DpoConfig:
     """Phase 3: DPO on the Solver"""
 
@@ -499,84 +448,6 @@ class DpoConfig:
     dpo_freeze_a: bool = flag(
         False, "Have DPO train only LoRA's B, so that later rounds take no larger steps than the first."
     )
-
-
-@dataclass(frozen=True)
-class ValidationConfig:
-    """Keeping a round"""
-
-    keep_if_no_worse: bool = flag(
-        False, "Undo a round's DPO if the Solver got worse on held-out prompts: in repetition, length or score."
-    )
-    validation_tasks: tuple[str, ...] = flag(
-        (), "Your own tests whose mean score must not fall for a round to be kept. They must not be in --eval_tasks."
-    )
-
-    def __post_init__(self) -> None:
-        if self.validation_tasks and not self.keep_if_no_worse:
-            raise UserError("--validation_tasks decide whether a round is kept. Add --keep_if_no_worse.")
-        if named := next((task for task in self.validation_tasks if not PurePath(task).suffix), None):
-            raise UserError(f"--validation_tasks must be files of your own, not {named!r}.")
-
-
-@dataclass(frozen=True)
-class WatchConfig:
-    """Monitoring"""
-
-    watch_prompts: int = flag(
-        32,
-        "How many fixed prompts the Solver is probed on after each round, to detect a collapse.",
-        at_least=0,
-        at_most=32,
-    )
-    stop_on_warning: bool = flag(
-        False, "End the run after a round in which the monitor sees a collapse, or a sign of one."
-    )
-
-
-@dataclass(frozen=True)
-class SweepConfig:
-    """Sweep"""
-
-    sweep_windows: tuple[str, ...] = flag(
-        (), "The δ windows to compare, as in 0-50,50-100. After a +, a family has its own: 0-50+code:0-25."
-    )
-    sweep_pool_sizes: tuple[str, ...] = flag(
-        (), "The pool sizes to compare, as numbers of proposals up to --num_questions."
-    )
-    sweep_seeds: tuple[str, ...] = flag(
-        (), "The seeds to repeat each setting with. Each shuffles the pool and starts the Solver's adapter."
-    )
-    sweep_own_pools: bool = flag(False, "Give each of --sweep_seeds a Proposer and a pool of its own.")
-    sweep_controls: tuple[str, ...] = flag(
-        (), "The controls to run beside each setting's real arm, which is always run.", choices=CONTROLS
-    )
-
-    def __post_init__(self) -> None:
-        for common, *by_family in (window.split("+") for window in self.sweep_windows):
-            parse_window(common, "--sweep_windows")
-            parse_family_windows(by_family, "--sweep_windows")
-        _check_whole_numbers("sweep_pool_sizes", self.sweep_pool_sizes, lowest=1)
-        _check_seeds("sweep_seeds", self.sweep_seeds)
-
-    @property
-    def is_set(self) -> bool:
-        return bool(self.sweep_windows or self.sweep_pool_sizes or self.sweep_seeds or self.sweep_controls)
-
-
-@dataclass(frozen=True)
-class CalibrationConfig:
-    """Calibration"""
-
-    delta_bins: int = flag(
-        3,
-        "The number of bins into which the pool is cut by δ, each with the same share of it.",
-        at_least=1,
-        at_most=100,
-    )
-    pairs_per_bin: int = flag(100, "How many pairs are drawn from each bin of δ.", at_least=1)
-    sheet: str = flag("", "Write a blind CSV sheet to this file, for people to fill in, instead of asking a judge.")
-    labels: str = flag("", "Read the verdicts from this filled-in sheet, instead of asking a judge.")
 
 
 @dataclass(frozen=True)
@@ -650,38 +521,89 @@ class JudgeConfig:
 
 
 @dataclass(frozen=True)
-class GradingConfig:
-    """Grading without a model"""
+class SweepConfig:
+    """Sweep"""
 
-    responses: str = flag("", "A file of {prompt, response} rows to grade, instead of sampling from a model.")
+    sweep_windows: tuple[str, ...] = flag(
+        (), "The δ windows to compare, as in 0-50,50-100. After a +, a family has its own: 0-50+code:0-25."
+    )
+    sweep_pool_sizes: tuple[str, ...] = flag(
+        (), "The pool sizes to compare, as numbers of proposals up to --num_questions."
+    )
+    sweep_seeds: tuple[str, ...] = flag(
+        (), "The seeds to repeat each setting with. Each shuffles the pool and starts the Solver's adapter."
+    )
+    sweep_own_pools: bool = flag(False, "Give each of --sweep_seeds a Proposer and a pool of its own.")
+    sweep_controls: tuple[str, ...] = flag(
+        (), "The controls to run beside each setting's real arm, which is always run.", choices=CONTROLS
+    )
+
+    def __post_init__(self) -> None:
+        for common, *by_family in (window.split("+") for window in self.sweep_windows):
+            parse_window(common, "--sweep_windows")
+            parse_family_windows(by_family, "--sweep_windows")
+        _check_whole_numbers("sweep_pool_sizes", self.sweep_pool_sizes, lowest=1)
+        _check_seeds("sweep_seeds", self.sweep_seeds)
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.sweep_windows or self.sweep_pool_sizes or self.sweep_seeds or self.sweep_controls)
 
 
 @dataclass(frozen=True)
-class RoundChoiceConfig:
-    """Which round"""
+class CalibrationConfig:
+    """Calibration"""
 
-    round: int = flag(
-        0, "The finished round to use. 0 is the last, or the last sound one of a run that collapsed.", at_least=0
+    delta_bins: int = flag(
+        3,
+        "The number of bins into which the pool is cut by δ, each with the same share of it.",
+        at_least=1,
+        at_most=100,
+    )
+    pairs_per_bin: int = flag(100, "How many pairs are drawn from each bin of δ.", at_least=1)
+    sheet: str = flag("", "Write a blind CSV sheet to this file, for people to fill in, instead of asking a judge.")
+    labels: str = flag("", "Read the verdicts from this filled-in sheet, instead of asking a judge.")
+
+
+@dataclass(frozen=True)
+class CostConfig:
+    """Prices and estimates"""
+
+    prices: str = flag("", "A TOML file whose values replace the shipped prices, specifications and assumptions.")
+    price_per_hour: float = flag(
+        0.0, "What an hour of the whole machine costs, in US dollars. 0 takes its chips' listed price.", at_least=0
+    )
+    accelerator: str = flag("", "The TPU slice or the GPUs to plan for, such as v5litepod-16, v5p-8, l4-1 or h100-8.")
+    estimate: bool = flag(False, "Estimate the memory at once, instead of compiling the programs.")
+    from_flags: bool = flag(
+        False, "Price the workload that the flags describe, even if a run with a ledger lies under --tag."
+    )
+    pilot: str = flag(
+        "", "The tag or folder of another run, or of a check, whose timings calibrate the estimate for its hardware."
     )
 
 
 @dataclass(frozen=True)
-class ChatConfig:
-    """Chat"""
+class IoConfig:
+    """What a command reads and writes"""
 
-    show_base: bool = flag(False, "Show the base model's answer beside the Solver's.")
-
-
-@dataclass(frozen=True)
-class ExportConfig:
-    """Export"""
-
+    input: str = flag("", "The file of rows to read: JSON Lines, a JSON array, CSV, TSV or Parquet; gzip too.")
+    responses: str = flag("", "A file of {prompt, response} rows to grade, instead of sampling from a model.")
+    round: int = flag(
+        0, "The finished round to use. 0 is the last, or the last sound one of a run that collapsed.", at_least=0
+    )
+    compare: tuple[str, ...] = flag((), "The tags or folders of other runs, or of jobs with --seeds, to compare with.")
+    output: str = flag(
+        "", "Where to write the result: a JSON Lines file; a folder for eval, export and calibrate; a page for report."
+    )
     merge: bool = flag(False, "Export a whole model instead of an adapter.")
     merge_dtype: str = flag(
         "float32",
         "The precision of a merged export. bfloat16 halves its size, and rounds a small update away.",
         choices=("float32", "bfloat16"),
     )
+    show_base: bool = flag(False, "Show the base model's answer beside the Solver's.")
+    json: bool = flag(False, "Print the result as one JSON object.")
 
 
 @dataclass(frozen=True)
@@ -693,65 +615,25 @@ class HostedConfig:
 
 
 @dataclass(frozen=True)
-class InputConfig:
-    """Input"""
-
-    input: str = flag("", "The file of rows to read: JSON Lines, a JSON array, CSV, TSV or Parquet; gzip too.")
-
-
-@dataclass(frozen=True)
-class OutputConfig:
-    """Output"""
-
-    output: str = flag(
-        "", "Where to write the result: a JSON Lines file; a folder for eval, export and calibrate; a page for report."
-    )
-
-
-@dataclass(frozen=True)
-class PrintConfig:
-    """Printing"""
-
-    json: bool = flag(False, "Print the result as one JSON object.")
-
-
-@dataclass(frozen=True)
 class Config:
     model: ModelConfig = ModelConfig()
     engine: EngineConfig = EngineConfig()
     hosts: HostsConfig = HostsConfig()
-    plan: PlanConfig = PlanConfig()
-    storage: StorageConfig = StorageConfig()
-    resume: ResumeConfig = ResumeConfig()
-    tracking: TrackingConfig = TrackingConfig()
-    budget: BudgetConfig = BudgetConfig()
-    prices: PricesConfig = PricesConfig()
-    cost: CostConfig = CostConfig()
-    report: ReportConfig = ReportConfig()
+    run: RunConfig = RunConfig()
     rounds: RoundsConfig = RoundsConfig()
     lora: LoraConfig = LoraConfig()
-    answers: AnswerConfig = AnswerConfig()
-    proposals: ProposalConfig = ProposalConfig()
-    own_code: PluginConfig = PluginConfig()
+    rollouts: RolloutConfig = RolloutConfig()
     grpo: GrpoConfig = GrpoConfig()
     pool: PoolConfig = PoolConfig()
     filter: FilterConfig = FilterConfig()
-    placebo: ControlConfig = ControlConfig()
     dpo: DpoConfig = DpoConfig()
-    validation: ValidationConfig = ValidationConfig()
-    watch: WatchConfig = WatchConfig()
-    sweep: SweepConfig = SweepConfig()
-    calibration: CalibrationConfig = CalibrationConfig()
     eval: EvalConfig = EvalConfig()
     judge: JudgeConfig = JudgeConfig()
-    grading: GradingConfig = GradingConfig()
-    round: RoundChoiceConfig = RoundChoiceConfig()
-    chat: ChatConfig = ChatConfig()
-    export: ExportConfig = ExportConfig()
+    sweep: SweepConfig = SweepConfig()
+    calibration: CalibrationConfig = CalibrationConfig()
+    cost: CostConfig = CostConfig()
+    io: IoConfig = IoConfig()
     hosted: HostedConfig = HostedConfig()
-    input: InputConfig = InputConfig()
-    output: OutputConfig = OutputConfig()
-    printing: PrintConfig = PrintConfig()
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
     """The flags that the user named, even at their default."""
     typed: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)

@@ -65,7 +65,7 @@ def _execute(arguments: Sequence[str]) -> int:
         raise UserError(f"Unexpected argument {stray[0]!r}. Flags look like --name=value.")
     result = dispatch(name, config)
     write = say if result.data.get("output") == "/dev/stdout" else show  # Keeps piped rows clean.
-    if text := json.dumps(result.data) if config.printing.json else result.text:
+    if text := json.dumps(result.data) if config.io.json else result.text:
         write(text)
     return result.status
 

@@ -60,7 +60,7 @@ class Plugin:
     @classmethod
     def load(cls, config: Config, hosts: Hosts) -> "Plugin":
         """Runs the file. A function from Python replaces the file's of that name."""
-        name = config.own_code.plugin
+        name = config.rollouts.plugin
         source = read_text(as_path(name)) if name else ""
         file_digest = digest(source)[:32] if name else ""
         hosts.check_same({"the text of --plugin": file_digest})

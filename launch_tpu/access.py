@@ -42,7 +42,7 @@ def check_bucket(options: Options, gcloud: Gcloud, scratch: Path) -> None:
         gcloud.upload(probe, f"{options.log_folder}/probe")
         gcloud.remove(f"{options.log_folder}/probe")
     except Failed as error:
-        raise UserError(f"Cannot write to {options.config.storage.storage_path}. {error}") from None
+        raise UserError(f"Cannot write to {options.config.run.storage_path}. {error}") from None
     try:
         gcloud.check_application_default_login()
     except Failed:

@@ -43,7 +43,7 @@ def write_bundle(options: Options, deadline: float, path: Path) -> None:
     variables = ["HF_ENDPOINT"]
     if config.judge.judge_url:
         variables.append(key_variable(config.judge.judge_url))
-    if config.tracking.wandb_project:
+    if config.run.wandb_project:
         variables += _WANDB_VARIABLES
     secrets = {"HF_TOKEN": huggingface_hub.get_token()} | {name: os.environ.get(name) for name in variables}
     # Commands tell a flag that was typed from one in a file, and both from a default. So each stays what it was.
@@ -63,7 +63,7 @@ def write_bundle(options: Options, deadline: float, path: Path) -> None:
     path.touch(0o600)
     with tarfile.open(path, "w:gz", dereference=True, compresslevel=1) as bundle:
         for name, source in ({name: _HERE.parent / name for name in _CHECKOUT} | files).items():
-            if name == config.proposals.documents and source.is_dir():
+            if name == config.rollouts.documents and source.is_dir():
                 for file in text_files(source):
                     bundle.add(file, f"{name}/{file.relative_to(source).as_posix()}")
             else:
@@ -105,7 +105,7 @@ def portable(config: Config) -> tuple[Config, dict[str, Path]]:
     }
     cache = config.engine.compilation_cache
     if cache and not _in_bucket(cache):
-        cache = f"{config.storage.storage_path.rstrip('/')}/compilation_cache"
+        cache = f"{config.run.storage_path.rstrip('/')}/compilation_cache"
     return config.with_flags(compilation_cache=cache, **moved), files
 
 
@@ -149,7 +149,7 @@ def _script(options: Options, deadline: float) -> str:
         "NODE": options.node,
         "ZONE": launch.zone,
         "PROJECT": launch.project,
-        "EXTRAS": "tpu,wandb" if options.config.tracking.wandb_project else "tpu",
+        "EXTRAS": "tpu,wandb" if options.config.run.wandb_project else "tpu",
         "LOG_FOLDER": options.log_folder if _in_bucket(options.log_folder) else "",
         "OWNED": "" if launch.attach else "yes",
         "KEEP": "yes" if launch.keep else "",

@@ -24,7 +24,7 @@ class Launch:
     def up(self) -> int:
         options, launch = self._options, self._options.launch
         bundle.portable(options.config)
-        if options.config.plan.accelerator or not launch.attach:
+        if options.config.cost.accelerator or not launch.attach:
             size = options.slice
             say(f"`{options.command}` on {size.name}: {size.chips} chips on {counted(size.hosts, 'host')}")
         self._check_access()

@@ -76,21 +76,21 @@ class Options:
 
     @property
     def slice(self) -> Slice:
-        return Slice.named(self.config.plan.accelerator)
+        return Slice.named(self.config.cost.accelerator)
 
     @property
     def storage(self) -> str:
-        return self.config.storage.storage_path.rstrip("/")
+        return self.config.run.storage_path.rstrip("/")
 
     @property
     def run_folder(self) -> str:
-        return f"{self.storage}/{self.config.storage.tag.strip('/')}"
+        return f"{self.storage}/{self.config.run.tag.strip('/')}"
 
     @property
     def result_folders(self) -> list[str]:
         """Wherever the command may save its work."""
         outside_a_run = {"eval": f"{self.storage}/evals", "calibrate": f"{self.storage}/calibrations"}.get(self.command)
-        return [self.run_folder, *([self.config.output.output or outside_a_run] if outside_a_run else [])]
+        return [self.run_folder, *([self.config.io.output or outside_a_run] if outside_a_run else [])]
 
     @property
     def run_id(self) -> str:
@@ -99,7 +99,7 @@ class Options:
     @property
     def node(self) -> str:
         """The name of the slice, and of its queued resource."""
-        words = re.sub(r"[^a-z0-9]+", "-", self.config.storage.tag.lower())[:30].strip("-")
+        words = re.sub(r"[^a-z0-9]+", "-", self.config.run.tag.lower())[:30].strip("-")
         return self.launch.attach or self.launch.name or "-".join(filter(None, ("gzero", words, self.run_id)))
 
     @property
@@ -131,7 +131,7 @@ def parse_options(arguments: Sequence[str]) -> Options:
     if action == "check":
         if not launch.attach:
             raise UserError("check needs --attach: the name of a slice that you have.")
-    elif not config.storage.storage_path.startswith("gs://"):
+    elif not config.run.storage_path.startswith("gs://"):
         raise UserError(
             "Hosts share no disk, and theirs is deleted with the slice. Set --storage_path=gs://bucket/runs."
         )

@@ -28,7 +28,7 @@ def check_command(options: Options) -> None:
             config = _with_the_model_to_load(options)
         if not launch.dry_run:
             _check_inputs(options, config)
-        if config.plan.accelerator and launch.checks("fit"):
+        if config.cost.accelerator and launch.checks("fit"):
             _check_fit(options, config)
     except Outage as error:
         if not launch.dry_run:
@@ -43,9 +43,9 @@ def _with_the_model_to_load(options: Options) -> Config:
 
     config = options.config
     if options.command == "eval":
-        reads_a_run = not config.grading.responses and means_a_run(config, Hosts())
+        reads_a_run = not config.io.responses and means_a_run(config, Hosts())
     else:
-        reads_a_run = options.command == "calibrate" and not config.input.input
+        reads_a_run = options.command == "calibrate" and not config.io.input
     return RunFolder.existing(config, Hosts()).config if reads_a_run else config
 
 
@@ -71,27 +71,28 @@ def _check_inputs(options: Options, config: Config) -> None:
 def _check_data(command: str, model: "ModelSource") -> None:
     from gzero_jax.method.records import PoolEntry
     from gzero_jax.plugin import Plugin
-    from gzero_jax.session import material, pairs, preflight
+    from gzero_jax.session.data import material, pairs
+    from gzero_jax.session.data.rows import input_rows
     from gzero_jax.session.evaluation import check_held_out, load_and_encode_tasks, load_tests_and_validation
-    from gzero_jax.session.inputs import input_rows
-    from gzero_jax.session.validation import check_validation_prompts
     from gzero_jax.text.pairs import PAIR_KEYS, read_pair
+    from gzero_jax.training import preflight
+    from gzero_jax.training.validation import check_validation_prompts
 
     config = model.config
     if command == "dpo":
-        rows = list(input_rows(config.input, PAIR_KEYS))
+        rows = list(input_rows(config.io, PAIR_KEYS))
         pairs.encode_pairs(model, rows, list(map(read_pair, rows)))
     elif command == "calibrate":
-        for row in input_rows(config.input, PoolEntry.keys()) if config.input.input else ():
+        for row in input_rows(config.io, PoolEntry.keys()) if config.io.input else ():
             PoolEntry.from_row(row)
     elif command == "eval":
         load_and_encode_tasks(model, Plugin.load(config, Hosts()))
     else:
-        plugin, request = Plugin.load(config, Hosts()), material.request_in(config.proposals)
-        questions, documents = material.read_user_files(config.proposals)
+        plugin, request = Plugin.load(config, Hosts()), material.request_in(config.rollouts)
+        questions, documents = material.read_user_files(config.rollouts)
         preflight.try_out(plugin, config, questions)
         own_rows = questions or material.cut_documents(model, request, documents)
-        preflight.check_controls(config, [config.placebo.control, *config.sweep.sweep_controls], own_rows)
+        preflight.check_controls(config, [config.pool.control, *config.sweep.sweep_controls], own_rows)
         material.encode_material(model, request, own_rows)
         check_held_out(load_tests_and_validation(model, plugin, [each.text for each in questions])[1].tasks)
         check_validation_prompts(model)

@@ -33,7 +33,8 @@ MAY_IMPORT = {
     "main": {"commands"},
 }
 MAY_IMPORT["session"] |= {"plugin"}
-MAY_IMPORT["commands"] = MAY_IMPORT["session"] | {"session", "check"}
+MAY_IMPORT["training"] = MAY_IMPORT["session"] | {"session"}
+MAY_IMPORT["commands"] = MAY_IMPORT["training"] | {"training", "check"}
 SOURCES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 

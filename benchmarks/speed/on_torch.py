@@ -12,7 +12,7 @@ import transformers
 
 from benchmarks.speed.workloads import TEMPERATURE, Workload
 from gzero_jax.config import Config, DpoConfig
-from gzero_jax.method.dpo import count_steps
+from gzero_jax.method.objectives.dpo import count_steps
 from gzero_jax.policy import SequenceGroup, Tokens
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

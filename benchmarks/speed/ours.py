@@ -16,10 +16,10 @@ from gzero_jax.engine.profiling.peak_rates import matmul_rate
 from gzero_jax.engine.start import plan_execution, start_policy
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
-from gzero_jax.method.dpo import DpoTrainer
+from gzero_jax.method.objectives.dpo import DpoTrainer
 from gzero_jax.policy import Request, RngKey, Role, StopRule, TokenLimits, Tokens, sample_all
+from gzero_jax.runs.accounting.stopwatch import ACTIVITIES
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.stopwatch import ACTIVITIES
 from gzero_jax.session.limits import limits_for, run_limits
 
 Figures = dict[str, float]

@@ -8,11 +8,11 @@ import torch
 
 from benchmarks.speed import on_torch
 from benchmarks.speed.workloads import Workload
-from gzero_jax.method import reward
-from gzero_jax.method.diversity import cluster_shares
-from gzero_jax.method.dpo import encode_pairs
-from gzero_jax.method.filter import select_pairs
+from gzero_jax.method.objectives.dpo import encode_pairs
+from gzero_jax.method.pool.filter import select_pairs
 from gzero_jax.method.proposals import DEFAULT_REQUEST, Proposal, parse_proposal
+from gzero_jax.method.proposer import reward
+from gzero_jax.method.proposer.diversity import cluster_shares
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.policy import SequenceGroup, Tokens
 
@@ -35,12 +35,12 @@ class PlainRound:
         return on_torch.generate(self.model, prompts, [limit] * len(prompts), temperature, stops, self.batch)
 
     def propose(self, count: int) -> tuple[list[Tokens], list[Proposal | None]]:
-        samples = self.generate("proposer", [self.request] * count, self.config.proposals.challenger_max_tokens, 1.0)
+        samples = self.generate("proposer", [self.request] * count, self.config.rollouts.challenger_max_tokens, 1.0)
         return samples, [parse_proposal(self.chat.answer_text(sample)) for sample in samples]
 
     def answer(self, messages: Iterable[str]) -> list[Tokens]:
         prompts = list(map(self.chat.prompt, messages))
-        config = self.config.answers
+        config = self.config.rollouts
         return self.generate("solver", prompts, config.solver_max_tokens, config.solver_sample_temperature)
 
     def measure(self, proposals: Sequence[Proposal]) -> tuple[list[Tokens], list[float]]:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from gzero_jax.analysis.seeds import Difference, between_groups, over_seeds
-from gzero_jax.config import ROUND_GROUPS
+from gzero_jax.config import ROUND_FLAGS
 from gzero_jax.errors import UserError
 from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.kept import SEEN, Resamples
@@ -19,7 +19,7 @@ from gzero_jax.runs.folder import RunFolder
 
 ABOUT = "summary"
 """The one key of a comparison that is no task's. No task may have that name."""
-_BEAR_ON_SCORES = ("model", "quantize", "dtype", "eval_seed", *ROUND_GROUPS)
+_BEAR_ON_SCORES = ("model", "quantize", "dtype", "eval_seed", *ROUND_FLAGS)
 
 
 class Contender(NamedTuple):

@@ -32,7 +32,7 @@ class Arm(NamedTuple):
         windows = flags.sweep_windows or ["+".join([f"{own.pct_low:g}-{own.pct_high:g}", *own.family_windows])]
         sizes = flags.sweep_pool_sizes or [config.pool.num_questions]
         seeds = flags.sweep_seeds or [config.model.seed]
-        controls = ["none", *flags.sweep_controls] if flags.sweep_controls else [config.placebo.control]
+        controls = ["none", *flags.sweep_controls] if flags.sweep_controls else [config.pool.control]
         arms = (
             cls(window, size, seed, control, flags.sweep_own_pools and seed != config.model.seed)
             for window, size, control, seed in itertools.product(windows, map(int, sizes), controls, map(int, seeds))
@@ -48,7 +48,7 @@ class Arm(NamedTuple):
         common, *by_family = self.window.split("+")
         low, high = parse_window(common, "--sweep_windows")
         return sweep_config.with_flags(
-            tag=f"{sweep_config.storage.tag}/sweep/{self.name}",
+            tag=f"{sweep_config.run.tag}/sweep/{self.name}",
             pct_low=low,
             pct_high=high,
             family_windows=tuple(by_family),

@@ -14,10 +14,10 @@ from gzero_jax.analysis.cost.prices import Prices
 from gzero_jax.analysis.cost.work import StageWork
 from gzero_jax.config import Config
 from gzero_jax.io.progress import Progress, TokenKind
-from gzero_jax.runs.callbacks import Callback
-from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import EVAL, STAGES, WATCH
+from gzero_jax.runs.tracking.callback import Callback
 
 # A token's time against that of a sampled one: a backward pass costs two forward ones, and decoding reads far more.
 _WEIGHTS: Mapping[TokenKind, float] = {"sampled": 1.0, "prefilled": 0.25, "scored": 0.25, "trained": 0.75}
@@ -27,7 +27,7 @@ _FIRST_SHARE = 0.1
 
 def assumed_tokens(config: Config) -> dict[str, float]:
     """The weighted tokens of each stage that a round has."""
-    assumptions = Assumptions(config, Prices.load(config.prices.prices).assumed, context_length=sys.maxsize)
+    assumptions = Assumptions(config, Prices.load(config.cost.prices).assumed, context_length=sys.maxsize)
     kinds = (assumptions.grpo, assumptions.pool, assumptions.pairs, assumptions.dpo, assumptions.probes)
     tokens = dict[str, float]()
     for work in (work for stages in (*kinds, assumptions.evaluation) for work in stages()):

@@ -26,9 +26,9 @@ from gzero_jax.policy import (
 from gzero_jax.policy.losses import DpoLoss
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.peft import PeftAdapter
-from gzero_jax.runs.ledger import LedgerEntry
-from gzero_jax.runs.stopwatch import Stopwatch
-from gzero_jax.runs.usage import TokenUsage
+from gzero_jax.runs.accounting.ledger import LedgerEntry
+from gzero_jax.runs.accounting.stopwatch import Stopwatch
+from gzero_jax.runs.accounting.usage import TokenUsage
 from gzero_jax.scheduling.block_manager import MAX_DECODE_STEPS, PAGE_SIZE
 
 # A program's first call is slow even once it is compiled, so each gets at least two.

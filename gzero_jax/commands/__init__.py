@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gzero_jax.config import ROUND_GROUPS, Config
+from gzero_jax.config import ANSWER_FLAGS, ROUND_FLAGS, Config
 from gzero_jax.errors import explaining_memory_errors
 from gzero_jax.evals.judges.keys import refuse_key_in
 from gzero_jax.flags.unread import note_unread_by
@@ -33,75 +33,74 @@ class Command:
         return "hosts" in self.flags
 
 
-_ON_DEVICES = ("model", "engine", "lora_rank", "deterministic", "storage", "hosts", "printing")
-_TRAINING = ("storage", "resume", "budget", "prices")
-_SELF_PLAY = (*_TRAINING, *ROUND_GROUPS, "plugin", "eval", "judge")
+_FOLDER = ("storage_path", "tag")
+_PRICES = ("prices", "price_per_hour")
+_ON_DEVICES = ("model", "engine", "lora_rank", "deterministic", *_FOLDER, "hosts", "json")
+_TRAINING = (*_FOLDER, "redo", "deterministic", "save_seconds", "max_hours", "max_cost", *_PRICES)
+_SELF_PLAY = (*_TRAINING, *ROUND_FLAGS, "plugin", "eval", "judge")
 _A_JUDGE = ("judge_url", "judge_model")
 _WORKLOAD = (
     "model",
     "engine",
     "rounds",
-    *ROUND_GROUPS,
-    "watch",
+    *ROUND_FLAGS,
     "eval",
     *_A_JUDGE,
     "sweep",
     "deterministic",
-    "printing",
+    "json",
 )
 _TOKEN_LIMITS = ("challenger_max_tokens", "solver_max_tokens", "eval_tasks", "validation_tasks", "eval_max_tokens")
 
 COMMANDS = {
     "run": Command(
         "Run rounds of G-Zero: GRPO, pool, filter, DPO, evaluation. This is the default.",
-        ("rounds", *_SELF_PLAY, "watch", "tracking", "hosted", *_ON_DEVICES),
+        ("rounds", *_SELF_PLAY, "wandb_project", "hosted", *_ON_DEVICES),
     ),
-    "sample": Command("Answer rows of {prompt}.", ("input", "output", "answers", "round", *_ON_DEVICES)),
+    "sample": Command("Answer rows of {prompt}.", ("input", "output", *ANSWER_FLAGS, "round", *_ON_DEVICES)),
     "score": Command("Measure delta for rows of {question, hint, a_hard}.", ("input", "output", "round", *_ON_DEVICES)),
     "chat": Command(
         "Talk to a model, or to a run's trained Solver.",
-        ("chat", "answers", "round", "model", "engine", "lora_rank", "storage", "printing"),
+        ("show_base", *ANSWER_FLAGS, "round", "model", "engine", "lora_rank", *_FOLDER, "json"),
     ),
-    "status": Command("Say where a run stands, its time left, and its cost so far.", ("storage", "printing")),
+    "status": Command("Say where a run stands, its time left, and its cost so far.", (*_FOLDER, "json")),
     "filter": Command(
-        "Turn a raw pool into preference pairs. Loads no model.", ("input", "output", "filter", "plugin", "printing")
+        "Turn a raw pool into preference pairs. Loads no model.", ("input", "output", "filter", "plugin", "json")
     ),
     "dpo": Command(
         "Train the Solver on rows of {prompt, chosen, rejected}.",
-        ("input", *_TRAINING, "lora", "dpo", "tracking", *_ON_DEVICES),
+        ("input", *_TRAINING, "lora", "dpo", "wandb_project", *_ON_DEVICES),
     ),
     "eval": Command(
         "Evaluate a model, a run or given responses, with intervals.",
-        ("eval", "judge", "plugin", "questions", "grading", "round", "output", "save_seconds", *_ON_DEVICES),
+        ("eval", "judge", "plugin", "questions", "responses", "round", "output", "save_seconds", *_ON_DEVICES),
     ),
     "export": Command(
         "Write a run's Solver as a PEFT adapter, or as a whole model.",
-        ("storage", "round", "export", "output", "model_name", "backend", "printing"),
+        (*_FOLDER, "round", "merge", "merge_dtype", "output", "model_name", "backend", "json"),
     ),
     "check": Command(
         "Check parity with NumPy and measure speed on the devices at hand.", (*_ON_DEVICES, *_TOKEN_LIMITS)
     ),
     "plan": Command(
         "Compile a run for a TPU slice without having it, and say whether it fits, how long it takes and its price.",
-        ("plan", "prices", *_WORKLOAD),
+        ("accelerator", "estimate", *_PRICES, *_WORKLOAD),
     ),
     "cost": Command(
         "Price a run, or flags, on TPUs, GPUs and the hosted service.",
-        ("storage", "cost", "prices", "accelerator", *_WORKLOAD),
+        (*_FOLDER, "from_flags", "pilot", *_PRICES, "accelerator", *_WORKLOAD),
     ),
-    "report": Command(
-        "Show a run, or several, on one HTML page.", ("storage", "report", "plugin", "output", "printing")
-    ),
+    "report": Command("Show a run, or several, on one HTML page.", (*_FOLDER, "compare", "plugin", "output", "json")),
     "compare": Command(
         "Give the paired difference between two runs, or two groups of seeds.",
-        ("storage", "report", "plugin", "round", "printing"),
+        (*_FOLDER, "compare", "plugin", "round", "json"),
     ),
     "sweep": Command(
         "Compare delta windows, pool sizes, seeds and controls.", ("sweep", "num_rounds", *_SELF_PLAY, *_ON_DEVICES)
     ),
     "calibrate": Command(
         "Check delta against the quality that a judge, or people, see.",
-        ("calibration", "judge", "storage", "round", "input", "output", "answers", "save_seconds", *_ON_DEVICES),
+        ("calibration", "judge", *_FOLDER, "round", "input", "output", *ANSWER_FLAGS, "save_seconds", *_ON_DEVICES),
     ),
 }
 

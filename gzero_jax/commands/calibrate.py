@@ -8,7 +8,7 @@ from gzero_jax.analysis.calibration.draw import CRITERIA, DrawnPair, Labels, dra
 from gzero_jax.analysis.calibration.relation import describe_calibration, relate
 from gzero_jax.analysis.calibration.sheet import read_labels, render_sheet
 from gzero_jax.commands import Result
-from gzero_jax.config import Config
+from gzero_jax.config import ANSWER_FLAGS, Config
 from gzero_jax.errors import UserError
 from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.flags.unread import note_unread
@@ -19,16 +19,16 @@ from gzero_jax.io.progress import counted, say
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.material import Material
-from gzero_jax.method.pool import hinted_request
+from gzero_jax.method.pool.build import hinted_request
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.policy import sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.lock import lock_folder
 from gzero_jax.runs.stages import POOL
+from gzero_jax.session.data.rows import input_rows
 from gzero_jax.session.evaluation import prepare_judge
 from gzero_jax.session.inference import resumable_solver
-from gzero_jax.session.inputs import input_rows
 from gzero_jax.session.model import open_model
 
 
@@ -49,9 +49,9 @@ def execute(config: Config, hosts: Hosts) -> Result:
         raise UserError("--sheet writes a sheet, and --labels reads one back. Give one of them.")
     if not (flags.sheet or flags.labels or config.judge.is_set):
         raise UserError("Name a judge in --judge_url or --judge_model, or write a --sheet for people to fill in.")
-    source = _from_file(config, hosts) if config.input.input else _from_run(config, hosts)
-    if config.output.output:
-        source = dataclasses.replace(source, folder=SharedPath(as_path(config.output.output), hosts))
+    source = _from_file(config, hosts) if config.io.input else _from_run(config, hosts)
+    if config.io.output:
+        source = dataclasses.replace(source, folder=SharedPath(as_path(config.io.output), hosts))
     folder = source.folder
     (folder / "summary.json").check_writable()
     with lock_folder(folder):
@@ -70,9 +70,9 @@ def execute(config: Config, hosts: Hosts) -> Result:
 
 def _from_file(config: Config, hosts: Hosts) -> _Source:
     note_unread(config, ("tag", "round"), "the pool is --input")
-    pool = [PoolEntry.from_row(row).without_tokens() for row in input_rows(config.input, PoolEntry.keys())]
+    pool = [PoolEntry.from_row(row).without_tokens() for row in input_rows(config.io, PoolEntry.keys())]
     name = digest_of_list((entry.question, entry.a_hard, entry.a_assisted) for entry in pool)[:12]
-    return _Source(pool, SharedPath(as_path(config.storage.storage_path) / "calibrations" / name, hosts), config)
+    return _Source(pool, SharedPath(as_path(config.run.storage_path) / "calibrations" / name, hosts), config)
 
 
 def _from_run(config: Config, hosts: Hosts) -> _Source:
@@ -83,13 +83,13 @@ def _from_run(config: Config, hosts: Hosts) -> _Source:
         "a run's pool is answered with its own",
     )
     finished = run.rounds_with(POOL)
-    number = config.round.round or max(finished, default=1)
+    number = config.io.round or max(finished, default=1)
     if number not in finished:
         raise UserError(f"Round {number} of {run.path} has no finished pool. Go on with the run, or give --input.")
     pool = [entry.without_tokens() for entry in run.stream_pool(number)]
     if not pool:
         raise UserError(f"The pool of round {number} is empty. Name another --round.")
-    solver = dataclasses.replace(run.config, answers=run.recorded_config().answers)
+    solver = run.config.with_flags(**run.recorded_config().flags(*ANSWER_FLAGS))
     return _Source(pool, run.calibration(number), solver, run, number)
 
 
@@ -129,7 +129,7 @@ def _hinted_answers(source: _Source, indices: Sequence[int]) -> list[str]:
         raise UserError(f"A question with its hint is longer than --max_prompt_tokens={limit}. Raise the flag.")
     checkpoint = run.solver_checkpoint(source.round - 1) if run else None
     unfinished = source.folder / "unfinished" / digest(model.weights if run else model.identity_as_computed)[:12]
-    with resumable_solver(model, "calibrate", config.answers.solver_max_tokens, unfinished, checkpoint) as policy:
+    with resumable_solver(model, "calibrate", config.rollouts.solver_max_tokens, unfinished, checkpoint) as policy:
         context = RoundContext(policy, model.chat, config, Material(()), source.round)
         samples = sample_all(policy, (hinted_request(context, source.pool, index) for index in indices))
     return [model.chat.answer_text(sample.token_ids) for sample in samples]

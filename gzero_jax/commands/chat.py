@@ -16,8 +16,8 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.io.rows import Row
 from gzero_jax.policy import Policy, Request, RngKey, Role, Tokens
+from gzero_jax.session.data.rows import encode_prompt
 from gzero_jax.session.inference import BASE_ROLE, load_policy
-from gzero_jax.session.inputs import encode_prompt
 from gzero_jax.session.model import ModelSource
 from gzero_jax.session.trained import open_model_or_run
 from gzero_jax.text.thinking import without_thinking
@@ -29,12 +29,12 @@ _SPEAKERS = {Role.SOLVER: "trained", BASE_ROLE: "base"}
 
 def execute(config: Config, hosts: Hosts) -> Result:
     model = open_model_or_run(config, hosts)
-    if config.chat.show_base and not model.adapter:
+    if config.io.show_base and not model.adapter:
         raise UserError("--show_base needs a trained model: a run's folder in --model_name, or an --adapter.")
     policy = load_policy(model, hosts, sampling_limits(model), Progress(is_quiet=True))
     say("Type a message. /clear forgets the conversation, Ctrl-C cuts an answer short, and /exit or Ctrl-D ends.")
     # Each speaker has its own history, or the base model would copy the Solver's manner.
-    histories: dict[Role, list[Turn]] = {role: [] for role in list(_SPEAKERS)[: 1 + config.chat.show_base]}
+    histories: dict[Role, list[Turn]] = {role: [] for role in list(_SPEAKERS)[: 1 + config.io.show_base]}
     for number, message in enumerate(_messages()):
         if message == "/clear":
             histories = {role: [] for role in histories}
@@ -94,15 +94,15 @@ def _stream_answers(model: ModelSource, policy: Policy, prompts: Mapping[Role, T
     """Prints the answers as they come, and returns them as later turns are to see them."""
     config, chat = model.config, model.chat
     roles = list(prompts)
-    stream = sys.stderr if config.printing.json else sys.stdout
+    stream = sys.stderr if config.io.json else sys.stdout
     columns = Columns([_SPEAKERS[role] for role in roles], shutil.get_terminal_size().columns, stream)
 
     def request_for(role: Role) -> Request:
         return Request(
             role,
             prompts[role],
-            min(config.answers.solver_max_tokens, chat.context_length - len(prompts[role])),
-            config.answers.solver_sample_temperature,
+            min(config.rollouts.solver_max_tokens, chat.context_length - len(prompts[role])),
+            config.rollouts.solver_sample_temperature,
             RngKey(config.model.seed, 0, "sample", number),
             on_tokens=lambda so_far: columns.update(roles.index(role), chat.settled_text(so_far)),
         )

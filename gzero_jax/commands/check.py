@@ -17,8 +17,8 @@ from gzero_jax.policy import Role, StopRule
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.pretrained.quantization import as_computed
+from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.ledger import LedgerEntry
 from gzero_jax.session.dependencies import require
 from gzero_jax.session.limits import run_limits
 
@@ -52,7 +52,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     with uncached():
         plan = plan_execution(config, model.architecture, limits, hosts)
         progress = Progress()
-        timer = Timer(config.storage.folder / "profile" if config.engine.profile else None, progress)
+        timer = Timer(config.run.folder / "profile" if config.engine.profile else None, progress)
         policy = load_base_policy(model, plan, StopRule(frozenset()), progress, timer, hosts)
         policy.set_adapter(Role.SOLVER, adapter.factors, adapter.scale)
         start = LedgerEntry.start(plan.machine, time.monotonic() - started)

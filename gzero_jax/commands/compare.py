@@ -15,8 +15,8 @@ from gzero_jax.runs.folder import RunFolder
 
 def execute(config: Config, hosts: Hosts) -> Result:
     tags = RunFolder.tags_in(config, hosts)
-    comparison = compare_runs(tags, config.report.compare, config, hosts)
-    title = f"{', '.join(tags)} against {', '.join(config.report.compare)}"
+    comparison = compare_runs(tags, config.io.compare, config, hosts)
+    title = f"{', '.join(tags)} against {', '.join(config.io.compare)}"
     lines = [title, as_table(comparison_cells(comparison)), *comparison_remarks(comparison)]
     return Result(comparison, "\n".join(lines))
 
@@ -26,5 +26,5 @@ def compare_runs(names: Sequence[str], others: Sequence[str], config: Config, ho
     if not (names and others):
         raise UserError("A comparison needs two sides. Name a run, or its seeds, in both --tag and --compare.")
     sides = (RunFolder.all_named(*side, config, hosts) for side in ((names, "--tag"), (others, "--compare")))
-    ours, theirs = ([Contender.read(run, config.round.round) for run in side] for side in sides)
+    ours, theirs = ([Contender.read(run, config.io.round) for run in side] for side in sides)
     return compare(ours, theirs, Plugin.load(config, hosts).grade)

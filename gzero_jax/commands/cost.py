@@ -18,8 +18,8 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.sizes import Sizes
+from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.ledger import LedgerEntry
 from gzero_jax.runs.stages import DPO, EVAL, POOL, STAGES, WATCH
 from gzero_jax.session.sizing import catalogue_for
 
@@ -28,8 +28,8 @@ _ABOUT_A_RUN = {"storage_path", "tag", "model_name", "accelerator", "prices", "p
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    prices = Prices.load(config.prices.prices)
-    wanted = config.plan.accelerator
+    prices = Prices.load(config.cost.prices)
+    wanted = config.cost.accelerator
     named = wanted and accelerator_named(wanted, "--accelerator", prices.cards).name
     run = RunFolder.at(config, hosts)
     entries = list[LedgerEntry]()
@@ -54,7 +54,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     catalogue = catalogue_for(config, model.architecture, prices, named, pilots)
     data: dict[str, Any] = {"model": model.name, "source": "ledger" if entries else "flags"}
     data["parameters"] = model.architecture.count_parameters()
-    data |= compare(catalogue, workload, named, Variants(with_loops, rest, reference_everywhere=config.printing.json))
+    data |= compare(catalogue, workload, named, Variants(with_loops, rest, reference_everywhere=config.io.json))
     data["assumed"] = (
         {} if entries else {key: prices.assumed[key] for key in ("aime_looping_share", "greedy_looping_share")}
     )

@@ -25,6 +25,7 @@ from gzero_jax.runs.folder import RECORDED_FLAGS, RunFolder
 from gzero_jax.runs.lock import lock_folder
 from gzero_jax.runs.stages import DPO, EVAL
 from gzero_jax.runs.summary import summarise_rounds
+from gzero_jax.session.data.training_questions import questions_in, questions_of
 from gzero_jax.session.evaluation import (
     EncodedTasks,
     dtype_of,
@@ -37,7 +38,6 @@ from gzero_jax.session.evaluation import (
 from gzero_jax.session.inference import resumable_solver
 from gzero_jax.session.limits import answer_limits
 from gzero_jax.session.model import ModelSource, open_model
-from gzero_jax.session.training_questions import questions_in, questions_of
 
 _SAMPLING = ("eval_max_tokens", "aime_samples", "aime_temperature", "eval_cache")
 
@@ -49,7 +49,7 @@ class _Outcome(NamedTuple):
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    if config.grading.responses:
+    if config.io.responses:
         title, evaluation, folder = _grade_responses(config, hosts)
     elif means_a_run(config, hosts):
         title, evaluation, folder = _evaluate_run(config, hosts)
@@ -64,7 +64,7 @@ def means_a_run(config: Config, hosts: Hosts) -> bool:
     names_a_model = "model_name" in config.given or bool(config.model.adapter)
     names_a_run = "tag" in config.given
     # A flag file may name the model and the tag of a run that is yet to come.
-    if config.round.round or "tag" in config.typed or (names_a_run and not names_a_model):
+    if config.io.round or "tag" in config.typed or (names_a_run and not names_a_model):
         return True
     return (names_a_run or not names_a_model) and bool(RunFolder.at(config, hosts).manifest())
 
@@ -83,16 +83,16 @@ def _grade_responses(config: Config, hosts: Hosts) -> _Outcome:
     note_unused_graders(config, plugin, [task])
     if task.benchmark.needs_base:
         raise UserError(f"A judge compares {task.name} with a base model, which --responses lack. Give a --plugin.")
-    responses, unknown = given_responses(task, as_path(config.grading.responses))
+    responses, unknown = given_responses(task, as_path(config.io.responses))
     is_judged_already = task.benchmark.needs_judge and all(is_judged(row) for rows in responses for row in rows)
     judge = prepare_judge(config, hosts) if task.benchmark.takes_a_judge and not is_judged_already else None
-    folder = _output_folder(config, hosts, "responses") if judge or config.output.output else None
+    folder = _output_folder(config, hosts, "responses") if judge or config.io.output else None
     with lock_folder(folder) if folder else contextlib.nullcontext():
         graded = Grader(judge, config.evaluation_seed).grade(task, responses, folder, unknown)
         evaluation = summarise({task.name: graded})
         if folder:
             (folder / "summary.json").write_json(evaluation.summary)
-    return _Outcome(config.grading.responses, evaluation, folder)
+    return _Outcome(config.io.responses, evaluation, folder)
 
 
 def _evaluate_model(config: Config, hosts: Hosts) -> _Outcome:
@@ -132,7 +132,7 @@ def _evaluate_model(config: Config, hosts: Hosts) -> _Outcome:
 def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
     run = RunFolder.existing(config, hosts)
     note_unread(config, RECORDED_FLAGS, "a run is evaluated with its own")
-    chosen = run.choose_round(config.round.round)
+    chosen = run.choose_round(config.io.round)
     model = open_model(run.config, run)
     run.check_inputs(model.identity)
     plugin = Plugin.load(config, hosts)
@@ -159,8 +159,8 @@ def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
         for number in sorted({*run.rounds_with(DPO)} - {chosen}):
             evaluator.regrade(run.evaluation(number), base, run.trained_prompts(number))
         summarise_rounds(run)
-    if config.output.output:
-        SharedPath(as_path(config.output.output) / "summary.json", hosts).write_json(evaluation.summary)
+    if config.io.output:
+        SharedPath(as_path(config.io.output) / "summary.json", hosts).write_json(evaluation.summary)
     return _Outcome(f"Round {chosen} of {run.path}", evaluation, run.evaluation(chosen))
 
 
@@ -186,9 +186,7 @@ def _evaluator(model: ModelSource, plugin: Plugin, encoded: EncodedTasks, runs: 
 
 
 def _output_folder(config: Config, hosts: Hosts, name: str) -> SharedPath:
-    path = (
-        as_path(config.output.output) if config.output.output else as_path(config.storage.storage_path) / "evals" / name
-    )
+    path = as_path(config.io.output) if config.io.output else as_path(config.run.storage_path) / "evals" / name
     folder = SharedPath(path, hosts)
     (folder / "summary.json").check_writable()
     return folder

@@ -36,22 +36,22 @@ _MAKE_IT_LOADABLE = ("adapter_config.json", "config.json")
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    if not config.output.output:
+    if not config.io.output:
         raise UserError("--output is missing: name the folder to write.")
-    output = as_path(config.output.output)
+    output = as_path(config.io.output)
     run = RunFolder.existing(config, hosts)
     check_writable(output / EXPORT_MANIFEST)
     if any(path.name != LEASE for path in children(output)) and not exists(output / EXPORT_MANIFEST):
         raise UserError(f"--output={output} holds files that are no earlier export. Name an empty or new folder.")
     _refuse_if_a_run_needs(output, run)
-    number = run.choose_round(config.round.round)
+    number = run.choose_round(config.io.round)
     source = open_trained(run, number)
     adapter = source.adapter
     assert adapter
     if not any(b.any() for _, b in adapter.factors.values()):
         say(f"Note: by round {number} the Solver had not been trained, so this export equals the base model.")
 
-    merge, quantize, chat = config.export.merge, run.recorded_config().engine.quantize, source.chat
+    merge, quantize, chat = config.io.merge, run.recorded_config().engine.quantize, source.chat
     common: dict[str, Any] = {"round": number, "quantize": quantize}
     if control := run.control():
         common["control"] = control
@@ -70,7 +70,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     ):
         rounding = ""
         if merge:
-            dtype = config.export.merge_dtype
+            dtype = config.io.merge_dtype
             error = write_merged(source.pretrained, adapter, dtype, draft, quantize)
             data |= {"dtype": dtype, "rounding_error": error}
             lines.append(rounding := f"Rounding to {dtype} changed the update by {error:.2%} of its size.")

@@ -12,21 +12,21 @@ from gzero_jax.errors import UserError
 from gzero_jax.io.files import exists, in_bucket, is_stream, reading_bytes
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.rows import read_rows
-from gzero_jax.method.filter import PairFilter, with_length_floor
+from gzero_jax.method.pool.filter import PairFilter, with_length_floor
 from gzero_jax.method.records import PoolEntry, as_json
 from gzero_jax.plugin import Plugin
 from gzero_jax.runs.describe import describe_families, describe_selection
-from gzero_jax.session.inputs import input_path, input_rows, output_file
+from gzero_jax.session.data.rows import input_path, input_rows, output_file
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    source = input_path(config.input)
-    output = output_file(config.output, hosts)
+    source = input_path(config.io)
+    output = output_file(config.io, hosts)
     keep = Plugin.load(config, hosts).keep
     with _rereadable(source) as readable:
 
         def pool() -> Iterator[PoolEntry]:
-            return map(PoolEntry.from_row, input_rows(config.input, PoolEntry.keys(), readable))
+            return map(PoolEntry.from_row, input_rows(config.io, PoolEntry.keys(), readable))
 
         first_pool = _first_pool_of_its_run(source)
         base_pool = map(PoolEntry.from_row, read_rows(first_pool)) if first_pool else pool()

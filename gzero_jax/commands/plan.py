@@ -28,15 +28,15 @@ _DOES_NOT_FIT = 1
 
 
 def execute(config: Config, _: Hosts) -> Result:
-    if not config.plan.accelerator:
+    if not config.cost.accelerator:
         raise UserError("--accelerator is missing: name a slice or GPUs, such as v5litepod-16 or h100-1.")
-    prices = Prices.load(config.prices.prices)
-    wanted = accelerator_named(config.plan.accelerator, "--accelerator", prices.cards)
+    prices = Prices.load(config.cost.prices)
+    wanted = accelerator_named(config.cost.accelerator, "--accelerator", prices.cards)
     model = PretrainedModel.open(config.model.model_name)
     plan = plan_for(config, model.architecture, wanted)
     limit = plan.mesh_context.hardware.memory
     peaks: dict[str, int | None] = dict(plan.peak_bytes())
-    if config.plan.estimate:
+    if config.cost.estimate:
         reason = "as --estimate asks"
     elif isinstance(wanted, Gpus):
         reason = "as always for GPUs"

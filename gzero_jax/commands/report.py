@@ -16,7 +16,7 @@ from gzero_jax.runs.folder import RunFolder
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    tags, others = RunFolder.tags_in(config, hosts), config.report.compare
+    tags, others = RunFolder.tags_in(config, hosts), config.io.compare
     sides = {",".join(tags): RunFolder.all_named(tags, "--tag", config, hosts)}
     # Against a group of seeds, the others are a group too.
     groups = [others] if others and len(next(iter(sides.values()))) > 1 else [[name] for name in others]
@@ -27,7 +27,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
         for run in side
     }
     first = RunFolder.named(tags[0], "--tag", config, hosts, or_job=True).path.path
-    output = as_path(config.output.output) if config.output.output else first / "report.html"
+    output = as_path(config.io.output) if config.io.output else first / "report.html"
     check_writable(output)
     if output.suffix in (".json", ".jsonl", ".flags"):
         raise UserError(f"--output={output} looks like a record, which the page would replace. Name an .html file.")

@@ -11,12 +11,12 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say, show
 from gzero_jax.runs.collapse import result_of
 from gzero_jax.runs.summary import summarise_rounds
-from gzero_jax.session.rounds import Rounds
-from gzero_jax.session.self_play import SelfPlaySession, open_seeds, open_self_play
+from gzero_jax.training.loop import Rounds
+from gzero_jax.training.self_play import SelfPlaySession, open_seeds, open_self_play
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    report = say if config.printing.json else show
+    report = say if config.io.json else show
     if not config.rounds.seeds:
         with open_self_play(config, hosts) as session:
             return Result(_play(session, report), f"The run is in {session.training.folder.path}")
@@ -24,7 +24,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     with open_seeds(config, hosts) as (sessions, interleaver):
         runs = interleaver.run([functools.partial(_play, session, report) for session in sessions])
     runs = [{"seed": int(seed), **run} for seed, run in zip(config.rounds.seeds, runs, strict=True)]
-    folder = config.storage.folder
+    folder = config.run.folder
     return Result({"run_folder": str(folder), "runs": runs}, f"The runs are in {folder}, a folder for each seed")
 
 

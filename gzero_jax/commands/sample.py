@@ -10,8 +10,8 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import counted
 from gzero_jax.io.rows import Row
 from gzero_jax.policy import Request, RngKey, Role, Sample, TokenLimits, sample_all
+from gzero_jax.session.data.rows import encode_prompt, input_rows, output_file
 from gzero_jax.session.inference import load_policy
-from gzero_jax.session.inputs import encode_prompt, input_rows, output_file
 from gzero_jax.session.limits import answer_limits
 from gzero_jax.session.model import ModelSource
 from gzero_jax.session.trained import open_model_or_run
@@ -19,8 +19,8 @@ from gzero_jax.text.pairs import PAIR_KEYS, read_prompt_or_pair
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    rows = list(input_rows(config.input, PAIR_KEYS))
-    output = output_file(config.output, hosts)
+    rows = list(input_rows(config.io, PAIR_KEYS))
+    output = output_file(config.io, hosts)
     hosts.check_same({"--input": digest(list(map(read_prompt_or_pair, rows)))})
     model = open_model_or_run(config, hosts)
     requests = requests_for(model, rows)
@@ -37,19 +37,19 @@ def execute(config: Config, hosts: Hosts) -> Result:
 
 
 def sampling_limits(model: ModelSource) -> TokenLimits:
-    return answer_limits(model.config.model, model.chat.context_length, model.config.answers.solver_max_tokens)
+    return answer_limits(model.config.model, model.chat.context_length, model.config.rollouts.solver_max_tokens)
 
 
 def requests_for(model: ModelSource, rows: Sequence[Row], role: Role = Role.SOLVER) -> list[Request]:
     """A request for each row. It refuses a bad row, so it comes before the weights are loaded."""
     config, chat = model.config, model.chat
-    max_tokens = config.answers.solver_max_tokens
+    max_tokens = config.rollouts.solver_max_tokens
     return [
         Request(
             role,
             prompt,
             min(max_tokens, chat.context_length - len(prompt)),
-            config.answers.solver_sample_temperature,
+            config.rollouts.solver_sample_temperature,
             RngKey(config.model.seed, 0, "sample", item),
         )
         for item, prompt in enumerate(encode_prompt(model, row, read_prompt_or_pair(row)) for row in rows)

@@ -14,8 +14,8 @@ from gzero_jax.io.rows import Row
 from gzero_jax.method.delta import score_deltas
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.policy import Policy, SequenceGroup, TokenLimits
+from gzero_jax.session.data.rows import check_answer_ids, check_answer_text, encode_prompt, input_rows, output_file
 from gzero_jax.session.inference import load_policy
-from gzero_jax.session.inputs import check_answer_ids, check_answer_text, encode_prompt, input_rows, output_file
 from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import ModelSource
 from gzero_jax.session.trained import open_model_or_run
@@ -24,8 +24,8 @@ from gzero_jax.text.turns import Turn, Turns
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    rows = list(input_rows(config.input, ("question", "hint", "a_hard", *PROMPT_KEYS)))
-    output = output_file(config.output, hosts)
+    rows = list(input_rows(config.io, ("question", "hint", "a_hard", *PROMPT_KEYS)))
+    output = output_file(config.io, hosts)
     hosts.check_same({"--input": digest(list(map(read_triple, rows)))})
     model = open_model_or_run(config, hosts)
     scored = score_rows(model, rows, functools.partial(load_policy, model, hosts))

@@ -9,11 +9,11 @@ from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import as_duration
-from gzero_jax.runs.budget import Spent
+from gzero_jax.runs.accounting.budget import Spent
 from gzero_jax.runs.collapse import result_of
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import DPO
-from gzero_jax.runs.status import running_status
+from gzero_jax.runs.tracking.status import running_status
 
 
 def execute(config: Config, hosts: Hosts) -> Result:

@@ -11,11 +11,11 @@ from gzero_jax.evals.task import Task
 from gzero_jax.flags.unread import note_unread
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import as_table, say
-from gzero_jax.session.arms import play_arms
 from gzero_jax.session.callbacks import no_callbacks
-from gzero_jax.session.material import UserRow
-from gzero_jax.session.preflight import check_controls
-from gzero_jax.session.self_play import open_self_play
+from gzero_jax.session.data.material import UserRow
+from gzero_jax.training.arms import play_arms
+from gzero_jax.training.preflight import check_controls
+from gzero_jax.training.self_play import open_self_play
 
 
 def checked_arms(config: Config) -> list[Arm]:

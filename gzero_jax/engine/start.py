@@ -101,7 +101,7 @@ def start_policy(
     decoder = abstract_decoder(model.stored_architecture, plan.weight_layout(model))
     shapes = {role: abstract_adapter(plan.mesh_context, *adapter) for role, adapter in adapters.items()}
     programs = early_programs(plan, decoder, shapes, trained, stop_rule.token_ids)
-    profiler = Profiler(config.storage.folder / "profile" if config.engine.profile else None, progress)
+    profiler = Profiler(config.run.folder / "profile" if config.engine.profile else None, progress)
     with compiling_meanwhile(programs):
         policy = load_base_policy(model, plan, stop_rule, progress, profiler, hosts)
         for role, adapter in adapters.items():

@@ -39,7 +39,7 @@ def note_unread_by(command: str, config: Config, read_by: Mapping[str, Collectio
         say("Note: these flags describe a sweep, and `run` plays only one run. `gzero sweep` plays them all.")
     idle = {flag: reason for flags, reason in _idle_flags(command, config) for flag in flags}
     for flag in sorted(config.typed - hosted.keys()):
-        places_traces = config.engine.profile and flag in config.flags("storage")
+        places_traces = config.engine.profile and flag in ("storage_path", "tag")
         if (command, flag) in _ADVICE and not places_traces:
             advice = f"`{command}` does not read --{flag}: {_ADVICE[command, flag]}."
             if flag == "input" or (flag == "tag" and _passes_over_a_run(config)):
@@ -55,7 +55,7 @@ def note_unread_by(command: str, config: Config, read_by: Mapping[str, Collectio
 def _passes_over_a_run(config: Config) -> bool:
     """Whether `--tag` names a run, while the model's flags name nothing that was trained."""
     is_trained = config.model.adapter or exists(as_path(config.model.model_name) / "run.json")
-    return not is_trained and exists(config.storage.folder / "run.json")
+    return not is_trained and exists(config.run.folder / "run.json")
 
 
 def _idle_flags(command: str, config: Config) -> Iterator[tuple[Collection[str], str]]:

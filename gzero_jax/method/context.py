@@ -30,11 +30,11 @@ class RoundContext:
 
     def proposer_request(self, source: Source, stage: str, item: int) -> Request:
         room = self.chat.context_length - len(source.prompt)
-        max_tokens = min(self.config.proposals.challenger_max_tokens, room)
+        max_tokens = min(self.config.rollouts.challenger_max_tokens, room)
         return Request(Role.PROPOSER, source.prompt, max_tokens, _PROPOSER_TEMPERATURE, self._key(stage, item))
 
     def solver_request(self, proposal: Proposal, stage: str, item: int, *, with_hint: bool) -> Request:
-        config = self.config.answers
+        config = self.config.rollouts
         hinted_prompt = self.chat.prompt(proposal.hinted_question)
         prompt = hinted_prompt if with_hint else self.chat.prompt(proposal.question)
         # The unhinted answer is scored after the hinted prompt, so it has to fit there too.

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from gzero_jax.method.context import RoundContext
-from gzero_jax.method.dpo import DpoTrainer, encode_pairs
-from gzero_jax.method.grpo import GrpoTrainer
-from gzero_jax.method.pool import build_pairs, build_pool
+from gzero_jax.method.objectives.dpo import DpoTrainer, encode_pairs
+from gzero_jax.method.pool.build import build_pairs, build_pool
+from gzero_jax.method.proposer.grpo import GrpoTrainer
 from gzero_jax.method.trainer import Trainer
 
 _T = TypeVar("_T")

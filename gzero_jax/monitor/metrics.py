@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gzero_jax.config import Config
-from gzero_jax.method.diversity import cluster_shares, highest_bleu, repeated_share
+from gzero_jax.method.proposer.diversity import cluster_shares, highest_bleu, repeated_share
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.monitor.probes import PROBES
 from gzero_jax.policy import Policy, Request, RngKey, Role, Sample, SequenceGroup, sample_all
@@ -28,12 +28,12 @@ class ProbeSamples:
 
 
 def probe_texts(chat: Chat, config: Config) -> list[str]:
-    return [text for text in PROBES[: config.watch.watch_prompts] if chat.fits(text, config.model.max_prompt_tokens)]
+    return [text for text in PROBES[: config.rounds.watch_prompts] if chat.fits(text, config.model.max_prompt_tokens)]
 
 
 def probe_requests(chat: Chat, config: Config) -> list[Request]:
     """The requests for `answers`, then those for `draws`."""
-    kinds = ("watch/answer", config.answers.solver_sample_temperature), ("watch/draw", 1.0)
+    kinds = ("watch/answer", config.rollouts.solver_sample_temperature), ("watch/draw", 1.0)
     return [request for kind in kinds for request in fixed_requests(chat, config, probe_texts(chat, config), *kind)]
 
 
@@ -43,7 +43,7 @@ def fixed_requests(chat: Chat, config: Config, texts: Sequence[str], stage: str,
         Request(
             Role.SOLVER,
             prompt,
-            min(config.answers.solver_max_tokens, chat.context_length - len(prompt)),
+            min(config.rollouts.solver_max_tokens, chat.context_length - len(prompt)),
             temperature,
             RngKey(config.model.seed, 0, stage, item),
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gzero_jax.io.digest import digest
 from gzero_jax.io.progress import say
-from gzero_jax.method.dpo import encode_pairs, pairs_needed
+from gzero_jax.method.objectives.dpo import encode_pairs, pairs_needed
 from gzero_jax.method.records import Pair, PoolEntry
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.monitor.metrics import (
@@ -54,7 +54,7 @@ class Monitor:
 
     def may_stop(self, number: int) -> bool:
         """Whether the round has to be observed before the next one starts."""
-        return self._folder.config.watch.stop_on_warning or not self._folder.records(number)[PAIRS.name]["pairs"]
+        return self._folder.config.rounds.stop_on_warning or not self._folder.records(number)[PAIRS.name]["pairs"]
 
     def reason_to_stop(self, number: int) -> str:
         """Why the run should end after a round, if it should. The last sound Solver then becomes its result."""
@@ -64,13 +64,13 @@ class Monitor:
             return ""
         if not counts["pairs"]:
             reason = f"Round {number} has no pairs: {diagnose(counts)}"
-        elif self._records[number]["warnings"] and folder.config.watch.stop_on_warning:
+        elif self._records[number]["warnings"] and folder.config.rounds.stop_on_warning:
             reason = f"Round {number} has a warning, and --stop_on_warning is set. Without it, the run goes on."
         else:
             return ""
         records = {each: folder.records(each)[DPO.name] for each in range(1, number + 1)}
         trained = [each for each, record in records.items() if record["steps"] and not why_undone(record)]
-        collapses, is_strict = collapses_in(folder), folder.config.watch.stop_on_warning
+        collapses, is_strict = collapses_in(folder), folder.config.rounds.stop_on_warning
         sound = [each for each in trained if each not in collapses]
         if good := [each for each in sound if self._records[each]["solver_is_sound"] or not is_strict]:
             reason += f" The result is round {good[-1]}, the last that trained the Solver and left it sound."
@@ -112,7 +112,7 @@ class Monitor:
 
     def _proposer_metrics(self, number: int, pool: Sequence[PoolEntry]) -> Metrics:
         config = self._folder.config
-        if config.proposals.questions:  # The user's own come again in every round, which is no collapse.
+        if config.rollouts.questions:  # The user's own come again in every round, which is no collapse.
             return {}
         earlier = [question for each in range(1, number) for question in self._questions(each)]
         return proposer_metrics([entry.question for entry in pool], earlier, config.grpo.bleu_distance_threshold)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from gzero_jax.method.diversity import repeated_share
+from gzero_jax.method.proposer.diversity import repeated_share
 from gzero_jax.runs.stages import DPO, PAIRS
 from gzero_jax.text.thinking import without_thinking
 

@@ -19,8 +19,8 @@ from gzero_jax.io.progress import say
 from gzero_jax.io.rows import read_rows
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.records import PoolEntry
+from gzero_jax.runs.accounting.ledger import Ledger
 from gzero_jax.runs.collapse import collapses_in, result_of
-from gzero_jax.runs.ledger import Ledger
 from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import DPO, PAIRS, POOL, STAGES, Record, Stage
 from gzero_jax.runs.upgrade import defaults_in_force, upgrade_config, upgrade_manifest
@@ -57,7 +57,7 @@ class RunFolder:
     @classmethod
     def at(cls, config: Config, hosts: Hosts) -> "RunFolder":
         """The folder that `--storage_path` and `--tag` name, whether or not it holds a run."""
-        return cls(SharedPath(config.storage.folder, hosts), config)
+        return cls(SharedPath(config.run.folder, hosts), config)
 
     @classmethod
     def for_training(cls, config: Config, hosts: Hosts, kind: Kind = "run") -> "RunFolder":
@@ -110,7 +110,7 @@ class RunFolder:
         cls, name: str, flag_name: str, config: Config, hosts: Hosts, or_check: bool = False, or_job: bool = False
     ) -> "RunFolder":
         """Another run than the command's own, by its tag or its folder. A check, or a job of seeds, may do too."""
-        places = [as_path(name)] if "://" in name else [as_path(config.storage.storage_path) / name, as_path(name)]
+        places = [as_path(name)] if "://" in name else [as_path(config.run.storage_path) / name, as_path(name)]
         for place in places:
             folder = cls(SharedPath(place, hosts), config)
             if folder.manifest() or (or_job and folder.seed_folders()):
@@ -129,7 +129,7 @@ class RunFolder:
     @classmethod
     def tags_in(cls, config: Config, hosts: Hosts) -> list[str]:
         """`--tag` as a list, for the commands that take several. A folder's own name may have a comma."""
-        tag = config.storage.tag
+        tag = config.run.tag
         return [tag] if cls.at(config, hosts).path.exists() else list(filter(None, tag.split(",")))
 
     def seed_folders(self) -> list["RunFolder"]:

@@ -8,16 +8,16 @@ from gzero_jax.errors import DamagedCheckpoint, PluginError, Stopped, UserError
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.method.trainer import Trainer
 from gzero_jax.policy import Policy, Request, Sample, sample_all
-from gzero_jax.runs.budget import Budget
-from gzero_jax.runs.callbacks import Callback
+from gzero_jax.runs.accounting.budget import Budget
+from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.describe import describe_step
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.ledger import LedgerEntry
 from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.resume.steps import Checkpoints, TrainingSteps
 from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import STAGES, Record, Stage
+from gzero_jax.runs.tracking.callback import Callback
 
 _T = TypeVar("_T")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gzero_jax.config import Config
+from gzero_jax.config import ANSWER_FLAGS, ROLLOUT_FLAGS, VALIDATION_FLAGS, Config
 from gzero_jax.errors import UserError
 from gzero_jax.flags.declare import spell
-from gzero_jax.method.filter import Selection, select_pairs
 from gzero_jax.method.placebo import summarise_placebo
+from gzero_jax.method.pool.filter import Selection, select_pairs
 from gzero_jax.method.records import Pair, Pool, as_json
 from gzero_jax.policy import Role
 from gzero_jax.runs.describe import describe_pool, describe_selection, describe_training
@@ -84,7 +84,7 @@ def _save_pairs(folder: "RunFolder", number: int, selection: Selection) -> Recor
 
 def _load_pairs(folder: "RunFolder", number: int) -> Selection:
     selection = select_pairs(folder.whole_pool(number), folder.filter_config(number))
-    if folder.config.placebo.control == "none":
+    if folder.config.pool.control == "none":
         return selection
     rows = (folder.round(number) / "dpo_data.jsonl").read_rows()  # A control's answers are not in the pool.
     if len(rows) != len(selection.pairs):
@@ -102,13 +102,13 @@ CALIBRATION = Stage("calibration", outputs=("calibration/round_{}/summary.json",
 
 GRPO = Stage(
     "challenger",
-    flags=("model", "quantize", "lora", "proposals", "answers", "grpo"),
+    flags=("model", "quantize", "lora", *ROLLOUT_FLAGS, "grpo"),
     contents=("questions", "documents", "reward"),
     role=Role.PROPOSER,
 )
 POOL = Stage(
     "pool",
-    flags=("model", "quantize", "lora", "proposals", "answers", "num_questions", "stop_pool_early", "run_phase1"),
+    flags=("model", "quantize", "lora", *ROLLOUT_FLAGS, "num_questions", "stop_pool_early", "run_phase1"),
     more_flags=lambda config: ("filter", *_PAIRS_NEEDED) if config.pool.stop_pool_early else (),
     sample_flags=(
         "renderer_name",
@@ -116,7 +116,7 @@ POOL = Stage(
         "seed",
         "quantize",
         "challenger_max_tokens",
-        "answers",
+        *ANSWER_FLAGS,
         "run_phase1",
     ),
     contents=("questions", "documents"),
@@ -127,7 +127,7 @@ POOL = Stage(
 )
 PAIRS = Stage(
     "pairs",
-    flags=("pool", "filter", "placebo"),
+    flags=("pool", "filter"),
     more_flags=lambda config: () if config.pool.full_pool else _PAIRS_NEEDED,
     codec=Codec(_save_pairs, _load_pairs),
     outputs=("round_{}/dpo_data.jsonl",),
@@ -135,7 +135,7 @@ PAIRS = Stage(
 )
 DPO = Stage(
     "solver",
-    flags=("model", "quantize", "lora", "dpo", "validation"),
+    flags=("model", "quantize", "lora", "dpo", *VALIDATION_FLAGS),
     contents=("validation_tasks",),
     outputs=("round_{}/validation",),
     role=Role.SOLVER,

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from gzero_jax.io.progress import Progress
-from gzero_jax.runs.callbacks import Callback
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.weights_and_biases import WeightsAndBiases
+from gzero_jax.runs.tracking.callback import Callback
+from gzero_jax.runs.tracking.weights_and_biases import WeightsAndBiases
 
 CallbacksOf = Callable[[RunFolder, Progress, bool], contextlib.AbstractContextManager[Sequence[Callback]]]
 """Opens a run's callbacks. The last argument says whether some of its work is about to be redone."""
@@ -19,7 +19,7 @@ def no_callbacks(folder: RunFolder, progress: Progress, redoes: bool) -> Iterato
 
 @contextlib.contextmanager
 def tracking(folder: RunFolder, progress: Progress, redoes: bool) -> Iterator[Sequence[Callback]]:
-    if not folder.config.tracking.wandb_project:
+    if not folder.config.run.wandb_project:
         yield ()
         return
     tracker = WeightsAndBiases(folder, starts_anew=redoes)

@@ -22,8 +22,8 @@ from gzero_jax.plugin import Plugin
 from gzero_jax.policy import Tokens
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import VALIDATION
+from gzero_jax.session.data.rows import encode_prompt
 from gzero_jax.session.inference import load_policy
-from gzero_jax.session.inputs import encode_prompt
 from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import ModelSource, open_model
 from gzero_jax.text.overlap import seen_among, user_text
@@ -149,7 +149,7 @@ def load_and_encode_tasks(model: ModelSource, plugin: Plugin, questions: Sequenc
 
 def _for_validation(model: ModelSource) -> ModelSource:
     """The model, with the flags that evaluate it on `--validation_tasks`."""
-    tasks = model.config.validation.validation_tasks
+    tasks = model.config.rounds.validation_tasks
     config = model.config.with_flags(eval_tasks=tasks, eval_data="", eval_limit=0, eval_cache="")
     return dataclasses.replace(model, config=config)
 

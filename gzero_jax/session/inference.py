@@ -71,6 +71,6 @@ def resumable_solver(
     progress = Progress()
     progress.stage = label
     limits = answer_limits(model.config.model, model.chat.context_length, max_tokens)
-    policy = ResumablePolicy(load_policy(model, unfinished.hosts, limits, progress), progress, model.config.resume)
+    policy = ResumablePolicy(load_policy(model, unfinished.hosts, limits, progress), progress, model.config.run)
     with policy.saving_to(unfinished, {}):
         yield policy

@@ -9,10 +9,10 @@ from gzero_jax.policy import SequenceGroup, TokenLimits
 def run_limits(config: Config, context_length: int, request: int = 0, runs: int = 1) -> TokenLimits:
     """The limits of a run. A short `request` for the Proposer counts as a full prompt, so `plan` needs no tokenizer."""
     prompt = config.model.max_prompt_tokens
-    proposal = min(max(request, prompt) + config.proposals.challenger_max_tokens, context_length)
-    answer = min(config.answers.solver_max_tokens, context_length)
+    proposal = min(max(request, prompt) + config.rollouts.challenger_max_tokens, context_length)
+    answer = min(config.rollouts.solver_max_tokens, context_length)
     answered = min(prompt + answer, context_length)
-    has_tests = config.eval.eval_tasks or config.validation.validation_tasks
+    has_tests = config.eval.eval_tasks or config.rounds.validation_tasks
     evaluated = min(prompt + config.eval.eval_max_tokens, context_length) if has_tests else 0
     sampled, scored = max(proposal, answered, evaluated), max(proposal, answered)
     return TokenLimits(sampled, scored, max(proposal, answered + answer), runs, trains=True)

@@ -50,7 +50,7 @@ def start_processes(command: str, config: Config, hosts: Hosts | None = None) ->
     hosts = hosts or Hosts()
     _take_gpu_memory()
     on_jax = config.engine.backend == "jax"
-    if on_jax and config.resume.deterministic:
+    if on_jax and config.run.deterministic:
         _fix_sums()
     if on_jax and config.engine.emulate:
         from gzero_jax.engine.mesh.emulation import prepare_devices

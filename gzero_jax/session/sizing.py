@@ -31,5 +31,5 @@ def catalogue_for(
 
     limits = run_limits(config, architecture.context_length)
     return Catalogue(
-        prices, PublishedSpeeds.load(), architecture.sizes, limits, plan_on, pilots, config.prices.price_per_hour
+        prices, PublishedSpeeds.load(), architecture.sizes, limits, plan_on, pilots, config.cost.price_per_hour
     )

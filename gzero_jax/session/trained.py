@@ -17,7 +17,7 @@ def open_model_or_run(config: Config, hosts: Hosts) -> ModelSource:
     """Opens `--model_name`, which may be a run's folder."""
     name = config.model.model_name
     if not is_run_folder(name):
-        if config.round.round and "round" in config.typed:
+        if config.io.round and "round" in config.typed:
             raise UserError(f"--round chooses among a run's rounds, and --model_name={name} is no run's folder.")
         return open_model(config)
     if config.model.adapter and "adapter" in config.typed:
@@ -26,7 +26,7 @@ def open_model_or_run(config: Config, hosts: Hosts) -> ModelSource:
     # Only the command line itself can ask for another way to use the Solver than it was trained for.
     recorded = run.recorded_config().flags("model_name", "lora", *(set(AS_TRAINED) - config.typed))
     run = dataclasses.replace(run, config=config.with_flags(**recorded))
-    return open_trained(run, run.choose_round(config.round.round))
+    return open_trained(run, run.choose_round(config.io.round))
 
 
 def open_trained(run: RunFolder, number: int) -> ModelSource:

@@ -13,8 +13,8 @@ from gzero_jax.analysis.cost.roofline import Roofline, Speeds
 from gzero_jax.analysis.cost.work import AssumedBatch, StageWork
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.pretrained.architecture import Architecture
-from gzero_jax.runs.ledger import LedgerEntry
-from gzero_jax.runs.usage import Batch, TokenUsage
+from gzero_jax.runs.accounting.ledger import LedgerEntry
+from gzero_jax.runs.accounting.usage import Batch, TokenUsage
 from tests import shapes
 
 pytestmark = pytest.mark.integration

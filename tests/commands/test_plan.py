@@ -111,7 +111,7 @@ def test_where_a_model_does_not_fit_a_card_the_answer_says_what_would(plan, mode
     architecture = Architecture.from_config(shapes.MODELS[model])
     for flags in (each for each in advice if "--model_name" not in each):
         config, _ = parse([*given, *flags.split()])
-        assert plan_for(config, architecture, accelerator_named(config.plan.accelerator)).fits
+        assert plan_for(config, architecture, accelerator_named(config.cost.accelerator)).fits
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: next(iter(family.shapes)))

@@ -29,7 +29,7 @@ def test_a_shipped_config_fits_with_a_tenth_to_spare_by_the_estimate(path):
     config, _ = parse([f"--flagfile={path}"])
     model, _, slice_name = path.stem.rpartition("_")
     plan = plan_for(config, Architecture.from_config(shapes.MODELS[model]), wanted := Slice.named(slice_name))
-    assert config.plan.accelerator == slice_name and (plan.limits.scored, plan.limits.sampled) == (10240, 18432)
+    assert config.cost.accelerator == slice_name and (plan.limits.scored, plan.limits.sampled) == (10240, 18432)
     assert max(plan.peak_bytes().values()) <= 0.9 * wanted.chip.memory
 
 

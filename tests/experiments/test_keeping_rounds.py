@@ -7,13 +7,13 @@ import pytest
 
 from gzero_jax.config import FilterConfig
 from gzero_jax.io.digest import digest
-from gzero_jax.method.filter import broken_rule
+from gzero_jax.method.pool.filter import broken_rule
 from gzero_jax.monitor.probes import PROBES, VALIDATION_PROMPTS
 from gzero_jax.policy import Sample
-from gzero_jax.session import validation
-from gzero_jax.session.validation import Validator
 from gzero_jax.text.overlap import seen_among
 from gzero_jax.text.turns import Turn
+from gzero_jax.training import validation
+from gzero_jax.training.validation import Validator
 from tests.commands import cli
 from tests.fake_policy import FakePolicy
 

@@ -76,7 +76,7 @@ def test_a_boolean_takes_the_spellings_of_absl_and_of_the_reference(line, value)
 
 def test_a_command_may_follow_a_bare_boolean():
     config, words = parse(["--json", "filter", "--seed", "3"])
-    assert (config.printing.json, config.model.seed, words) == (True, 3, ["filter"])
+    assert (config.io.json, config.model.seed, words) == (True, 3, ["filter"])
 
 
 def test_a_later_flag_wins_and_only_the_last_value_is_checked():

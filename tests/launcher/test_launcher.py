@@ -36,7 +36,7 @@ def test_values_reach_the_hosts_as_they_are_and_a_sweeps_flags_start_a_sweep(clo
     tag, text = 'it\'s "my" $HOME `run` $(touch pwned)', "a b,$x,'c\nd"
     assert cloud.run(f"--tag={tag}", f"--system_prompt={text}", "--sweep_seeds=0,1")[0] == 0
     command, config = as_the_hosts_read_them(cloud)
-    assert (command, config.storage.tag, config.model.system_prompt) == ("sweep", tag, text)
+    assert (command, config.run.tag, config.model.system_prompt) == ("sweep", tag, text)
     assert "tag" in config.typed and "model_name" in config.given - config.typed and "adapter" not in config.given
 
 
@@ -44,7 +44,7 @@ def test_another_command_takes_its_files_along_and_does_not_mistake_a_running_on
     cloud.set("pool.jsonl", "{}")
     launcher = cloud.start_busy("calibrate", f"--input={cloud.folder / 'pool.jsonl'}")
     command, config = as_the_hosts_read_them(cloud)
-    assert command == "calibrate" and cloud.text(f"host_1/gzero-jax/{config.input.input}") == "{}"
+    assert command == "calibrate" and cloud.text(f"host_1/gzero-jax/{config.io.input}") == "{}"
     for more in ((), ["--keep"]):
         status, output = cloud.run("eval", *more)
         assert status == 2 and "is busy with `calibrate`" in output

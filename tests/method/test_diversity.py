@@ -4,7 +4,7 @@ import random
 import pytest
 from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 
-from gzero_jax.method.diversity import bleu, cluster_shares, highest_bleu, ngrams
+from gzero_jax.method.proposer.diversity import bleu, cluster_shares, highest_bleu, ngrams
 
 
 def test_shares_equal_those_of_the_reference(reference_data):

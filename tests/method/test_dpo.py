@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gzero_jax.config import DpoConfig
-from gzero_jax.method.dpo import DpoTrainer, count_steps, pairs_needed
+from gzero_jax.method.objectives.dpo import DpoTrainer, count_steps, pairs_needed
 from gzero_jax.policy import OptimizerStep, Role, SequenceGroup, UpdateResult
 from gzero_jax.policy.losses import DpoLoss
 from tests.method.training import run_steps

@@ -6,7 +6,7 @@ import pytest
 
 from gzero_jax.config import FilterConfig
 from gzero_jax.io.rows import Row, read_rows
-from gzero_jax.method.filter import PairFilter, broken_rule, select_pairs
+from gzero_jax.method.pool.filter import PairFilter, broken_rule, select_pairs
 from gzero_jax.method.records import PoolEntry, as_json
 
 QUESTION = "Explain why the tide comes in twice a day."

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from gzero_jax.config import GrpoConfig
-from gzero_jax.method.grpo import GrpoTrainer
 from gzero_jax.method.proposals import Proposal
+from gzero_jax.method.proposer.grpo import GrpoTrainer
+from gzero_jax.method.proposer.reward import compute_rewards
 from gzero_jax.method.records import PoolEntry
-from gzero_jax.method.reward import compute_rewards
 from gzero_jax.method.rollouts import Rollout, ScoredProposal
 from gzero_jax.policy import OptimizerStep, Role, Sample, UpdateResult
 from gzero_jax.policy.losses import GrpoLoss

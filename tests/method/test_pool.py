@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gzero_jax.io.rows import Row
-from gzero_jax.method.filter import select_pairs
-from gzero_jax.method.pool import build_pairs, build_pool
+from gzero_jax.method.pool.build import build_pairs, build_pool
+from gzero_jax.method.pool.filter import select_pairs
 from gzero_jax.method.records import PoolEntry, as_json
 from gzero_jax.policy import Sample
 from tests import tiny

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from gzero_jax.config import ProposalConfig
+from gzero_jax.config import RolloutConfig
 from gzero_jax.errors import UserError
 from gzero_jax.method.proposals import Proposal, parse_proposal
-from gzero_jax.session.inputs import load_request
-from gzero_jax.session.material import request_in
+from gzero_jax.session.data.material import request_in
+from gzero_jax.session.data.rows import load_request
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_the_hint_follows_the_question_after_a_blank_line():
 
 
 def test_the_default_request_shows_two_valid_examples_as_earlier_turns():
-    turns = request_in(ProposalConfig())
+    turns = request_in(RolloutConfig())
     assert [turn.role for turn in turns] == ["user", "assistant", "user", "assistant", "user"]
     assert all(parse_proposal(turn.content) for turn in turns[1::2])
 

@@ -1,7 +1,7 @@
 import pytest
 
 from gzero_jax.config import GrpoConfig
-from gzero_jax.method.reward import compute_advantages, invalid_reward, valid_reward
+from gzero_jax.method.proposer.reward import compute_advantages, invalid_reward, valid_reward
 
 
 @pytest.mark.parametrize(

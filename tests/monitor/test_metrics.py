@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from gzero_jax.config import Config, FilterConfig
-from gzero_jax.method.filter import with_length_floor
-from gzero_jax.method.penalties import shortness
+from gzero_jax.method.pool.filter import with_length_floor
+from gzero_jax.method.proposer.penalties import shortness
 from gzero_jax.monitor.metrics import (
     kl_divergence,
     probe_requests,

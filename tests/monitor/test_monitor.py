@@ -23,7 +23,7 @@ def test_a_round_without_pairs_ends_the_run_and_the_last_good_solver_is_the_resu
     for number, answer in enumerate(["Tea is a drink.", "A drink.", ""]):
         path = folder / f"watch/round_{number}.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"answers": [answer], "solver_is_sound": False}))
-    monkeypatch.setattr("gzero_jax.method.filter.broken_rule", lambda *_: "too_short")
+    monkeypatch.setattr("gzero_jax.method.pool.filter.broken_rule", lambda *_: "too_short")
     data = cli.run(talker, folder, "--num_rounds=5", "--json").data
     assert len(data["rounds"]) == 3 and not (folder / "round_4").exists()
     assert "too_short dropped" in data["stopped"] and "The result is round 1" in data["stopped"]

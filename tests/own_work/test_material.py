@@ -12,7 +12,7 @@ from gzero_jax.io.digest import digest
 from gzero_jax.io.documents import Document
 from gzero_jax.method.proposals import DOCUMENT_SLOT, filled
 from gzero_jax.pretrained.model import PretrainedModel
-from gzero_jax.session.material import content_digests, cut_documents, encode_material, read_user_files
+from gzero_jax.session.data.material import content_digests, cut_documents, encode_material, read_user_files
 from gzero_jax.session.model import open_model
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.turns import Turn, as_messages
@@ -152,9 +152,9 @@ def test_a_run_of_0_5_goes_on_with_the_rows_that_it_took_from_a_file(talker, tmp
     (tmp_path / name).write_text(content)
     config = Config().with_flags(model_name=str(talker), **{flag: str(tmp_path / name)})
     recorded = {flag: digest([(text, "") for text in texts])[:32]}
-    questions, documents = read_user_files(config.proposals, recorded)
+    questions, documents = read_user_files(config.rollouts, recorded)
     rows = questions or cut_documents(open_model(config), [Turn("user", "Ask.")], documents)
-    assert [row.text for row in rows] == texts and content_digests(config.proposals, rows) == recorded
+    assert [row.text for row in rows] == texts and content_digests(config.rollouts, rows) == recorded
 
 
 @pytest.mark.parametrize(

@@ -207,5 +207,5 @@ def test_functions_from_python_do_what_the_file_does_and_a_changed_closure_is_no
 
 def test_the_launcher_takes_the_users_files_along(plugin, questions, prompts):
     config, files = bundle.portable(parse([plugin(KEEP), questions(), *prompts])[0])
-    named = config.own_code.plugin, config.proposals.questions, *config.eval.eval_tasks
+    named = config.rollouts.plugin, config.rollouts.questions, *config.eval.eval_tasks
     assert [files[name].name for name in named] == ["plugin.py", "questions.jsonl", "own.jsonl"]

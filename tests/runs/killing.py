@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from gzero_jax.main import main
-from gzero_jax.runs.budget import Budget
+from gzero_jax.runs.accounting.budget import Budget
 from gzero_jax.runs.resume.cache import ResultCache
 from tests.fake_policy import faking_the_engine
 

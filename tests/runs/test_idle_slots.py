@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from gzero_jax.engine.mesh.hardware import Hardware
-from gzero_jax.method import pool
+from gzero_jax.method.pool import build as pool
 from gzero_jax.monitor.monitor import Monitor
 from tests.commands import cli
 from tests.fake_policy import FakePolicy

@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gzero_jax.pretrained.model import PretrainedModel
-from gzero_jax.runs.budget import Budget
+from gzero_jax.runs.accounting.budget import Budget
 from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.text.chat import Chat
 from tests.commands import cli

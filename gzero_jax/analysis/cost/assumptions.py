@@ -17,13 +17,13 @@ from gzero_jax.errors import UserError
 from gzero_jax.evals.loading import benchmark_for
 from gzero_jax.io.files import as_path, is_stream
 from gzero_jax.io.rows import Row, read_rows
-from gzero_jax.method.dpo import count_steps, pairs_needed
-from gzero_jax.method.penalties import needs_hinted_answers
+from gzero_jax.method.objectives.dpo import count_steps, pairs_needed
 from gzero_jax.method.placebo import PLACEBO_ROWS
-from gzero_jax.method.pool import proposals_for
+from gzero_jax.method.pool.build import proposals_for
+from gzero_jax.method.proposer.penalties import needs_hinted_answers
 from gzero_jax.policy import Role
+from gzero_jax.runs.accounting.usage import Kind
 from gzero_jax.runs.stages import DPO, EVAL, GRPO, PAIRS, POOL, WATCH
-from gzero_jax.runs.usage import Kind
 
 MOST_ANSWERS = 20_000
 """A stage of more answers is priced as several of this many, which bounds the time that an estimate takes."""
@@ -79,7 +79,7 @@ class Assumptions:
 
     def control(self) -> list[StageWork]:
         """The answers that a control samples in place of the chosen ones."""
-        control = self.config.placebo.control
+        control = self.config.pool.control
         if control not in ("no_hint", "mismatched_hint"):
             return []
         count = math.ceil(self._pairs / self.assumed["passing_share"])
@@ -93,14 +93,14 @@ class Assumptions:
         both = dataclasses.replace(both, prompt_tokens=both.prompt_tokens // 2)
         reference = dataclasses.replace(both, kind="scored")
         parts = [([reference], min(steps, math.ceil(self._pairs / size))), ([both], steps)]
-        if (validation := self.config.validation).keep_if_no_worse:
+        if (validation := self.config.rounds).keep_if_no_worse:
             held_out = _VALIDATION_PROMPTS + sum(map(_count_own, validation.validation_tasks))
             parts.append(([self._answers("sampled", min(held_out, MOST_ANSWERS), with_hint=False)], 1))
         # The parts repeat differently, so each counts as a share of the stage.
         return [StageWork(DPO.name, batches, times, passes=1 / len(parts)) for batches, times in parts]
 
     def probes(self) -> list[StageWork]:
-        count = 2 * self.config.watch.watch_prompts
+        count = 2 * self.config.rounds.watch_prompts
         kinds: tuple[Kind, ...] = "sampled", "scored"
         return [StageWork(WATCH.name, [self._answers(kind, count, with_hint=False) for kind in kinds])] if count else []
 
@@ -129,7 +129,7 @@ class Assumptions:
     @functools.cached_property
     def _has_hint(self) -> list[bool]:
         """Whether each row of `--questions` has one."""
-        name = self.config.proposals.questions
+        name = self.config.rollouts.questions
         return [row.has("hint") for row in _rows_if_readable(name, "question", "hint")] if name else []
 
     @property
@@ -164,7 +164,7 @@ class Assumptions:
         valid = max(1, round(count * self._valid_share))
         mean = assumed["question_tokens"] + assumed["hint_tokens"]
         request = math.ceil(assumed["request_tokens"])
-        lengths = self._lengths(count, mean, self.config.proposals.challenger_max_tokens)
+        lengths = self._lengths(count, mean, self.config.rollouts.challenger_max_tokens)
         proposals = dataclasses.replace(
             self._batch("sampled", lengths, request),
             role=Role.PROPOSER,
@@ -178,7 +178,9 @@ class Assumptions:
         ]
 
     def _answers(self, kind: Kind, count: int, *, with_hint: bool, limit: float = math.inf) -> AssumedBatch:
-        lengths = self._lengths(count, self.assumed["answer_tokens"], min(limit, self.config.answers.solver_max_tokens))
+        lengths = self._lengths(
+            count, self.assumed["answer_tokens"], min(limit, self.config.rollouts.solver_max_tokens)
+        )
         return self._batch(kind, lengths, self.assumed["question_tokens"] + with_hint * self.assumed["hint_tokens"])
 
     def _batch(self, kind: Kind, lengths: np.ndarray, prompt: float) -> AssumedBatch:

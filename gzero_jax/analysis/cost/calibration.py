@@ -21,8 +21,8 @@ from gzero_jax.analysis.cost.workload import Workload
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.sizes import Sizes
-from gzero_jax.runs.ledger import LedgerEntry
-from gzero_jax.runs.usage import Batch
+from gzero_jax.runs.accounting.ledger import LedgerEntry
+from gzero_jax.runs.accounting.usage import Batch
 
 # How hard a chip's own efficiency is pulled towards that of all chips, against the pull of one point.
 _SHRINKAGE = 0.5

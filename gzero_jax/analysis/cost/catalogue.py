@@ -14,7 +14,7 @@ from gzero_jax.hardware.machine import Machine
 from gzero_jax.hardware.slices import CHIPS, Slice
 from gzero_jax.policy import TokenLimits
 from gzero_jax.pretrained.sizes import Sizes
-from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.accounting.ledger import LedgerEntry
 
 _USABLE_SHARE = 0.9
 _BFLOAT16 = 2

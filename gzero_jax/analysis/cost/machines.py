@@ -11,7 +11,7 @@ from gzero_jax.analysis.cost.replay import Trace, replay
 from gzero_jax.analysis.cost.roofline import Roofline
 from gzero_jax.analysis.cost.work import StageWork
 from gzero_jax.analysis.cost.workload import Workload
-from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.stages import EVAL
 
 # An estimate's range is this factor either way.

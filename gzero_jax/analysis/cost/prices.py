@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gzero_jax.config import BudgetConfig, PricesConfig
+from gzero_jax.config import CostConfig, RunConfig
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import CARDS, Card
 from gzero_jax.hardware.machine import Machine
@@ -68,7 +68,7 @@ class Prices:
         return cls(chip_prices, tables["hosted"], tables["assumed"])
 
 
-def hourly_price(config: PricesConfig, budget: BudgetConfig, machine: Machine) -> float:
+def hourly_price(config: CostConfig, budget: RunConfig, machine: Machine) -> float:
     """The dollars for an hour of the whole machine. An unknown price is 0, unless `--max_cost` needs it."""
     chip_prices = (
         chip_price for chip_price in Prices.load(config.prices).chip_prices.values() if chip_price.runs(machine)

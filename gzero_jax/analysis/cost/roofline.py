@@ -11,7 +11,7 @@ from gzero_jax.analysis.cost.work import StageWork
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.sizes import Sizes
-from gzero_jax.runs.usage import Batch
+from gzero_jax.runs.accounting.usage import Batch
 
 # Forward, forward again, and backward to the activations. Full training's third is the weights' gradient instead.
 _TRAINING_PASSES = 3

@@ -8,7 +8,7 @@ import numpy as np
 
 from gzero_jax.analysis.cost.work import AssumedBatch
 from gzero_jax.policy import Role
-from gzero_jax.runs.usage import Batch
+from gzero_jax.runs.accounting.usage import Batch
 
 # Of a longer queue, only the end is played step by step: so many times the slots.
 _BATCHES_PLAYED = 4

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gzero_jax.policy import Role
-from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.accounting.ledger import LedgerEntry
+from gzero_jax.runs.accounting.usage import Batch
 from gzero_jax.runs.stages import DPO, GRPO, PAIRS, POOL
-from gzero_jax.runs.usage import Batch
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from gzero_jax.analysis.cost.assumptions import Assumptions
 from gzero_jax.analysis.cost.work import StageWork
 from gzero_jax.analysis.sweep import Arm
 from gzero_jax.policy import Role
-from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.accounting.ledger import LedgerEntry
+from gzero_jax.runs.accounting.usage import Batch
 from gzero_jax.runs.stages import EVAL, GRPO, PAIRS, POOL, WATCH
-from gzero_jax.runs.usage import Batch
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Workload:
 def _rounds(assumptions: Assumptions, first: int) -> Iterator[StageWork]:
     """One run from its `first` round on. All rounds after that one are alike, and stand once."""
     config = assumptions.config
-    in_background = config.rounds.fill_tails and not config.resume.deterministic
+    in_background = config.rounds.fill_tails and not config.run.deterministic
     last = config.rounds.num_rounds
 
     def measurement(number: int) -> list[StageWork]:
@@ -127,7 +127,7 @@ def _rounds(assumptions: Assumptions, first: int) -> Iterator[StageWork]:
             probes = [work._replace(passes=0) for work in probes]
         stages = []
         for work in (*probes, *evaluation):
-            waits = in_background and not (number and work.stage == WATCH.name and config.watch.stop_on_warning)
+            waits = in_background and not (number and work.stage == WATCH.name and config.rounds.stop_on_warning)
             stages.append(work._replace(batches=[dataclasses.replace(b, in_background=waits) for b in work.batches]))
         return _in_round(number, stages)
 

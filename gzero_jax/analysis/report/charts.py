@@ -16,8 +16,8 @@ from matplotlib.ticker import MaxNLocator
 from gzero_jax.analysis.report.outcomes import REASONS
 from gzero_jax.analysis.report.record import RunRecord
 from gzero_jax.config import FAMILIES
+from gzero_jax.runs.accounting.stopwatch import ACTIVITIES
 from gzero_jax.runs.stages import PAIRS
-from gzero_jax.runs.stopwatch import ACTIVITIES
 
 _STYLE: Any = {
     "svg.fonttype": "none",

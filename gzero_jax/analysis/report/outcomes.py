@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gzero_jax.config import FilterConfig
-from gzero_jax.method.diversity import repeated_share
-from gzero_jax.method.filter import (
+from gzero_jax.method.pool.filter import (
     MATHS_CAP,
     MORE_REPETITIVE,
     OUTSIDE,
@@ -14,6 +13,7 @@ from gzero_jax.method.filter import (
     PairFilter,
     compressed_share,
 )
+from gzero_jax.method.proposer.diversity import repeated_share
 from gzero_jax.method.records import PoolEntry
 
 TRAINED = "trained on"

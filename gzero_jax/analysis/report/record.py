@@ -10,12 +10,12 @@ from gzero_jax.analysis.report.answers import AnswerList, answer_lists
 from gzero_jax.analysis.report.entries import ListedEntries
 from gzero_jax.analysis.report.outcomes import outcomes
 from gzero_jax.config import Config
-from gzero_jax.method.dpo import pairs_needed
-from gzero_jax.method.filter import PairFilter
-from gzero_jax.runs.budget import Spent
+from gzero_jax.method.objectives.dpo import pairs_needed
+from gzero_jax.method.pool.filter import PairFilter
+from gzero_jax.runs.accounting.budget import Spent
+from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.collapse import RunResult, result_of
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.ledger import LedgerEntry
 from gzero_jax.runs.stages import DPO, GRPO, POOL
 
 Json = Mapping[str, Any]

@@ -11,7 +11,7 @@ from gzero_jax.io.files import children, read_object
 from gzero_jax.io.progress import say
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.policy import Request, Sample
-from gzero_jax.runs.stopwatch import Stopwatch
+from gzero_jax.runs.accounting.stopwatch import Stopwatch
 
 
 class ResultCache:

@@ -27,7 +27,7 @@ class StaleStages:
                 reason = f"{stage} was made with other results of `{function}` in --plugin"
             if reason:
                 stale = cls([stage for stage, _ in saved[first:]], reason)
-                if not folder.config.resume.redo:
+                if not folder.config.run.redo:
                     stale._refuse_to_lose_work(folder)
                 return stale
         return cls([], "")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gzero_jax.io.shared_path import SharedPath
-from gzero_jax.method.filter import PairFilter
+from gzero_jax.method.pool.filter import PairFilter
 from gzero_jax.plugin import Plugin, Reward, RewardCall
 from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import GRPO, PAIRS, POOL

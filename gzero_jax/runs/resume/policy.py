@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
-from gzero_jax.config import ResumeConfig
+from gzero_jax.config import RunConfig
 from gzero_jax.errors import UserError
 from gzero_jax.io.digest import digest
 from gzero_jax.io.progress import Progress, say
@@ -27,17 +27,17 @@ from gzero_jax.policy import (
     logprobs_from_text,
 )
 from gzero_jax.policy.losses import Loss
-from gzero_jax.runs.ledger import LedgerEntry
+from gzero_jax.runs.accounting.ledger import LedgerEntry
+from gzero_jax.runs.accounting.stopwatch import Stopwatch
+from gzero_jax.runs.accounting.usage import TokenUsage
 from gzero_jax.runs.resume.background import BackgroundStages
 from gzero_jax.runs.resume.cache import ResultCache
-from gzero_jax.runs.stopwatch import Stopwatch
-from gzero_jax.runs.usage import TokenUsage
 
 
 class ResumablePolicy:
     """Wraps a backend. It saves samples and scores as they come, returns saved ones at once, and counts all tokens."""
 
-    def __init__(self, backend: Backend, progress: Progress, config: ResumeConfig) -> None:
+    def __init__(self, backend: Backend, progress: Progress, config: RunConfig) -> None:
         self._backend = backend
         self.is_coarse = backend.is_coarse
         self._progress = progress

@@ -10,12 +10,12 @@ from gzero_jax.io.progress import say
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.policy import Role
-from gzero_jax.runs.events import update_events
+from gzero_jax.runs.accounting.usage import TokenUsage
 from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import Record
-from gzero_jax.runs.usage import TokenUsage
+from gzero_jax.runs.tracking.events import update_events
 
 _CHECKPOINTS_KEPT = 2
 
@@ -75,7 +75,7 @@ class TrainingSteps:
         self._usage = self._policy.usage.as_json()
         self._saved = None
         run = self._folder.run
-        is_due = time.monotonic() - self._saved_at >= run.config.resume.save_seconds
+        is_due = time.monotonic() - self._saved_at >= run.config.run.save_seconds
         is_due = run.path.hosts.all_gather(is_due)[0]  # All hosts save together, so the main host's clock decides.
         if is_due and len(self._history) < num_steps:
             self.save()

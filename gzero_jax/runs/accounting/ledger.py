@@ -11,9 +11,9 @@ from gzero_jax.errors import Outage, UserError
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.io.files import exists, read_json
 from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.runs.accounting.stopwatch import ACTIVITIES
+from gzero_jax.runs.accounting.usage import TokenUsage
 from gzero_jax.runs.stages import EVAL
-from gzero_jax.runs.stopwatch import ACTIVITIES
-from gzero_jax.runs.usage import TokenUsage
 
 
 @dataclass(frozen=True)

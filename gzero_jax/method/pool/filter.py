@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gzero_jax.config import FAMILIES, FilterConfig, parse_family_windows
-from gzero_jax.method.diversity import repeated_share
+from gzero_jax.method.proposer.diversity import repeated_share
 from gzero_jax.method.records import Pair, PoolEntry
 from gzero_jax.plugin import Keep
 

@@ -17,7 +17,7 @@ from gzero_jax.policy import Request, Sample, sample_all
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import DPO, VALIDATION
 from gzero_jax.session.model import ModelSource
-from gzero_jax.session.training import TrainingSession
+from gzero_jax.training.job import TrainingSession
 
 if TYPE_CHECKING:
     from gzero_jax.evals.evaluator import Evaluator
@@ -33,12 +33,12 @@ def check_validation_prompts(model: ModelSource, run: RunFolder | None = None) -
     A `run` that an earlier release began under that limit goes on, as long as something is left to check.
     """
     config, limit = model.config, model.config.model.max_prompt_tokens
-    if not config.validation.keep_if_no_worse:
+    if not config.rounds.keep_if_no_worse:
         return
     fitting = sum(model.chat.fits(text, limit) for text in VALIDATION_PROMPTS)
     names = "keep_if_no_worse", "max_prompt_tokens"
     began_so = run and run.recorded_inputs() and run.recorded_config().flags(*names) == config.flags(*names)
-    if fitting < len(VALIDATION_PROMPTS) and not (began_so and (fitting or config.validation.validation_tasks)):
+    if fitting < len(VALIDATION_PROMPTS) and not (began_so and (fitting or config.rounds.validation_tasks)):
         raise UserError(
             f"--keep_if_no_worse asks {len(VALIDATION_PROMPTS)} fixed prompts, and only {fitting} fit "
             f"--max_prompt_tokens={limit} and the model's context. Raise that flag."
@@ -54,7 +54,7 @@ class Validator:
         config = self._folder.config
         texts = [text for text in VALIDATION_PROMPTS if self._chat.fits(text, config.model.max_prompt_tokens)]
         self._requests = fixed_requests(
-            self._chat, config, texts, "validation", config.answers.solver_sample_temperature
+            self._chat, config, texts, "validation", config.rollouts.solver_sample_temperature
         )
         self._base_file = self._place(0) / "figures.json"
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from gzero_jax.errors import UserError, first_line
 from gzero_jax.method.trainer import Metrics
-from gzero_jax.runs.callbacks import Callback
-from gzero_jax.runs.events import numbers_in
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import DPO, GRPO
 from gzero_jax.runs.summary import base_summary, summarise_rounds
+from gzero_jax.runs.tracking.callback import Callback
+from gzero_jax.runs.tracking.events import numbers_in
 
 _COLUMNS = ("prompt", "chosen", "rejected", "delta", "family")
 _MOST_PAIRS = 1000
@@ -76,8 +76,8 @@ class WeightsAndBiases(Callback):
         settings = wandb.Settings(console="off", quiet=True, x_disable_stats=True, x_disable_machine_info=True)
         try:
             run = wandb.init(
-                project=config.tracking.wandb_project,
-                name=config.storage.tag,
+                project=config.run.wandb_project,
+                name=config.run.tag,
                 id=self._state["id"],
                 resume="allow",
                 reinit="create_new",

@@ -8,8 +8,8 @@ import numpy as np
 from gzero_jax.config import FilterConfig
 from gzero_jax.errors import UserError
 from gzero_jax.method.context import RoundContext
-from gzero_jax.method.filter import PairFilter, Selection, rule_broken_by
 from gzero_jax.method.placebo import mismatched
+from gzero_jax.method.pool.filter import PairFilter, Selection, rule_broken_by
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.method.records import Pair, PoolEntry
 from gzero_jax.policy import Request, RngKey, Role
@@ -20,7 +20,7 @@ _MOST_DRAWS = 3
 
 
 def apply_control(context: RoundContext, selection: Selection, config: FilterConfig) -> Selection:
-    control = context.config.placebo.control
+    control = context.config.pool.control
     if control == "none":
         return selection
     if control == "shuffled_labels":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gzero_jax.config import Config, ProposalConfig
+from gzero_jax.config import Config, RolloutConfig
 from gzero_jax.errors import UserError
 from gzero_jax.io.digest import digest_of_list
 from gzero_jax.io.documents import Document, read_documents
@@ -25,7 +25,7 @@ from gzero_jax.method.proposals import (
     filled,
 )
 from gzero_jax.policy import Tokens
-from gzero_jax.session.inputs import MOST_CHARACTERS_PER_TOKEN, encode_prompt, load_request
+from gzero_jax.session.data.rows import MOST_CHARACTERS_PER_TOKEN, encode_prompt, load_request
 from gzero_jax.session.model import ModelSource
 from gzero_jax.text.conversations import PROMPT_KEYS, read_prompt
 from gzero_jax.text.passages import Passage, cut_into_passages
@@ -48,7 +48,7 @@ class UserRow:
     passage: Passage | None = None
 
 
-def read_user_files(config: ProposalConfig, recorded: Mapping[str, str] = {}) -> tuple[list[UserRow], list[Document]]:
+def read_user_files(config: RolloutConfig, recorded: Mapping[str, str] = {}) -> tuple[list[UserRow], list[Document]]:
     """The `--questions` and the `--documents`. It needs no model. `recorded` has a run's `content_digests`."""
     flag_name, name = ("questions", config.questions) if config.questions else ("documents", config.documents)
     if not name:
@@ -75,17 +75,17 @@ def cut_documents(model: ModelSource, request: Turns, documents: Sequence[Docume
             passages = cut_into_passages(document, prompts.fits)
             rows += (UserRow(number, each.source, each.titled_text, passage=each) for each in passages)
     if not rows:
-        raise UserError(f"--documents: {model.config.proposals.documents} has front matter, and no text.")
+        raise UserError(f"--documents: {model.config.rollouts.documents} has front matter, and no text.")
     return rows
 
 
-def content_digests(config: ProposalConfig, rows: Sequence[UserRow]) -> dict[str, str]:
+def content_digests(config: RolloutConfig, rows: Sequence[UserRow]) -> dict[str, str]:
     """What stands for the files among a stage's flags, so that they may move, but not change unnoticed."""
     contents = _digest((each.text, each.hint) for each in rows)
     return {name: contents for name in ("questions", "documents") if getattr(config, name)}
 
 
-def request_in(config: ProposalConfig) -> Turns:
+def request_in(config: RolloutConfig) -> Turns:
     """The turns that ask for a proposal: those of `--challenger_prompt_file`, or else ours."""
     if config.challenger_prompt_file:
         return load_request(config.challenger_prompt_file)
@@ -93,7 +93,7 @@ def request_in(config: ProposalConfig) -> Turns:
 
 
 def encode_material(model: ModelSource, request: Turns, rows: Sequence[UserRow]) -> Material:
-    if model.config.proposals.documents:
+    if model.config.rollouts.documents:
         prompts = _GroundedPrompts(model, request)
         return Material(_PassageSources(prompts, rows), prompts.longest(each.text for each in rows))
     sources = [_question_source(model, request, each) for each in rows]
@@ -105,7 +105,7 @@ def describe_material(config: Config, rows: Sequence[UserRow]) -> str:
     """What a round does with the user's files."""
     count, wanted = len(rows), config.pool.num_questions
     next_rows = f"Each round's pool takes the next {wanted:,} (--num_questions), in a shuffled order."
-    if config.proposals.documents:
+    if config.rollouts.documents:
         use = next_rows if count > wanted else f"A pool's {counted(wanted, 'proposal')} take them in turn."
         return f"--documents has {counted(count, 'passage')}, from {counted(rows[-1].number + 1, 'document')}. {use}"
     use = next_rows if count > wanted else "Each round's pool takes each of them once."
@@ -162,7 +162,7 @@ def _most_tokens(text: str) -> int:
     return max(len(each.encode(errors="surrogatepass")) for each in spellings) + _TOKENS_AT_THE_SEAMS
 
 
-def _as_a_table(config: ProposalConfig, path: Path, recorded: str) -> tuple[list[UserRow], list[Document]] | None:
+def _as_a_table(config: RolloutConfig, path: Path, recorded: str) -> tuple[list[UserRow], list[Document]] | None:
     """The file's rows, if they are those that a run began with. 0.5.0 read every file as a table, even prose."""
     if is_stream(path):
         return None

@@ -13,7 +13,7 @@ from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.summary import Evaluation, Scores, primary_change
 from gzero_jax.io.digest import digest
 from gzero_jax.io.progress import say
-from gzero_jax.method.dpo import pairs_needed
+from gzero_jax.method.objectives.dpo import pairs_needed
 from gzero_jax.method.records import Pool
 from gzero_jax.method.trainer import Metrics, Trainer
 from gzero_jax.policy import Role
@@ -21,8 +21,8 @@ from gzero_jax.runs.describe import describe_placebo, placebo_warning
 from gzero_jax.runs.runner import StageRunner
 from gzero_jax.runs.stages import EVAL, GRPO, PAIRS, POOL
 from gzero_jax.runs.summary import summarise_rounds
-from gzero_jax.session.self_play import SelfPlaySession
-from gzero_jax.session.training import TrainingSession
+from gzero_jax.training.job import TrainingSession
+from gzero_jax.training.self_play import SelfPlaySession
 
 _Changes = list[BootstrapEstimate | None]
 
@@ -43,7 +43,7 @@ def _by_source(session: SelfPlaySession, arms: Sequence[Arm]) -> Iterator[tuple[
     training = session.training
     config = training.folder.config
     for seed in dict.fromkeys(arm.seed for arm in arms if arm.has_own_pool):
-        own = config.with_flags(tag=f"{config.storage.tag}/sweep/pool_of_seed{seed}", seed=seed)
+        own = config.with_flags(tag=f"{config.run.tag}/sweep/pool_of_seed{seed}", seed=seed)
         source = dataclasses.replace(session, training=training.fork(own, training.folder.manifest()["inputs"]))
         yield source, [arm for arm in arms if arm.has_own_pool and arm.seed == seed]
 

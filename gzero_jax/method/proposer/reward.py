@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gzero_jax.config import GrpoConfig
-from gzero_jax.method.diversity import cluster_shares
-from gzero_jax.method.penalties import optional_penalties
+from gzero_jax.method.proposer.diversity import cluster_shares
+from gzero_jax.method.proposer.penalties import optional_penalties
 from gzero_jax.method.rollouts import Rollout
 from gzero_jax.plugin import Reward
 

@@ -11,7 +11,7 @@ from gzero_jax.evals.summary import Evaluation, describe_evaluation
 from gzero_jax.monitor.monitor import Monitor
 from gzero_jax.runs.stages import EVAL, PAIRS, WATCH
 from gzero_jax.runs.summary import describe_round, summarise_rounds
-from gzero_jax.session.self_play import SelfPlaySession
+from gzero_jax.training.self_play import SelfPlaySession
 
 
 class Rounds:
@@ -50,7 +50,7 @@ class Rounds:
         folder, evaluator = self._folder, self._session.evaluator
         self._unmeasured = number
         # What shares a batch with a sample would vary from try to try, and so would its rounding.
-        if not folder.config.rounds.fill_tails or folder.config.resume.deterministic:
+        if not folder.config.rounds.fill_tails or folder.config.run.deterministic:
             self._measure()
             return
         missing = {

@@ -22,8 +22,7 @@ from gzero_jax.runs.interleaver import Interleaver
 from gzero_jax.runs.resume.plugin import logging_rewards
 from gzero_jax.runs.stages import GRPO
 from gzero_jax.session.callbacks import CallbacksOf, tracking_and_timing
-from gzero_jax.session.limits import run_limits
-from gzero_jax.session.material import (
+from gzero_jax.session.data.material import (
     UserRow,
     content_digests,
     cut_documents,
@@ -32,11 +31,12 @@ from gzero_jax.session.material import (
     read_user_files,
     request_in,
 )
+from gzero_jax.session.limits import run_limits
 from gzero_jax.session.model import open_model
-from gzero_jax.session.preflight import check_controls, try_out
-from gzero_jax.session.training import TrainingSession, open_job
-from gzero_jax.session.validation import Validator, check_validation_prompts
 from gzero_jax.text.turns import Turns
+from gzero_jax.training.job import TrainingSession, open_job
+from gzero_jax.training.preflight import check_controls, try_out
+from gzero_jax.training.validation import Validator, check_validation_prompts
 
 if TYPE_CHECKING:
     from gzero_jax.evals.evaluator import Evaluator
@@ -55,7 +55,7 @@ class SelfPlaySession:
     def play_round(self, number: int, runner: Runner, before_dpo: Callable[[], None] = lambda: None) -> None:
         training = self.training
         folder, reward = training.folder, training.plugin.reward
-        validator = Validator(training, self.validation) if folder.config.validation.keep_if_no_worse else None
+        validator = Validator(training, self.validation) if folder.config.rounds.keep_if_no_worse else None
         context = RoundContext(
             policy=training.runner.policy,
             chat=training.model.chat,
@@ -100,7 +100,7 @@ def open_seeds(config: Config, hosts: Hosts) -> contextlib.AbstractContextManage
     job = RunFolder.for_training(config, hosts, "seeds")
     folders = []
     for seed in map(int, config.rounds.seeds):
-        alone = job.config.with_flags(seeds=(), seed=seed, tag=f"{config.storage.tag}/seed_{seed}")
+        alone = job.config.with_flags(seeds=(), seed=seed, tag=f"{config.run.tag}/seed_{seed}")
         path = RunFolder.for_training(alone, hosts).path  # A new seed begins as the job did, with its defaults.
         folders.append(dataclasses.replace(job, path=path, config=alone, label=f"seed {seed}"))
     return _open_runs(job, folders, config.rounds.num_rounds, tracking_and_timing)
@@ -116,21 +116,21 @@ def _open_runs(
 ) -> Iterator[Job]:
     config, hosts = job.config, job.path.hosts
     request = _request_for(folders[0])
-    given, documents = read_user_files(config.proposals, folders[0].manifest().get("contents", {}))
+    given, documents = read_user_files(config.rollouts, folders[0].manifest().get("contents", {}))
     plugin = Plugin.load(config, hosts)
     try_out(plugin, config, given)
     # A new seed begins as the job did.
     eldest = max((*folders, *job.seed_folders()), key=lambda run: (bool(run.recorded_inputs()), bool(run.manifest())))
     model = open_model(config, eldest, trains=True)
     rows = given or cut_documents(model, request, documents)
-    contents = content_digests(config.proposals, rows)
+    contents = content_digests(config.rollouts, rows)
     hosts.check_same({"their --questions or --documents": digest(contents)})
     material = encode_material(model, request, rows)
     if rows:
         say(describe_material(config, rows))
     if plugin.reward and not (config.grpo.run_phase1 and material.needs_proposer):
         say("Note: the plugin's `reward` is for the Proposer, which this run does not train.")
-    check_controls(config, [config.placebo.control], rows)
+    check_controls(config, [config.pool.control], rows)
     limits = run_limits(config, model.chat.context_length, material.longest_prompt, len(folders))
     plan = model.plan_execution(limits, hosts)
     questions = [each.text for each in given]
@@ -138,7 +138,7 @@ def _open_runs(
     evaluators: Sequence[Evaluator] = ()
     validation = None
     contents |= {"reward": "yes"} if plugin.reward else {}
-    if config.eval.eval_tasks or config.validation.validation_tasks:
+    if config.eval.eval_tasks or config.rounds.validation_tasks:
         from gzero_jax.session.evaluation import prepare_run_tests  # The graders are slow to import.
 
         evaluators, validation, tested = prepare_run_tests(model, plugin, folders, plan.mesh_context.dtype, questions)
@@ -153,7 +153,7 @@ def _open_runs(
 
 def _request_for(folder: RunFolder) -> Turns:
     """The request for a proposal. A run that began with an earlier release's default goes on with that."""
-    request = request_in(folder.config.proposals)
+    request = request_in(folder.config.rollouts)
     began_earlier = folder.recorded_inputs().get(_REQUEST) == _digest_of(REQUEST_OF_0_4)
     return REQUEST_OF_0_4 if began_earlier and request is DEFAULT_REQUEST else request
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 from gzero_jax.config import FilterConfig
 from gzero_jax.method.context import RoundContext
-from gzero_jax.method.controls import apply_control
-from gzero_jax.method.dpo import pairs_needed
-from gzero_jax.method.families import family_of
-from gzero_jax.method.filter import (
+from gzero_jax.method.material import Source
+from gzero_jax.method.objectives.dpo import pairs_needed
+from gzero_jax.method.placebo import PLACEBO_ROWS, mismatched_logps
+from gzero_jax.method.pool.controls import apply_control
+from gzero_jax.method.pool.filter import (
     MATHS_CAP,
     PairFilter,
     Selection,
@@ -21,8 +22,7 @@ from gzero_jax.method.filter import (
     select_pairs,
     with_length_floor,
 )
-from gzero_jax.method.material import Source
-from gzero_jax.method.placebo import PLACEBO_ROWS, mismatched_logps
+from gzero_jax.method.pool.task_families import family_of
 from gzero_jax.method.records import Pool, PoolEntry
 from gzero_jax.method.rollouts import ScoredProposal, collect_rollouts
 from gzero_jax.policy import Request, Role, Sample

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from gzero_jax.config import InputConfig, OutputConfig
+from gzero_jax.config import IoConfig
 from gzero_jax.errors import UserError
 from gzero_jax.io.files import as_path, read_json, read_text
 from gzero_jax.io.hosts import Hosts
@@ -19,13 +19,13 @@ from gzero_jax.text.turns import Turn, as_turns
 MOST_CHARACTERS_PER_TOKEN = 64
 
 
-def input_path(config: InputConfig) -> Path:
+def input_path(config: IoConfig) -> Path:
     if not config.input:
         raise UserError("--input is missing: name the file of rows to read.")
     return as_path(config.input)
 
 
-def input_rows(config: InputConfig, keys: Collection[str], copy: Path | None = None) -> Iterator[Row]:
+def input_rows(config: IoConfig, keys: Collection[str], copy: Path | None = None) -> Iterator[Row]:
     """The rows of `--input`. They are read from `copy` if one is given, but errors still name the user's file."""
     path = input_path(config)
     row = None
@@ -35,7 +35,7 @@ def input_rows(config: InputConfig, keys: Collection[str], copy: Path | None = N
         raise UserError(f"{config.input} has no rows.")
 
 
-def output_file(config: OutputConfig, hosts: Hosts) -> SharedPath:
+def output_file(config: IoConfig, hosts: Hosts) -> SharedPath:
     if not config.output:
         raise UserError("--output is missing: name the JSON Lines file to write.")
     file = SharedPath(as_path(config.output), hosts)

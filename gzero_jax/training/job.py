@@ -14,17 +14,17 @@ from gzero_jax.errors import Stopped
 from gzero_jax.io.progress import Progress
 from gzero_jax.plugin import Plugin
 from gzero_jax.policy import Role
-from gzero_jax.runs.budget import Budget
+from gzero_jax.runs.accounting.budget import Budget
+from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.interleaver import Interleaver
-from gzero_jax.runs.ledger import LedgerEntry
 from gzero_jax.runs.lock import lock_folder
 from gzero_jax.runs.resume.changes import StaleStages
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.runner import StageRunner
 from gzero_jax.runs.stages import DPO, EVAL, VALIDATION
-from gzero_jax.runs.status import StatusFile
 from gzero_jax.runs.summary import summarise_rounds
+from gzero_jax.runs.tracking.status import StatusFile
 from gzero_jax.session.callbacks import CallbacksOf, tracking
 from gzero_jax.session.exports import AS_TRAINED
 from gzero_jax.session.model import ModelSource
@@ -88,7 +88,7 @@ def open_job(
     folders = [dataclasses.replace(folder, config=folder.config.with_flags(**as_trained)) for folder in folders]
     config = job.config
     hosts = job.path.hosts
-    dollars_per_hour = hourly_price(config.prices, config.budget, plan.machine)
+    dollars_per_hour = hourly_price(config.cost, config.run, plan.machine)
     inputs = {**inputs, **model.identity}
     hosts.check_same(inputs)
     with contextlib.ExitStack() as stack:
@@ -113,12 +113,12 @@ def open_job(
         for folder, backend in zip(folders[1:], backends[1:], strict=True):
             start_adapters(backend, folder.config, model.adapter, roles)
         # Which runs share a batch would vary from try to try, and so would its rounding.
-        interleaver = Interleaver(backends, progress, hosts, apart=config.resume.deterministic or len(folders) == 1)
+        interleaver = Interleaver(backends, progress, hosts, apart=config.run.deterministic or len(folders) == 1)
         start_entry = LedgerEntry.start(plan.machine, (time.monotonic() - model.opened_at) / len(folders))
         sessions = []
         for index, (folder, backend) in enumerate(zip(folders, backends, strict=True)):
             _begin(folder, model, inputs, stale[index], plan, plugin)
-            policy = ResumablePolicy(interleaver.backends[index], progress, config.resume)
+            policy = ResumablePolicy(interleaver.backends[index], progress, config.run)
             runner = StageRunner(folder, policy, Checkpoints(backend), progress, budget, start_entry, callbacks[index])
             its_model = dataclasses.replace(model, config=folder.config)
             sessions.append(TrainingSession(its_model, folder, runner, backend, plugin))

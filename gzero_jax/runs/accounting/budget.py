@@ -56,7 +56,7 @@ class Budget:
         """Asks the hosts to stop if a limit is reached, and saves the count now and then."""
         if self.reached():
             self._folder.path.hosts.stop_requested = True
-        due = max(_FEWEST_SECONDS_BETWEEN_WRITES, self._folder.config.resume.save_seconds)
+        due = max(_FEWEST_SECONDS_BETWEEN_WRITES, self._folder.config.run.save_seconds)
         if time.monotonic() - self._saved_at >= due:
             self.save()
 
@@ -69,7 +69,7 @@ class Budget:
         return Spent(self._earlier.hours + hours, self._earlier.dollars + hours * self._dollars_per_hour)
 
     def _reached(self, spent: Spent) -> str:
-        limits = self._folder.config.budget
+        limits = self._folder.config.run
         for name, limit, used in (("hours", limits.max_hours, spent.hours), ("cost", limits.max_cost, spent.dollars)):
             if limit and used >= limit:
                 return f"The run has used {used:.3g} of --max_{name}={limit:g}. Raise the limit to go on from here."

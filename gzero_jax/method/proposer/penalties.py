@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from gzero_jax.config import GrpoConfig
-from gzero_jax.method.diversity import highest_bleu, ngrams
+from gzero_jax.method.proposer.diversity import highest_bleu, ngrams
 from gzero_jax.method.rollouts import ScoredProposal
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from gzero_jax.errors import UserError
 from gzero_jax.io.progress import Progress
-from gzero_jax.runs.callbacks import Callback
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.lock import is_alive
 from gzero_jax.runs.stage_folder import StageFolder
+from gzero_jax.runs.tracking.callback import Callback
 
 _SECONDS_BETWEEN_WRITES = 5.0
 # Nothing is written while weights load or a program compiles.

@@ -1,0 +1,1 @@
+"""Phase 2: the pool of scored questions, and the pairs that the filter keeps."""

@@ -1,0 +1,1 @@
+"""Phase 1: GRPO on the Proposer, and its reward."""

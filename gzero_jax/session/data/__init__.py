@@ -1,0 +1,1 @@
+"""A user's files as token ids: rows, questions, documents and pairs."""
