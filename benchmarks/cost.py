@@ -15,15 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from gzero_jax.analysis.cost.assumptions import Assumptions
-from gzero_jax.analysis.cost.calibration import PublishedSpeeds
-from gzero_jax.analysis.cost.comparison import CostEstimate
-from gzero_jax.analysis.cost.prices import Prices
-from gzero_jax.analysis.cost.workload import Workload
+from gzero_jax.cost.assumptions import Assumptions
+from gzero_jax.cost.calibration import PublishedSpeeds
+from gzero_jax.cost.comparison import CostEstimate
+from gzero_jax.cost.sizing import catalogue_for
+from gzero_jax.cost.workload import Workload
 from gzero_jax.flags.parse import parse
+from gzero_jax.hardware.prices import Prices
 from gzero_jax.main import main
 from gzero_jax.pretrained.model import PretrainedModel
-from gzero_jax.session.sizing import catalogue_for
 
 MACHINES = {"v5e": "v5litepod-4", "h100": "h100-1"}
 # Each adds to those before it.

@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "pretrained": set(),
     "text": {"policy", "pretrained"},
     "method": {"plugin", "policy", "text"},
-    "runs": {"method", "plugin", "policy", "text"},
+    "runs": {"evals", "method", "plugin", "policy", "text"},
     "monitor": {"runs", "method", "policy", "text"},
     "model": {"pretrained"},
     "scheduling": {"policy", "pretrained"},
@@ -27,14 +27,15 @@ MAY_IMPORT = {
     "fallback": {"policy", "pretrained"},
     "check": {"scheduling", "runs", "policy", "engine", "model", "fallback", "pretrained"},
     "evals": {"plugin", "policy", "pretrained", "text"},
-    "analysis": {"scheduling", "runs", "method", "policy", "pretrained", "evals", "text"},
+    "analysis": {"runs", "method", "policy", "pretrained", "evals", "text"},
     "session": {"monitor", "analysis", "evals", "runs", "method", "text", "policy", "engine", "fallback", "pretrained"},
+    "cost": {"session", "analysis", "scheduling", "runs", "method", "policy", "pretrained", "evals"},
     "api": {"commands", "session", "policy", "runs"},
     "main": {"commands"},
 }
 MAY_IMPORT["session"] |= {"plugin"}
 MAY_IMPORT["training"] = MAY_IMPORT["session"] | {"session"}
-MAY_IMPORT["commands"] = MAY_IMPORT["training"] | {"training", "check"}
+MAY_IMPORT["commands"] = MAY_IMPORT["training"] | {"training", "check", "cost"}
 SOURCES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 
@@ -72,6 +73,14 @@ def test_all_but_the_engine_and_the_model_import_without_jax_or_torch():
         [sys.executable, "-c", program, *modules], cwd=PACKAGE.parent, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.integration
+def test_training_imports_nothing_of_the_cost_model():
+    commands = ", ".join(f"gzero_jax.commands.{name}" for name in ("run", "dpo", "sweep", "status"))
+    program = f"import sys, {commands}; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], cwd=PACKAGE.parent, text=True).split()
+    assert "gzero_jax.hardware.prices" in modules and "gzero_jax.cost" not in modules
 
 
 def test_commands_holds_one_module_for_each_command_and_nothing_else():

@@ -4,16 +4,17 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from gzero_jax.analysis.cost.assumptions import Assumptions
-from gzero_jax.analysis.cost.catalogue import Pilot
-from gzero_jax.analysis.cost.comparison import Variants, compare
-from gzero_jax.analysis.cost.describe import describe_comparison
-from gzero_jax.analysis.cost.prices import Prices
-from gzero_jax.analysis.cost.workload import Workload
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
+from gzero_jax.cost.assumptions import Assumptions
+from gzero_jax.cost.catalogue import Pilot
+from gzero_jax.cost.comparison import Variants, compare
+from gzero_jax.cost.describe import describe_comparison
+from gzero_jax.cost.sizing import catalogue_for
+from gzero_jax.cost.workload import Workload
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
+from gzero_jax.hardware.prices import Prices
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 from gzero_jax.pretrained.model import PretrainedModel
@@ -21,7 +22,6 @@ from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import DPO, EVAL, POOL, STAGES, WATCH
-from gzero_jax.session.sizing import catalogue_for
 
 # These say which run to price, and how. Any other flag describes a workload.
 _ABOUT_A_RUN = {"storage_path", "tag", "model_name", "accelerator", "prices", "price_per_hour", "pilot", "json"}

@@ -4,22 +4,22 @@ import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gzero_jax.analysis.cost.assumptions import Assumptions
-from gzero_jax.analysis.cost.comparison import CostEstimate, smallest_as_fast
-from gzero_jax.analysis.cost.describe import describe_parameters, describe_run
-from gzero_jax.analysis.cost.prices import Prices
-from gzero_jax.analysis.cost.workload import Workload
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
+from gzero_jax.cost.assumptions import Assumptions
+from gzero_jax.cost.comparison import CostEstimate, smallest_as_fast
+from gzero_jax.cost.describe import describe_parameters, describe_run
+from gzero_jax.cost.sizing import catalogue_for
+from gzero_jax.cost.workload import Workload
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import CARDS, Gpus, accelerator_named
+from gzero_jax.hardware.prices import Prices
 from gzero_jax.hardware.slices import CHIPS, GIB, Slice
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.session.fit import CHOSEN_FOR_YOU, flags_that_would_fit, plan_for
-from gzero_jax.session.sizing import catalogue_for
 
 if TYPE_CHECKING:
     from gzero_jax.engine.mesh.plan import ExecutionPlan

@@ -14,6 +14,7 @@ from gzero_jax.runs.collapse import result_of
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import DPO
 from gzero_jax.runs.tracking.status import running_status
+from gzero_jax.runs.tracking.time_left import Pace, assumed_tokens
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
@@ -70,8 +71,6 @@ def _has_ended(run: RunFolder) -> bool:
 
 def _seconds_left(run: RunFolder) -> float | None:
     """At the pace of its finished stages, and with the stage that was cut short counted in full."""
-    from gzero_jax.analysis.time_left import Pace, assumed_tokens
-
     try:
         pace = Pace(assumed_tokens(run.config), run.ledger.entries())
     except UserError:  # Its --prices may be on another machine.

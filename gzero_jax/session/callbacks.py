@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gzero_jax.io.progress import Progress
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.tracking.callback import Callback
+from gzero_jax.runs.tracking.time_left import TimeLeft, assumed_tokens
 from gzero_jax.runs.tracking.weights_and_biases import WeightsAndBiases
 
 CallbacksOf = Callable[[RunFolder, Progress, bool], contextlib.AbstractContextManager[Sequence[Callback]]]
@@ -29,8 +30,6 @@ def tracking(folder: RunFolder, progress: Progress, redoes: bool) -> Iterator[Se
 
 @contextlib.contextmanager
 def tracking_and_timing(folder: RunFolder, progress: Progress, redoes: bool) -> Iterator[Sequence[Callback]]:
-    from gzero_jax.analysis.time_left import TimeLeft, assumed_tokens
-
     time_left = TimeLeft(assumed_tokens(folder.config), folder.config.rounds.num_rounds, progress)
     progress.estimates.append(time_left.seconds)
     with tracking(folder, progress, redoes) as trackers:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gzero_jax.analysis.cost.prices import hourly_price
 from gzero_jax.config import Config
 from gzero_jax.errors import Stopped
+from gzero_jax.hardware.prices import hourly_price
 from gzero_jax.io.progress import Progress
 from gzero_jax.plugin import Plugin
 from gzero_jax.policy import Role

@@ -5,12 +5,12 @@ import statistics
 import numpy as np
 import pytest
 
-from gzero_jax.analysis.cost import replay as replaying
-from gzero_jax.analysis.cost import waves
-from gzero_jax.analysis.cost.calibration import PublishedSpeeds, fit_speeds
-from gzero_jax.analysis.cost.replay import replay
-from gzero_jax.analysis.cost.roofline import Roofline, Speeds
-from gzero_jax.analysis.cost.work import AssumedBatch, StageWork
+from gzero_jax.cost import replay as replaying
+from gzero_jax.cost import waves
+from gzero_jax.cost.calibration import PublishedSpeeds, fit_speeds
+from gzero_jax.cost.replay import replay
+from gzero_jax.cost.roofline import Roofline, Speeds
+from gzero_jax.cost.work import AssumedBatch, StageWork
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.runs.accounting.ledger import LedgerEntry

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from gzero_jax.analysis import power
-from gzero_jax.analysis.cost.assumptions import Assumptions
-from gzero_jax.analysis.cost.prices import Prices
-from gzero_jax.analysis.cost.workload import Workload
 from gzero_jax.analysis.seeds import over_seeds
 from gzero_jax.analysis.sweep import Arm, Outcome, sweep_verdict, tabulate
+from gzero_jax.cost.assumptions import Assumptions
+from gzero_jax.cost.workload import Workload
 from gzero_jax.evals.intervals import Bootstrap, BootstrapEstimate
 from gzero_jax.evals.task import Sampling, Task
 from gzero_jax.flags.parse import parse
+from gzero_jax.hardware.prices import Prices
 from tests.commands import cli
 from tests.experiments.test_compare import GRADE
 from tests.fake_policy import FakePolicy

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from gzero_jax.analysis.time_left import Pace
 from gzero_jax.io.progress import Progress
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.accounting.usage import TokenUsage
 from gzero_jax.runs.tracking import status
+from gzero_jax.runs.tracking.time_left import Pace
 from tests.commands import cli
 from tests.fake_policy import FakePolicy
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gzero_jax.analysis.cost.ranges import Range
-from gzero_jax.analysis.cost.replay import Trace, replay
-from gzero_jax.analysis.cost.roofline import Roofline
-from gzero_jax.analysis.cost.work import StageWork
-from gzero_jax.analysis.cost.workload import Workload
+from gzero_jax.cost.ranges import Range
+from gzero_jax.cost.replay import Trace, replay
+from gzero_jax.cost.roofline import Roofline
+from gzero_jax.cost.work import StageWork
+from gzero_jax.cost.workload import Workload
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.stages import EVAL
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gzero_jax.analysis.cost.assumptions import Assumptions
-from gzero_jax.analysis.cost.work import StageWork
 from gzero_jax.analysis.sweep import Arm
+from gzero_jax.cost.assumptions import Assumptions
+from gzero_jax.cost.work import StageWork
 from gzero_jax.policy import Role
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.accounting.usage import Batch

@@ -9,8 +9,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from gzero_jax.analysis.cost.waves import Answer, Wave, for_shard, skip_ahead, waves_of
-from gzero_jax.analysis.cost.work import StageWork
+from gzero_jax.cost.waves import Answer, Wave, for_shard, skip_ahead, waves_of
+from gzero_jax.cost.work import StageWork
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.policy import Request, RngKey, Role
 from gzero_jax.pretrained.sizes import Sizes

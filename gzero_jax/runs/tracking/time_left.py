@@ -3,17 +3,15 @@
 A stage takes what it took in the last round. One that has never run is sized by its assumed tokens.
 """
 
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from gzero_jax.analysis.cost.assumptions import Assumptions
-from gzero_jax.analysis.cost.prices import Prices
-from gzero_jax.analysis.cost.work import StageWork
 from gzero_jax.config import Config
+from gzero_jax.hardware.prices import Prices
 from gzero_jax.io.progress import Progress, TokenKind
+from gzero_jax.runs.accounting.expected import ExpectedBatch, ExpectedRound
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.stages import EVAL, STAGES, WATCH
@@ -27,11 +25,9 @@ _FIRST_SHARE = 0.1
 
 def assumed_tokens(config: Config) -> dict[str, float]:
     """The weighted tokens of each stage that a round has."""
-    assumptions = Assumptions(config, Prices.load(config.cost.prices).assumed, context_length=sys.maxsize)
-    kinds = (assumptions.grpo, assumptions.pool, assumptions.pairs, assumptions.dpo, assumptions.probes)
     tokens = dict[str, float]()
-    for work in (work for stages in (*kinds, assumptions.evaluation) for work in stages()):
-        tokens[work.stage] = tokens.get(work.stage, 0) + _weighted_tokens(work)
+    for work in ExpectedRound(config, Prices.load(config.cost.prices).assumed).all_stages():
+        tokens[work.stage] = tokens.get(work.stage, 0) + work.times * sum(map(_weighted_tokens, work.batches))
     return tokens
 
 
@@ -101,10 +97,7 @@ class TimeLeft(Callback):
         return max(0.0, in_this_stage) + self._pace.seconds_for(self._later, per_token)
 
 
-def _weighted_tokens(work: StageWork) -> float:
-    prefill = _WEIGHTS["prefilled"]
-    return work.times * sum(
-        _WEIGHTS[batch.kind] * float(np.sum(batch.answers))
-        + (prefill if batch.kind == "sampled" else _WEIGHTS[batch.kind]) * batch.prompt_tokens
-        for batch in work.batches
-    )
+def _weighted_tokens(batch: ExpectedBatch) -> float:
+    answers = _WEIGHTS[batch.kind] * min(batch.mean_length, batch.limit)
+    prompts = _WEIGHTS["prefilled" if batch.kind == "sampled" else batch.kind] * batch.prompt / batch.answers_per_prompt
+    return batch.answers * (prompts + answers)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gzero_jax.analysis.cost.calibration import PublishedSpeeds, fit_speeds
-from gzero_jax.analysis.cost.machines import MachineOption
-from gzero_jax.analysis.cost.prices import ChipPrice, Prices
-from gzero_jax.analysis.cost.roofline import Roofline, Speeds
+from gzero_jax.cost.calibration import PublishedSpeeds, fit_speeds
+from gzero_jax.cost.machines import MachineOption
+from gzero_jax.cost.roofline import Roofline, Speeds
 from gzero_jax.hardware.accelerators import GPU_COUNTS, Gpus
 from gzero_jax.hardware.machine import Machine
+from gzero_jax.hardware.prices import ChipPrice, Prices
 from gzero_jax.hardware.slices import CHIPS, Slice
 from gzero_jax.policy import TokenLimits
 from gzero_jax.pretrained.sizes import Sizes

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gzero_jax.analysis.cost.replay import Step, Trace
-from gzero_jax.analysis.cost.work import StageWork
+from gzero_jax.cost.replay import Step, Trace
+from gzero_jax.cost.work import StageWork
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.sizes import Sizes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gzero_jax.analysis.cost.work import AssumedBatch
+from gzero_jax.cost.work import AssumedBatch
 from gzero_jax.policy import Role
 from gzero_jax.runs.accounting.usage import Batch
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from gzero_jax.analysis.cost.calibration import PublishedSpeeds
-from gzero_jax.analysis.cost.catalogue import Catalogue, Pilot, Planned
-from gzero_jax.analysis.cost.prices import Prices
 from gzero_jax.config import Config
+from gzero_jax.cost.calibration import PublishedSpeeds
+from gzero_jax.cost.catalogue import Catalogue, Pilot, Planned
 from gzero_jax.hardware.accelerators import Gpus
+from gzero_jax.hardware.prices import Prices
 from gzero_jax.hardware.slices import Slice
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.fit import CHOSEN_FOR_YOU, plan_for

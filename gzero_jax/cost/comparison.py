@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gzero_jax.analysis.cost.catalogue import Catalogue
-from gzero_jax.analysis.cost.machines import Breakdown, MachineOption, hosted_dollars
-from gzero_jax.analysis.cost.prices import TIERS
-from gzero_jax.analysis.cost.workload import Workload
+from gzero_jax.cost.catalogue import Catalogue
+from gzero_jax.cost.machines import Breakdown, MachineOption, hosted_dollars
+from gzero_jax.cost.workload import Workload
+from gzero_jax.hardware.prices import TIERS
 
 # A machine that takes at most this much longer does as well.
 _AS_FAST = 1.1

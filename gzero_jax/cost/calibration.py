@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from gzero_jax.analysis.cost.assumptions import log_normal
-from gzero_jax.analysis.cost.prices import ChipPrice, Prices, read_toml
-from gzero_jax.analysis.cost.replay import Trace, replay
-from gzero_jax.analysis.cost.roofline import Roofline, Speeds
-from gzero_jax.analysis.cost.work import StageWork
-from gzero_jax.analysis.cost.workload import Workload
+from gzero_jax.cost.assumptions import log_normal
+from gzero_jax.cost.replay import Trace, replay
+from gzero_jax.cost.roofline import Roofline, Speeds
+from gzero_jax.cost.work import StageWork
+from gzero_jax.cost.workload import Workload
 from gzero_jax.hardware.machine import Machine
+from gzero_jax.hardware.prices import ChipPrice, Prices, read_toml
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.ledger import LedgerEntry

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from gzero_jax.analysis.cost.waves import spread
-from gzero_jax.analysis.cost.work import AssumedBatch, StageWork
 from gzero_jax.config import Config
+from gzero_jax.cost.waves import spread
+from gzero_jax.cost.work import AssumedBatch, StageWork
 from gzero_jax.errors import UserError
 from gzero_jax.evals.loading import benchmark_for
 from gzero_jax.io.files import as_path, is_stream
