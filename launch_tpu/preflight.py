@@ -39,14 +39,14 @@ def check_command(options: Options) -> None:
 def _with_the_model_to_load(options: Options) -> Config:
     """A command that reads a run takes that run's model."""
     from gzero_jax.commands.eval import means_a_run
-    from gzero_jax.runs.folder import RunFolder
+    from gzero_jax.runs.opening import existing_run
 
     config = options.config
     if options.command == "eval":
         reads_a_run = not config.io.responses and means_a_run(config, Hosts())
     else:
         reads_a_run = options.command == "calibrate" and not config.io.input
-    return RunFolder.existing(config, Hosts()).config if reads_a_run else config
+    return existing_run(config, Hosts()).config if reads_a_run else config
 
 
 def _check_inputs(options: Options, config: Config) -> None:

@@ -33,6 +33,9 @@ MAY_IMPORT = {
     "api": {"commands", "session", "policy", "runs"},
     "main": {"commands"},
 }
+MAY_IMPORT["upgrade"] = {"method", "policy", "pretrained", "text"}
+for reader in ("runs", "evals", "session"):
+    MAY_IMPORT[reader] |= {"upgrade"}
 MAY_IMPORT["session"] |= {"plugin"}
 MAY_IMPORT["training"] = MAY_IMPORT["session"] | {"session"}
 MAY_IMPORT["commands"] = MAY_IMPORT["training"] | {"training", "check", "cost"}

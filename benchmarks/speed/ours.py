@@ -19,7 +19,7 @@ from gzero_jax.io.progress import Progress
 from gzero_jax.method.objectives.dpo import DpoTrainer
 from gzero_jax.policy import Request, RngKey, Role, StopRule, TokenLimits, Tokens, sample_all
 from gzero_jax.runs.accounting.stopwatch import ACTIVITIES
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.opening import existing_run
 from gzero_jax.session.limits import limits_for, run_limits
 
 Figures = dict[str, float]
@@ -59,7 +59,7 @@ def whole_round(work: Workload, **flags: Any) -> Figures:
         started = time.perf_counter()
         run.execute(config, Hosts())
         seconds = time.perf_counter() - started
-        entries = RunFolder.existing(config, Hosts()).ledger.entries()
+        entries = existing_run(config, Hosts()).ledger.entries()
     return {"seconds": seconds} | {name: sum(entry.seconds[name] for entry in entries) for name in ACTIVITIES}
 
 

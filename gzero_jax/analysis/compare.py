@@ -15,6 +15,7 @@ from gzero_jax.evals.summary import PAPER_FIGURES, as_change, meaning_of
 from gzero_jax.flags.declare import spell
 from gzero_jax.io.progress import counted
 from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.folder import RunFolder
 
 ABOUT = "summary"
@@ -35,7 +36,7 @@ class Contender(NamedTuple):
 
     @classmethod
     def read(cls, run: RunFolder, round: int) -> "Contender":
-        number = run.choose_round(round)
+        number = choose_round(run, round)
         summary, resamples = run.evaluation_summary(number), Resamples.read(run.evaluation(number))
         tests = resamples.tests
         lacks_detail = (

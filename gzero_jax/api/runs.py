@@ -6,7 +6,7 @@ from typing import Any, Literal
 from gzero_jax.api.calls import PathLike, call, config_from, flags_for, from_python
 from gzero_jax.errors import UserError
 from gzero_jax.io.hosts import Hosts
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.opening import existing_run
 from gzero_jax.runs.stages import DPO, GRPO, PAIRS, POOL, Stage
 from gzero_jax.runs.summary import finished_rounds
 
@@ -22,7 +22,7 @@ class Run(os.PathLike[str]):
     def __init__(self, folder: PathLike) -> None:
         """Opens the run in a folder, local or in a bucket."""
         with from_python():
-            self._folder = RunFolder.existing(config_from(flags_for(folder, {})), Hosts())
+            self._folder = existing_run(config_from(flags_for(folder, {})), Hosts())
 
     def __fspath__(self) -> str:
         return str(self._folder.path)

@@ -25,6 +25,7 @@ from gzero_jax.policy import sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.lock import lock_folder
+from gzero_jax.runs.opening import existing_run
 from gzero_jax.runs.stages import POOL
 from gzero_jax.session.data.rows import input_rows
 from gzero_jax.session.evaluation import prepare_judge
@@ -76,7 +77,7 @@ def _from_file(config: Config, hosts: Hosts) -> _Source:
 
 
 def _from_run(config: Config, hosts: Hosts) -> _Source:
-    run = RunFolder.existing(config, hosts)
+    run = existing_run(config, hosts)
     note_unread(
         config,
         ("renderer_name", "system_prompt", "max_prompt_tokens", "seed", "answers"),

@@ -18,7 +18,7 @@ from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.pretrained.quantization import as_computed
 from gzero_jax.runs.accounting.ledger import LedgerEntry
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.opening import begin_run, folder_at
 from gzero_jax.session.dependencies import require
 from gzero_jax.session.limits import run_limits
 
@@ -39,7 +39,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     # Nothing is cached: the kernels have to prove themselves now, and compiling is part of what is measured.
     name = config.model.model_name if "model_name" in config.given else CHECK_MODEL
     config = config.with_flags(model_name=name, compilation_cache="")
-    folder = RunFolder.at(config, hosts).check
+    folder = folder_at(config, hosts).check
     folder.ledger.file.check_writable()
     model = PretrainedModel.open(name).or_random_weights()
     if config.model.adapter:
@@ -89,7 +89,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
         "passed": all(each.passed for each in comparisons),
         "run_folder": str(folder.path),
     }
-    folder.begin(model.as_json(), {"command": "check"}, plan.as_json(), plugin="")
+    begin_run(folder, model.as_json(), {"command": "check"}, plan.as_json(), plugin="")
     folder.ledger.write([start, *measurements.entries])
     (folder.path / "summary.json").write_json(data)
     lines = [

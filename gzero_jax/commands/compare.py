@@ -10,11 +10,11 @@ from gzero_jax.errors import UserError
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import as_table
 from gzero_jax.plugin import Plugin
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.opening import runs_named, tags_in
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    tags = RunFolder.tags_in(config, hosts)
+    tags = tags_in(config, hosts)
     comparison = compare_runs(tags, config.io.compare, config, hosts)
     title = f"{', '.join(tags)} against {', '.join(config.io.compare)}"
     lines = [title, as_table(comparison_cells(comparison)), *comparison_remarks(comparison)]
@@ -25,6 +25,6 @@ def compare_runs(names: Sequence[str], others: Sequence[str], config: Config, ho
     """Compares the runs of these tags or folders with the others."""
     if not (names and others):
         raise UserError("A comparison needs two sides. Name a run, or its seeds, in both --tag and --compare.")
-    sides = (RunFolder.all_named(*side, config, hosts) for side in ((names, "--tag"), (others, "--compare")))
+    sides = (runs_named(*side, config, hosts) for side in ((names, "--tag"), (others, "--compare")))
     ours, theirs = ([Contender.read(run, config.io.round) for run in side] for side in sides)
     return compare(ours, theirs, Plugin.load(config, hosts).grade)

@@ -21,6 +21,7 @@ from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.opening import folder_at, run_named
 from gzero_jax.runs.stages import DPO, EVAL, POOL, STAGES, WATCH
 
 # These say which run to price, and how. Any other flag describes a workload.
@@ -31,7 +32,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     prices = Prices.load(config.cost.prices)
     wanted = config.cost.accelerator
     named = wanted and accelerator_named(wanted, "--accelerator", prices.cards).name
-    run = RunFolder.at(config, hosts)
+    run = folder_at(config, hosts)
     entries = list[LedgerEntry]()
     if _means_the_run(run):
         config = _with_recorded_flags(run)
@@ -49,7 +50,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
 
     pilots = _pilots(run, entries, is_the_workload=True) if entries else []
     if config.cost.pilot:
-        pilot = RunFolder.named(config.cost.pilot, "--pilot", config, hosts, or_check=True)
+        pilot = run_named(config.cost.pilot, "--pilot", config, hosts, or_check=True)
         pilots += _pilots(pilot, _recorded_work(pilot), is_the_workload=False)
     catalogue = catalogue_for(config, model.architecture, prices, named, pilots)
     data: dict[str, Any] = {"model": model.name, "source": "ledger" if entries else "flags"}

@@ -8,10 +8,9 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 from gzero_jax.method.objectives.dpo import DpoTrainer, pairs_needed
 from gzero_jax.monitor.warnings import cut_off_warning
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.opening import folder_for_training
 from gzero_jax.runs.stages import DPO
 from gzero_jax.runs.summary import describe_round, summarise_rounds
-from gzero_jax.runs.upgrade import as_first_read
 from gzero_jax.session.data.pairs import encode_pairs, input_digest
 from gzero_jax.session.data.rows import input_rows
 from gzero_jax.session.limits import limits_for
@@ -19,6 +18,7 @@ from gzero_jax.session.model import open_model
 from gzero_jax.text.overlap import user_text
 from gzero_jax.text.pairs import PAIR_KEYS, read_pair
 from gzero_jax.training.job import open_training
+from gzero_jax.upgrade.inputs import as_first_read
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
@@ -26,7 +26,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     texts = list(map(read_pair, rows))
     if "dpo_max_steps" not in config.given:  # Its default is the length of a round, whose pool is sized to match.
         config = config.with_flags(dpo_max_steps=0)
-    folder = RunFolder.for_training(config, hosts)
+    folder = folder_for_training(config, hosts)
     config = folder.config
     model = open_model(config, folder, trains=True)
     texts = as_first_read(texts, folder.recorded_inputs().get("--input"))

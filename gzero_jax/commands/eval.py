@@ -21,8 +21,10 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.plugin import Plugin
 from gzero_jax.policy import Request, Sample, sample_all
-from gzero_jax.runs.folder import RECORDED_FLAGS, RunFolder
+from gzero_jax.runs.collapse import choose_round
+from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.lock import lock_folder
+from gzero_jax.runs.opening import RECORDED_FLAGS, existing_run, folder_at
 from gzero_jax.runs.stages import DPO, EVAL
 from gzero_jax.runs.summary import summarise_rounds
 from gzero_jax.session.data.training_questions import questions_in, questions_of
@@ -66,7 +68,7 @@ def means_a_run(config: Config, hosts: Hosts) -> bool:
     # A flag file may name the model and the tag of a run that is yet to come.
     if config.io.round or "tag" in config.typed or (names_a_run and not names_a_model):
         return True
-    return (names_a_run or not names_a_model) and bool(RunFolder.at(config, hosts).manifest())
+    return (names_a_run or not names_a_model) and bool(folder_at(config, hosts).manifest())
 
 
 def _grade_responses(config: Config, hosts: Hosts) -> _Outcome:
@@ -130,9 +132,9 @@ def _evaluate_model(config: Config, hosts: Hosts) -> _Outcome:
 
 
 def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
-    run = RunFolder.existing(config, hosts)
+    run = existing_run(config, hosts)
     note_unread(config, RECORDED_FLAGS, "a run is evaluated with its own")
-    chosen = run.choose_round(config.io.round)
+    chosen = choose_round(run, config.io.round)
     model = open_model(run.config, run)
     run.check_inputs(model.identity)
     plugin = Plugin.load(config, hosts)

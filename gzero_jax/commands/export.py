@@ -18,9 +18,11 @@ from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.pretrained.merge import write_merged
 from gzero_jax.pretrained.tensors import TensorFiles
 from gzero_jax.pretrained.tokenizer_files import write_tokenizer
+from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.describe import describe_control
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.lock import LEASE, lock_folder
+from gzero_jax.runs.opening import existing_run
 from gzero_jax.session.card import model_card
 from gzero_jax.session.exports import EXPORT_MANIFEST
 from gzero_jax.session.model import ModelSource
@@ -39,12 +41,12 @@ def execute(config: Config, hosts: Hosts) -> Result:
     if not config.io.output:
         raise UserError("--output is missing: name the folder to write.")
     output = as_path(config.io.output)
-    run = RunFolder.existing(config, hosts)
+    run = existing_run(config, hosts)
     check_writable(output / EXPORT_MANIFEST)
     if any(path.name != LEASE for path in children(output)) and not exists(output / EXPORT_MANIFEST):
         raise UserError(f"--output={output} holds files that are no earlier export. Name an empty or new folder.")
     _refuse_if_a_run_needs(output, run)
-    number = run.choose_round(config.io.round)
+    number = choose_round(run, config.io.round)
     source = open_trained(run, number)
     adapter = source.adapter
     assert adapter

@@ -13,20 +13,21 @@ from gzero_jax.io.files import as_path, check_writable, write_text
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.plugin import Grade, Plugin
 from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.opening import run_named, runs_named, tags_in
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    tags, others = RunFolder.tags_in(config, hosts), config.io.compare
-    sides = {",".join(tags): RunFolder.all_named(tags, "--tag", config, hosts)}
+    tags, others = tags_in(config, hosts), config.io.compare
+    sides = {",".join(tags): runs_named(tags, "--tag", config, hosts)}
     # Against a group of seeds, the others are a group too.
     groups = [others] if others and len(next(iter(sides.values()))) > 1 else [[name] for name in others]
-    sides |= {",".join(names): RunFolder.all_named(names, "--compare", config, hosts) for names in groups}
+    sides |= {",".join(names): runs_named(names, "--compare", config, hosts) for names in groups}
     folders = {
         name if len(side) == 1 else f"{run.path.parent.name}/{run.path.name}": run
         for name, side in sides.items()
         for run in side
     }
-    first = RunFolder.named(tags[0], "--tag", config, hosts, or_job=True).path.path
+    first = run_named(tags[0], "--tag", config, hosts, or_job=True).path.path
     output = as_path(config.io.output) if config.io.output else first / "report.html"
     check_writable(output)
     if output.suffix in (".json", ".jsonl", ".flags"):

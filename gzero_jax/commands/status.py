@@ -12,13 +12,14 @@ from gzero_jax.io.progress import as_duration
 from gzero_jax.runs.accounting.budget import Spent
 from gzero_jax.runs.collapse import result_of
 from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.opening import folder_at
 from gzero_jax.runs.stages import DPO
 from gzero_jax.runs.tracking.status import running_status
 from gzero_jax.runs.tracking.time_left import Pace, assumed_tokens
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
-    job = RunFolder.at(config, hosts)
+    job = folder_at(config, hosts)
     runs = [job] if job.manifest() else job.seed_folders()
     running = running_status(job)
     if not runs and not running:

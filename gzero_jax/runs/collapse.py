@@ -8,14 +8,14 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from gzero_jax.errors import UserError
+from gzero_jax.io.progress import say
 from gzero_jax.method.proposer.diversity import repeated_share
+from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import DPO, PAIRS
 from gzero_jax.text.thinking import without_thinking
-
-if TYPE_CHECKING:
-    from gzero_jax.runs.folder import RunFolder
 
 _EMPTY_SHARE_OF_FLOOR = 0.25
 _LOOP_REPETITION = 0.3
@@ -34,7 +34,28 @@ class RunResult(NamedTuple):
     """What a user has to know if a collapse decided that."""
 
 
-def result_of(run: "RunFolder") -> RunResult:
+def choose_round(run: RunFolder, number: int) -> int:
+    """The round that `--round` means. 0 is the run's result: its last sound round."""
+    finished = run.rounds_with(DPO)
+    if not finished:
+        raise UserError(f"The run in {run.path} has no finished round yet. Go on with it first.")
+    if number:
+        if number not in finished:
+            raise UserError(f"--round={number}: the finished rounds are {', '.join(map(str, finished))}.")
+        if collapse := collapses_in(run).get(number):
+            say(run.labelled(f"Note: round {number} collapsed: {collapse}."))
+        return number
+    result, stopped = result_of(run), run.stop_record()
+    if not result.round:
+        raise UserError(f"{run.path}: {result.collapse} Train at a lower --dpo_lr, or name one in --round.")
+    if reason := result.collapse or (stopped or {}).get("reason"):
+        say(run.labelled(f"Note: taking round {result.round}. {reason}"))
+    elif run.watch_record(0) and not run.watch_record(result.round):
+        say(run.labelled(f"Note: round {result.round} has not been probed for a collapse. Going on does that."))
+    return result.round
+
+
+def result_of(run: RunFolder) -> RunResult:
     finished, stopped = run.rounds_with(DPO), run.stop_record()
     collapses = collapses_in(run)
     candidates = [number for number in finished if not stopped or number <= stopped["result"]]
@@ -46,7 +67,7 @@ def result_of(run: "RunFolder") -> RunResult:
     return RunResult(sound, f"Round {first} collapsed: {collapses[first]}. {outcome}")
 
 
-def collapses_in(run: "RunFolder") -> dict[int, str]:
+def collapses_in(run: RunFolder) -> dict[int, str]:
     """What is wrong with each round that collapsed. Only its own answers can show that a later round has recovered."""
     found: dict[int, str] = {}
     for number in run.rounds_with(DPO):
@@ -60,7 +81,7 @@ def collapses_in(run: "RunFolder") -> dict[int, str]:
     return found
 
 
-def _answers_beside_the_bases(run: "RunFolder", number: int) -> tuple[list[str], list[str]] | None:
+def _answers_beside_the_bases(run: RunFolder, number: int) -> tuple[list[str], list[str]] | None:
     """The answers to the probes. Without those, a Solver's unhinted answers in the next pool stand in."""
     now, base = ((run.watch_record(each) or {}).get("answers") for each in (number, 0))
     if not (now and base) and all(run.pool_file(each).exists() for each in (number + 1, 1)):

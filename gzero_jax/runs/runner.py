@@ -8,15 +8,15 @@ from gzero_jax.errors import DamagedCheckpoint, PluginError, Stopped, UserError
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.method.trainer import Trainer
 from gzero_jax.policy import Policy, Request, Sample, sample_all
+from gzero_jax.runs import pools
 from gzero_jax.runs.accounting.budget import Budget
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.describe import describe_step
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.resume.steps import Checkpoints, TrainingSteps
-from gzero_jax.runs.stage_folder import StageFolder
-from gzero_jax.runs.stages import STAGES, Record, Stage
+from gzero_jax.runs.stages import POOL, STAGES, Record, Stage
 from gzero_jax.runs.tracking.callback import Callback
 
 _T = TypeVar("_T")
@@ -94,14 +94,15 @@ class StageRunner:
 
     def compute(self, stage: str, function: Callable[..., _T], *arguments: Any) -> _T:
         folder = self._folder.stage(self.round, STAGES[stage])
-        codec = folder.stage.codec
-        assert codec, f"the stage {stage} needs a codec"
+        is_pool = folder.stage is POOL
+        save: Any = pools.save_pool if is_pool else pools.save_pairs
+        load: Any = pools.load_pool if is_pool else pools.load_pairs
         if self._skip_if_finished(folder):
-            return codec.load(self._folder, self.round)
+            return load(self._folder, self.round)
         with self._saving(folder, folder.stage.sample_flag_values(self._folder.config)):
             result = function(*arguments)
             self._record_usage(folder)
-            self._finish(folder, codec.save(self._folder, self.round, result))
+            self._finish(folder, save(self._folder, self.round, result))
         return result
 
     @contextlib.contextmanager

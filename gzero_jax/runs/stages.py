@@ -1,23 +1,14 @@
 """The table of stages: what each reads, trains and writes. `method/round.py` says what each computes."""
 
-import dataclasses
 import functools
-import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from gzero_jax.config import ANSWER_FLAGS, ROLLOUT_FLAGS, VALIDATION_FLAGS, Config
-from gzero_jax.errors import UserError
 from gzero_jax.flags.declare import spell
-from gzero_jax.method.placebo import summarise_placebo
-from gzero_jax.method.pool.filter import Selection, select_pairs
-from gzero_jax.method.records import Pair, Pool, as_json
 from gzero_jax.policy import Role
 from gzero_jax.runs.describe import describe_pool, describe_selection, describe_training
-
-if TYPE_CHECKING:
-    from gzero_jax.runs.folder import RunFolder
 
 Record = dict[str, Any]
 """What a finished stage says of itself, in its marker and in `rounds_summary.json`."""
@@ -25,13 +16,6 @@ Record = dict[str, Any]
 # These name files, which may move. Their contents are compared instead.
 _PATH_FLAGS = ("model_name", "adapter", "challenger_prompt_file", "questions", "documents", "validation_tasks")
 _PAIRS_NEEDED = ("dpo_max_steps", "dpo_batch_size")
-
-
-class Codec(NamedTuple):
-    """How the result of a stage that does not train is kept. Both functions take the run folder and the round."""
-
-    save: Callable[["RunFolder", int, Any], Record]
-    load: Callable[["RunFolder", int], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +32,6 @@ class Stage:
     """The keys of `RunFolder.contents` that it depends on."""
     role: Role | None = None
     """The role that it trains, if any. Such a stage also writes metrics and a checkpoint."""
-    codec: Codec | None = None
     outputs: tuple[str, ...] = ()
     """The paths that are removed when it is redone. `{}` stands for the round."""
     followers: tuple["Stage", ...] = ()
@@ -62,36 +45,6 @@ class Stage:
 
     def sample_flag_values(self, config: Config) -> dict[str, str]:
         return {name: spell(value) for each in self.sample_flags for name, value in config.flags(each).items()}
-
-
-def _save_pool(folder: "RunFolder", number: int, pool: Pool) -> Record:
-    folder.pool_file(number).write_rows(map(as_json, pool.entries))
-    record: Record = {"proposals": pool.proposals, "valid": len(pool.entries)}
-    if deltas := [entry.delta for entry in pool.entries]:
-        record |= {"delta_mean": statistics.fmean(deltas), "delta_median": statistics.median(deltas)}
-    return record | ({"placebo": placebo} if (placebo := summarise_placebo(pool.entries)) else {})
-
-
-def _load_pool(folder: "RunFolder", number: int) -> Pool:
-    return Pool(folder.whole_pool(number), folder.records(number)[POOL.name]["proposals"])
-
-
-def _save_pairs(folder: "RunFolder", number: int, selection: Selection) -> Record:
-    (folder.round(number) / "dpo_data.jsonl").write_rows(map(as_json, selection.pairs))
-    folder.pool_file(number).write_rows(map(as_json, selection.pool))
-    return selection.counts
-
-
-def _load_pairs(folder: "RunFolder", number: int) -> Selection:
-    selection = select_pairs(folder.whole_pool(number), folder.filter_config(number))
-    if folder.config.pool.control == "none":
-        return selection
-    rows = (folder.round(number) / "dpo_data.jsonl").read_rows()  # A control's answers are not in the pool.
-    if len(rows) != len(selection.pairs):
-        raise UserError(
-            f"{folder.round(number)}/dpo_data.jsonl has lost rows. Restore it, or delete stages/pairs.json."
-        )
-    return dataclasses.replace(selection, pairs=list(map(Pair.from_row, rows)))
 
 
 WATCH = Stage("watch", outputs=("watch/stopped.json", "watch/round_{}.json"))
@@ -120,7 +73,6 @@ POOL = Stage(
         "run_phase1",
     ),
     contents=("questions", "documents"),
-    codec=Codec(_save_pool, _load_pool),
     outputs=("calibration/round_{}", "round_{}/raw_pool.jsonl"),
     followers=(CALIBRATION,),
     describe=describe_pool,
@@ -129,7 +81,6 @@ PAIRS = Stage(
     "pairs",
     flags=("pool", "filter"),
     more_flags=lambda config: () if config.pool.full_pool else _PAIRS_NEEDED,
-    codec=Codec(_save_pairs, _load_pairs),
     outputs=("round_{}/dpo_data.jsonl",),
     describe=describe_selection,
 )

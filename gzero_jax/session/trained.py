@@ -7,6 +7,7 @@ from gzero_jax.errors import UserError
 from gzero_jax.io.files import as_path
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import DPO
 from gzero_jax.session.exports import AS_TRAINED
@@ -26,7 +27,7 @@ def open_model_or_run(config: Config, hosts: Hosts) -> ModelSource:
     # Only the command line itself can ask for another way to use the Solver than it was trained for.
     recorded = run.recorded_config().flags("model_name", "lora", *(set(AS_TRAINED) - config.typed))
     run = dataclasses.replace(run, config=config.with_flags(**recorded))
-    return open_trained(run, run.choose_round(config.io.round))
+    return open_trained(run, choose_round(run, config.io.round))
 
 
 def open_trained(run: RunFolder, number: int) -> ModelSource:

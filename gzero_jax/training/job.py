@@ -19,6 +19,7 @@ from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.interleaver import Interleaver
 from gzero_jax.runs.lock import lock_folder
+from gzero_jax.runs.opening import begin_run, folder_at
 from gzero_jax.runs.resume.changes import StaleStages
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.runner import StageRunner
@@ -48,7 +49,7 @@ class TrainingSession:
         """Begins or resumes another run on the weights that are loaded, from fresh adapters."""
         from gzero_jax.engine.start import start_adapters
 
-        folder = dataclasses.replace(self.folder, path=RunFolder.at(config, self.folder.path.hosts).path, config=config)
+        folder = dataclasses.replace(self.folder, path=folder_at(config, self.folder.path.hosts).path, config=config)
         inputs = {**inputs, **self.model.identity}
         stale = _check_resumable(folder, inputs, self.plugin)
         _begin(folder, self.model, inputs, stale, self.backend.plan, self.plugin)
@@ -152,5 +153,5 @@ def _begin(
     if folder.manifest().get("engine", engine)["dtype"] != engine["dtype"]:
         for number, stage in itertools.product((0, *folder.rounds()), (EVAL, VALIDATION)):
             folder.stage(number, stage).unfinished.remove()  # Its samples would be filed under the new precision.
-    folder.begin(model.as_json(), inputs, engine, plugin.file_digest)
+    begin_run(folder, model.as_json(), inputs, engine, plugin.file_digest)
     summarise_rounds(folder)

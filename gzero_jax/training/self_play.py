@@ -17,8 +17,9 @@ from gzero_jax.method.material import Material
 from gzero_jax.method.proposals import DEFAULT_REQUEST, REQUEST_OF_0_4
 from gzero_jax.method.round import Runner, run_round
 from gzero_jax.plugin import Plugin
-from gzero_jax.runs.folder import Kind, RunFolder
+from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.interleaver import Interleaver
+from gzero_jax.runs.opening import Kind, folder_for_training
 from gzero_jax.runs.resume.plugin import logging_rewards
 from gzero_jax.runs.stages import GRPO
 from gzero_jax.session.callbacks import CallbacksOf, tracking_and_timing
@@ -89,7 +90,7 @@ def open_self_play(
     callbacks_of: CallbacksOf = tracking_and_timing,
     on_checked: _OnChecked = lambda *_: None,
 ) -> Iterator[SelfPlaySession]:
-    folder = RunFolder.for_training(config, hosts, kind)
+    folder = folder_for_training(config, hosts, kind)
     rounds = 1 if kind == "sweep" else config.rounds.num_rounds  # A sweep's later rounds are its arms'.
     with _open_runs(folder, [folder], rounds, callbacks_of, on_checked) as ((session,), _):
         yield session
@@ -97,11 +98,11 @@ def open_self_play(
 
 def open_seeds(config: Config, hosts: Hosts) -> contextlib.AbstractContextManager[Job]:
     """A run for each of `--seeds`. Its folder holds the flags with which it would run alone."""
-    job = RunFolder.for_training(config, hosts, "seeds")
+    job = folder_for_training(config, hosts, "seeds")
     folders = []
     for seed in map(int, config.rounds.seeds):
         alone = job.config.with_flags(seeds=(), seed=seed, tag=f"{config.run.tag}/seed_{seed}")
-        path = RunFolder.for_training(alone, hosts).path  # A new seed begins as the job did, with its defaults.
+        path = folder_for_training(alone, hosts).path  # A new seed begins as the job did, with its defaults.
         folders.append(dataclasses.replace(job, path=path, config=alone, label=f"seed {seed}"))
     return _open_runs(job, folders, config.rounds.num_rounds, tracking_and_timing)
 

@@ -17,7 +17,7 @@ from tests.experiments.test_keeping_rounds import answering
 pytestmark = pytest.mark.integration
 
 HOSTILE = "</script><script>window.ran = 1</script><!--<script><img src=x onerror='window.ran = 2'> {{ 7 * 7 }} 語🙂"
-CHARTS, CHARTS_OF_THE_WATCH = 15, 4
+CHARTS = 15
 
 
 @pytest.fixture(scope="module")
@@ -124,13 +124,13 @@ def test_markup_in_answers_and_names_stays_text(report, folder):
 def test_a_running_run_stands_beside_a_finished_one_and_one_of_the_first_release(report, folder, two_rounds, tmp_path):
     for name in ("stages", "solver"):
         shutil.rmtree(folder / "round_2" / name)
-    with tarfile.open(Path(__file__).parents[1] / "runs/stored/0.1.0.tar.xz") as stored:
+    with tarfile.open(Path(__file__).parents[1] / "runs/stored/0.4.0.tar.xz") as stored:
         stored.extractall(tmp_path, filter="data")
     before = cli.contents(folder)
     page = report(folder, f"--compare={two_rounds[0]},runs/stored")
     running, finished, old = page.locator("#verdict article").all_inner_texts()
     assert "Not finished: 1 of 2 rounds" in running and "Finished 2 rounds" in finished and "runs/stored" in old
-    assert page.locator("figure img").count() == 3 * CHARTS - CHARTS_OF_THE_WATCH
+    assert page.locator("figure img").count() == 3 * CHARTS
     page.select_option("#run", "runs/stored")
     page.select_option("#round", "round 1")
     assert page.locator(".unhinted").first.text_content() == pool(tmp_path / "runs/stored")[0]["a_hard"]

@@ -9,8 +9,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gzero_jax.runs.stage_folder import StageFolder
-from gzero_jax.runs.stages import PAIRS
+from gzero_jax.runs import pools
+from gzero_jax.runs.folder import StageFolder
 from tests import tiny
 from tests.commands import cli
 from tests.commands.cli import contents
@@ -67,14 +67,14 @@ def test_a_stop_between_the_pairs_and_their_marker_loses_no_count_of_tokens(
     control, talker, fake_engine, tmp_path, monkeypatch
 ):
     """The pool then has the hinted answers, so only a control's own are asked for again."""
-    save, flags = PAIRS.codec.save, (f"--control={control}", "--json")
+    save, flags = pools.save_pairs, (f"--control={control}", "--json")
 
     def save_then_stop(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patches:
-        patches.setitem(vars(PAIRS), "codec", PAIRS.codec._replace(save=save_then_stop))
+        patches.setattr(pools, "save_pairs", save_then_stop)
         assert cli.run(talker, tmp_path / "stopped", *flags).status == 75
     (resumed,), (expected,) = (cli.run(talker, tmp_path / name, *flags).data["rounds"] for name in ("stopped", "whole"))
     assert resumed["pairs"]["tokens"] == expected["pairs"]["tokens"] != {}

@@ -36,17 +36,14 @@ def assert_same_rows(rows, expected_rows):
             assert row[key] == pytest.approx(value, abs=2e-4), key
 
 
-@pytest.mark.parametrize("version", ["0.1.0", "0.2.0", "0.3.0"])
-def test_a_stored_run_goes_on_and_exports(version, unpack, tmp_path):
-    unpack(version)
-    first_round, cut_in_a_step = cli.contents(tmp_path / "runs/stored/round_1"), any(tmp_path.rglob("step_*"))
-
-    outcome = go_on("stored")
-    assert [each["solver"]["steps"] for each in outcome.data["rounds"]] == [2, 2]
-    assert "round 1 solver: already finished" in outcome.err and "damaged" not in outcome.err
-    assert ("going on after step 1" in outcome.err) == cut_in_a_step
-    assert cli.contents(tmp_path / "runs/stored/round_1") == first_round
-    assert cli.gzero("export", "--storage_path=runs", "--tag=stored", "--round=1", "--output=adapter").status == 0
+def test_a_folder_from_before_the_first_release_is_refused_with_its_upgrade_step(unpack, tmp_path):
+    unpack("0.4.0")
+    manifest = tmp_path / "runs/finished/run.json"
+    manifest.write_text(manifest.read_text().replace('"0.4.0"', '"0.3.0"'))
+    before = cli.contents(tmp_path / "runs")
+    for outcome in (go_on("finished"), cli.gzero("report", *FINISHED)):
+        assert outcome.is_refusal("0.3.0", "Export it with 0.6.0", "--adapter")
+    assert cli.contents(tmp_path / "runs") == before
 
 
 def without_resamples(files):

@@ -12,10 +12,10 @@ from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row, read_rows
-from gzero_jax.runs.upgrade import as_first_read
 from gzero_jax.session.data.pairs import encode_pairs, input_digest
 from gzero_jax.text.pairs import PAIR_KEYS, read_pair, read_prompt_or_pair
 from gzero_jax.text.turns import Turn
+from gzero_jax.upgrade.inputs import as_first_read
 from tests.commands import cli
 
 

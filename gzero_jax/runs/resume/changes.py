@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from gzero_jax.errors import UserError
 from gzero_jax.io.progress import say
 from gzero_jax.plugin import Plugin
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.resume.plugin import changed_function
-from gzero_jax.runs.stage_folder import StageFolder
 
 
 @dataclass(frozen=True)

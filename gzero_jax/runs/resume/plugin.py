@@ -11,7 +11,7 @@ from typing import Any
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.pool.filter import PairFilter
 from gzero_jax.plugin import Plugin, Reward, RewardCall
-from gzero_jax.runs.stage_folder import StageFolder
+from gzero_jax.runs.folder import StageFolder
 from gzero_jax.runs.stages import GRPO, PAIRS, POOL
 
 _ARGUMENTS = ("question", "hint", "answer", "delta")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gzero_jax.method.trainer import Metrics
-from gzero_jax.runs.stage_folder import StageFolder
+from gzero_jax.runs.folder import StageFolder
 
 
 class Callback:

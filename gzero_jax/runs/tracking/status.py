@@ -9,9 +9,8 @@ from typing import Any
 
 from gzero_jax.errors import UserError
 from gzero_jax.io.progress import Progress
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.lock import is_alive
-from gzero_jax.runs.stage_folder import StageFolder
 from gzero_jax.runs.tracking.callback import Callback
 
 _SECONDS_BETWEEN_WRITES = 5.0

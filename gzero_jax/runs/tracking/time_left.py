@@ -13,7 +13,7 @@ from gzero_jax.hardware.prices import Prices
 from gzero_jax.io.progress import Progress, TokenKind
 from gzero_jax.runs.accounting.expected import ExpectedBatch, ExpectedRound
 from gzero_jax.runs.accounting.ledger import LedgerEntry
-from gzero_jax.runs.stage_folder import StageFolder
+from gzero_jax.runs.folder import StageFolder
 from gzero_jax.runs.stages import EVAL, STAGES, WATCH
 from gzero_jax.runs.tracking.callback import Callback
 

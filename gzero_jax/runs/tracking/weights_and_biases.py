@@ -8,8 +8,7 @@ from typing import Any
 
 from gzero_jax.errors import UserError, first_line
 from gzero_jax.method.trainer import Metrics
-from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.stage_folder import StageFolder
+from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.stages import DPO, GRPO
 from gzero_jax.runs.summary import base_summary, summarise_rounds
 from gzero_jax.runs.tracking.callback import Callback

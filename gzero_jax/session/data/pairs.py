@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from gzero_jax.io.progress import say
 from gzero_jax.io.rows import Row
 from gzero_jax.policy import SequenceGroup
-from gzero_jax.runs import upgrade
 from gzero_jax.session.data.rows import check_answer_ids, check_answer_text, encode_prompt
 from gzero_jax.session.model import ModelSource
 from gzero_jax.text.pairs import PreferencePair, digest_of_pairs
 from gzero_jax.text.turns import Turn
+from gzero_jax.upgrade import inputs as upgrade
 
 _ANSWERS = ("chosen", "rejected")
 

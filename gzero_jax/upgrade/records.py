@@ -1,0 +1,54 @@
+"""The records that earlier releases wrote, in today's shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gzero_jax.config import LORA_TARGETS, Config
+from gzero_jax.errors import UserError
+from gzero_jax.io.progress import say
+
+Stored = Mapping[str, Any]
+
+_NEVER_RELEASED = ("0.1.0", "0.2.0", "0.3.0")
+_FORMER_DEFAULTS = {
+    "lora_targets": LORA_TARGETS,
+    "dpo_max_steps": 50,
+    "alpaca_judge_model": "Qwen/Qwen3-235B-A22B-Instruct-2507",
+}
+"""Each default that has changed since, as those releases had it."""
+_NOT_IN_0_4 = {"drop_more_repetitive": False, "keep_if_no_worse": False}
+"""The flags that `stable.flags` has gained since 0.4.0. A run of that release takes them only from the command line."""
+
+
+def upgrade_manifest(manifest: Stored, folder: object) -> dict[str, Any]:
+    release = manifest.get("libraries", {}).get("gzero-jax")
+    if release in _NEVER_RELEASED:
+        raise UserError(
+            f"The run in {folder} was made by gzero-jax {release}, whose folders are no longer read. "
+            "Export it with 0.6.0, and give the export in --adapter, under another --tag."
+        )
+    former = _FORMER_DEFAULTS | (_NOT_IN_0_4 if release == "0.4.0" else {})
+    return {"former_defaults": former, "contents": {}, "plugin": "", **manifest}
+
+
+def upgrade_config(recorded: Config) -> Config:
+    """A run's `config.flags`, which names every flag that its release had."""
+    return recorded.with_flags(**defaults_in_force(recorded, _FORMER_DEFAULTS))
+
+
+def defaults_in_force(config: Config, former: Stored) -> dict[str, Any]:
+    """Those of a run's former defaults that the command does not set to something else."""
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in former.items()}
+    named = (config.given - _NOT_IN_0_4.keys()) | config.typed
+    return {name: value for name, value in values.items() if name not in named or config.flags(name)[name] == value}
+
+
+def note_overridden(config: Config, in_force: Stored) -> None:
+    """Says which lines of a flag file give way to a former default."""
+    for name, value in in_force.items():
+        if name in config.given and config.flags(name)[name] != value:
+            say(f"Note: this run began before --{name} existed, so it takes that only from the command line.")
+
+
+FIRST_DEFAULTS = upgrade_config(Config())
+"""A flag that a stage's record lacks did not exist yet, and so had this value."""
