@@ -1,13 +1,13 @@
 """Replacing our own files in a folder that the user may keep files in too."""
 
 import contextlib
-import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from gzero_jax.io.files import children, exists, move, read_object, reading_bytes, remove, write_json
+from gzero_jax.io.checksums import sha256
+from gzero_jax.io.files import children, exists, move, read_object, remove, write_json
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 
@@ -56,10 +56,7 @@ def replacing(
 
 
 def _digest_of(path: Path) -> str:
-    if path.is_dir():
-        return "a folder"
-    with reading_bytes(path) as file:
-        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+    return "a folder" if path.is_dir() else sha256(path)
 
 
 def _set_aside(path: Path) -> None:

@@ -20,7 +20,7 @@ from huggingface_hub.utils.sha import git_hash
 
 from gzero_jax.errors import Outage, UserError, first_line
 from gzero_jax.io import process
-from gzero_jax.pretrained.checksums import sha256
+from gzero_jax.io.checksums import sha256
 
 _PROBE_SECONDS = 10
 _GIT_HASH_LENGTH = 40
@@ -91,7 +91,7 @@ def is_as_published(name: str, snapshot: Path, patterns: list[str]) -> bool:
         published = path.readlink().name if path.is_symlink() else listed.get(path.name, "")
         if len(published) == _GIT_HASH_LENGTH and path.stat().st_size <= _LARGEST_FILE_IN_GIT:
             return git_hash(path.read_bytes()) == published
-        return sha256(path) == published
+        return sha256(path, remember=True) == published
 
     paths = filter_repo_objects(snapshot.iterdir(), allow_patterns=patterns, key=lambda path: path.name)
     with concurrent.futures.ThreadPoolExecutor() as threads:

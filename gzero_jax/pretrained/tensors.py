@@ -16,9 +16,9 @@ import ml_dtypes
 import numpy as np
 
 from gzero_jax.errors import UserError
+from gzero_jax.io.checksums import crc32c
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import exists, reading_bytes
-from gzero_jax.pretrained.checksums import crc32c
 
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _OTHERS = {"BOOL": np.bool_, "U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}

@@ -132,7 +132,8 @@ def test_weights_in_a_bucket_have_the_identity_of_a_local_copy_to_the_last_bit(b
     bucket.put("edited/model.safetensors", weights[:-1] + bytes([weights[-1] ^ 1]))
     program = """
 import sys
-from gzero_jax.pretrained import checksums, model
+from gzero_jax.io import checksums
+from gzero_jax.pretrained import model
 for name in sys.argv[1:]:
     print(model.PretrainedModel.open(name).digests["version of the weights"])
     checksums._crc32c = None  # A bucket is not to be read.

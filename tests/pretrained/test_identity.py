@@ -29,7 +29,7 @@ def folder(_wide_model, tmp_path):
 @pytest.fixture
 def reads(tmp_path, monkeypatch):
     """Counts whole reads, where even a small file that was just written is remembered."""
-    from gzero_jax.pretrained import checksums
+    from gzero_jax.io import checksums
 
     monkeypatch.setattr(checksums, "_REMEMBERED_IN", str(tmp_path / "checksums"))
     monkeypatch.setattr(checksums, "_SMALLEST_REMEMBERED", 0)
@@ -79,7 +79,7 @@ def test_weights_are_read_once_until_they_change(folder, reads):
 
 
 def test_weights_that_may_still_change_within_a_tick_are_not_remembered(folder, reads):
-    with mock.patch("gzero_jax.pretrained.checksums._TICK_SECONDS", 3600):
+    with mock.patch("gzero_jax.io.checksums._TICK_SECONDS", 3600):
         digests(folder)
     digests(folder)
     assert reads.call_count == 2

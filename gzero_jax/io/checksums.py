@@ -1,4 +1,4 @@
-"""Checksums of whole files. That of a large file is remembered, by the file's size and times."""
+"""Checksums of whole files. That of a large file can be remembered, by the file's size and times."""
 
 import base64
 import contextlib
@@ -31,8 +31,12 @@ def crc32c(path: Path) -> str:
         return base64.b64decode(stored).hex() if stored else _crc32c(file)
 
 
-def sha256(path: Path) -> str:
-    return _remembered(_sha256, path)
+def sha256(path: Path, remember: bool = False) -> str:
+    """`remember` is for a local file that will be asked about again."""
+    if remember:
+        return _remembered(_sha256, path)
+    with reading_bytes(path) as file:
+        return _sha256(file)
 
 
 def _crc32c(file: IO[bytes]) -> str:
