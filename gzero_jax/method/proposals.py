@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from gzero_jax.io.rows.sheets import FENCE
 from gzero_jax.text.turns import Turn, Turns
 
 _PLACEHOLDERS = (
@@ -14,7 +15,7 @@ _PLACEHOLDERS = (
     "your hint here",
     "your problem here",
 )
-_FENCES = re.compile(r"^[ \t]*(`{3,}|~{3,})[\w+-]*[ \t]*$", re.MULTILINE)
+_FENCES = re.compile(rf"^[ \t]*{FENCE}[ \t]*$", re.MULTILINE)
 
 # A short ask with its examples as earlier turns: small models copy the shape of their own replies,
 # but lose track of a format that one long message describes.

@@ -16,7 +16,7 @@ TEXT_SUFFIXES = (*MARKDOWN_SUFFIXES, ".txt", ".text", ".rst")
 
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _JSON = re.compile(r"""\s*(\[\s*)?\{\s*["']|\s*\[\s*\"""")
-_MARKUP = re.compile(r"(`{3,}|~{3,})\s*[\w+-]*|[-=*_|: ]{3,}|#+(\s[^?？]*)?")
+_MARKUP = re.compile(rf"{sheets.FENCE}(\s+[\w+-]+)?|[-=*_|: ]{{3,}}|#+(\s[^?？]*)?")
 
 
 def is_prose(head: Sequence[str], name: str, keys: Collection[str], kind: Prose) -> bool:

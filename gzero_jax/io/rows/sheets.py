@@ -11,7 +11,9 @@ from gzero_jax.io.rows.row import LONGEST_ROW, Row, plain_key, too_long
 # In a sheet of one column they all tie. The tab comes first, because text holds it least often.
 _DELIMITERS = "\t,;|"
 LINES_ABOVE_HEADER = 20
-_MARKDOWN = re.compile(r"(`{3,}|~{3,})[\w+-]*|:?-+:?( :?-+:?)+")
+FENCE = r"(?:`{3,}|~{3,})[\w+-]*"
+"""The pattern of the line that opens or closes a block of code in Markdown."""
+_MARKDOWN = re.compile(rf"{FENCE}|:?-+:?( :?-+:?)+")
 """A fence, or the rule under a table's header."""
 
 
@@ -64,7 +66,7 @@ def _find_header(head: Sequence[str], name: str, keys: Collection[str]) -> tuple
 
     best = max(itertools.product(range(len(head)), _DELIMITERS), key=matches)
     if not matches(best):
-        if fence := next((line for line in head if line.startswith("```")), None):
+        if fence := next((line for line in head if re.match(FENCE, line)), None):
             raise _markdown_error(f"{name}, line {head.index(fence) + 1}", fence.strip())
         if row := next((line for line in head if line.startswith('{"')), None):
             raise UserError(f"{name}, line {head.index(row) + 1}: JSON begins here. Remove the text above it.")
