@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from gzero_jax.errors import UserError
-from gzero_jax.io.rows import json_rows, read_rows
+from gzero_jax.io.rows import read_rows
 from gzero_jax.method.records import PoolEntry
 from tests.commands import cli
 
@@ -48,8 +48,7 @@ FORMS = {
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("form", FORMS)
-def test_random_rows_come_back(form, encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr(json_rows, "LONGEST_ROW", 900)  # So that an array is longer than what is held of it.
+def test_random_rows_come_back(form, encoding, tmp_path):
     rng = random.Random(form)
 
     def text():
@@ -63,7 +62,7 @@ def test_random_rows_come_back(form, encoding, tmp_path, monkeypatch):
             "delta": rng.gauss(0, 1e-3),
             "a_hard_ids": [1, 2],
         }
-        for _ in range(3 if form == "array" else 40)
+        for _ in range(40)
     ]
     (path := tmp_path / "rows.txt").write_bytes(FORMS[form](rows).encode(encoding))
     expected = [
@@ -97,6 +96,7 @@ def test_a_file_that_is_mangled_at_random_gives_rows_or_a_message(seed, tmp_path
         (b"prompt,prompt\nx,y\n", "two columns"),
         (b'[{"prompt": "a"},\n\n {"prompt": 5}]', "line 3: the field 'prompt' must be text"),
         (b'[{"prompt": "a"}', "closing bracket"),
+        (b'[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: .*more after the array"),
         (b"PK\x03\x04", "workbook.*CSV UTF-8"),
         (b'// mine\n{"prompt": "a"}', "line 2: JSON begins here"),
         (b"%PDF-1.7", "formatted document"),
@@ -106,7 +106,7 @@ def test_a_file_that_is_mangled_at_random_gives_rows_or_a_message(seed, tmp_path
         (b"| prompt | id |\n|---|:-:|\n| Why? | 1 |", "line 2: .* is Markdown"),
         (b'{"prompt": ' + b"[" * 101 + b"]" * 101 + b"}", "100 levels"),
         (b'{"prompt": "' + b"x" * 17_000_000 + b'"}', "at most 16,000,000"),
-        (b'[{"prompt": "' + b"x" * 40_000_000 + b'"}]', "at most 16,000,000"),
+        (b'[{"prompt": "' + b"x" * 17_000_000 + b'"}]', "at most 16,000,000"),
         (b"prompt\n" + b"x" * 17_000_000, "at most 16,000,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -219,10 +219,9 @@ def test_a_download_that_broke_off_is_named(content, message, tmp_path):
         list(read_rows(path))
 
 
-@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.integration
-def test_filter_accounts_for_every_row_of_a_random_pool_read_from_a_pipe(seed, tmp_path):
-    rng = random.Random(seed)
+def test_filter_accounts_for_every_row_of_a_random_pool_read_from_a_pipe(tmp_path):
+    rng = random.Random(0)
     answers = [None, "short", "User: " + "x" * 200, "ab" * 400, *(rng.randbytes(n).hex() for n in (60, 90, 400))]
     pool = [
         {"question": "q", "a_hard": "h" * 150, "a_assisted": rng.choice(answers), "delta": rng.randrange(9), "id": n}

@@ -1,4 +1,4 @@
-"""Rows from JSON Lines, or from one JSON array that need not fit in memory."""
+"""Rows from JSON Lines, or from one JSON array."""
 
 import json
 import re
@@ -10,7 +10,8 @@ from gzero_jax.io.rows.row import LONGEST_ROW, Row, too_long
 
 DEEPEST_ROW = 100
 
-_SPACE = re.compile(r"\s+")
+_OPENING = re.compile(r"\s*\[\s*(?P<closed>\]\s*)?")
+_AFTER_A_ROW = re.compile(r"\s*(?:,\s*|(?P<closed>\]\s*))")
 _DECODER = json.JSONDecoder()
 
 
@@ -26,77 +27,27 @@ def from_lines(lines: Iterator[str], name: str) -> Iterator[Row]:
                 raise _invalid(error, origin) from None
 
 
-def from_array(pieces: Iterator[str], name: str) -> Iterator[Row]:
-    """Rows from one JSON array, each decoded by `json` just as a line would be.
-
-    ijson and json-stream would read other values: they change or refuse a lone surrogate, and ijson refuses NaN.
-    """
-    text = _Lookahead(pieces, name)
-    text.take("[")
-    closed = text.take("]")
-    while not closed:
-        yield text.take_row()
-        closed = text.take("]")
-        if not closed and not text.take(","):
-            raise UserError(f"{text.origin}: not valid JSON (a comma or the closing bracket is missing).")
-    if text.peek():
-        raise UserError(f"{text.origin}: not valid JSON (there is more after the array).")
-
-
-class _Lookahead:
-    """A position in a stream of text, with at least one whole row's length of the text after it."""
-
-    def __init__(self, pieces: Iterator[str], name: str) -> None:
-        self._pieces = pieces
-        self._name = name
-        self._text = ""
-        self._at = 0
-        self._line = 1
-
-    @property
-    def origin(self) -> str:
-        return f"{self._name}, line {self._line}"
-
-    def peek(self) -> str:
-        """Skips white space, and returns the next character."""
-        self._advance(0)
-        while space := _SPACE.match(self._text, self._at):
-            self._advance(len(space[0]))
-        return self._text[self._at : self._at + 1]
-
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        if found:
-            self._advance(1)
-        return found
-
-    def take_row(self) -> Row:
-        self.peek()
-        origin = self.origin
+def from_array(lines: Iterator[str], name: str) -> Iterator[Row]:
+    """Rows from one JSON array, whose text is read whole. `json.loads` would not say on which line each one is."""
+    text = "".join(lines)
+    number, start, origin = 1, 0, name
+    mark = _OPENING.match(text)
+    while mark and not mark["closed"]:
+        number += text.count("\n", start, mark.end())
+        start, origin = mark.end(), f"{name}, line {number}"
         try:
-            value, end = _DECODER.raw_decode(self._text, self._at)
+            value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            cut_off = "Unterminated" in str(error) and len(self._text) - self._at > LONGEST_ROW
-            raise too_long(origin) if cut_off else _invalid(error, origin) from None
-        if end - self._at > LONGEST_ROW:
+            raise _invalid(error, origin) from None
+        if end - start > LONGEST_ROW:
             raise too_long(origin)
-        text = self._text[self._at : end]
-        self._advance(len(text))
-        return _row(value, text, origin)
-
-    def _advance(self, count: int) -> None:
-        self._line += self._text.count("\n", self._at, self._at + count)
-        self._at += count
-        size = len(self._text) - self._at
-        if size > LONGEST_ROW:
-            return
-        more = []
-        while size < 2 * LONGEST_ROW and (piece := next(self._pieces, "")):
-            more.append(piece)
-            size += len(piece)
-        if more:
-            self._text = "".join([self._text[self._at :], *more])
-            self._at = 0
+        yield _row(value, text[start:end], origin)
+        mark = _AFTER_A_ROW.match(text, end)
+    if not mark:
+        raise UserError(f"{origin}: not valid JSON (a comma or the closing bracket is missing after this row).")
+    if mark.end() < len(text):
+        number += text.count("\n", start, mark.end())
+        raise UserError(f"{name}, line {number}: not valid JSON (there is more after the array).")
 
 
 def _row(value: Any, text: str, origin: str) -> Row:
