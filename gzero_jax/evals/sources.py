@@ -6,7 +6,6 @@ import huggingface_hub
 
 from gzero_jax.errors import UserError, first_line
 from gzero_jax.evals.task import Source
-from gzero_jax.io import process
 from gzero_jax.io.files import children, exists
 from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.pretrained.hub import failure_type, with_back_off
@@ -21,24 +20,14 @@ def stem_of(file: Path) -> str:
 
 
 def from_hub(name: str, source: Source) -> list[Row]:
-    keys = (*PROMPT_KEYS, *source.columns)
     try:
-        if source.file:
-            return list(read_rows(_download(source.repository, source.file), keys))
-        import datasets
-
-        if not datasets.are_progress_bars_disabled():
-            process.on_return(datasets.enable_progress_bars)
-            datasets.disable_progress_bars()
-        rows = enumerate(with_back_off(datasets.load_dataset)(source.repository, split="train"), start=1)
-        return [Row(fields, f"{source.repository}, row {number}").with_keys(keys) for number, fields in rows]
-    except UserError:
-        raise
-    except Exception as error:  # Both libraries report a missing hub under many types.
+        file = _download(source.repository, source.file)
+    except Exception as error:  # The client reports a missing hub under many types.
         raise failure_type(error)(
             f"The hub did not deliver {source.repository}, the data of {name} ({first_line(error)}). "
             "Give it in --eval_data, or leave the task out of --eval_tasks."
         ) from None
+    return list(read_rows(file, (*PROMPT_KEYS, *source.columns)))
 
 
 def find_file(name: str, source: Source, data: Path) -> Path:

@@ -70,8 +70,8 @@ class Source:
     """The fields that grading reads."""
     local_names: tuple[str, ...]
     """The names, without suffix, that its file may have in `--eval_data`."""
-    file: str | None = None
-    """The file to read from the repository. None takes the split `train`."""
+    file: str
+    """The file of its rows in the repository."""
     recognises: Callable[[Row], bool] | None = None
     """Tells its rows from others. Without this, a lone file in `--eval_data` is told by its name."""
 

@@ -7,6 +7,7 @@ import sys
 import threading
 from urllib.parse import urlsplit
 
+import pyarrow.parquet
 import pytest
 
 from tests.commands import cli
@@ -94,6 +95,22 @@ def test_a_model_comes_from_a_mirror_that_lists_no_commit_and_then_from_the_cach
             outcome = cli.gzero_without([], *command, f"--model_name={NAME}")
         assert outcome.status == 0, outcome.err
         assert cli.read_rows(answers) == expected
+
+
+def test_a_benchmarks_file_comes_from_the_hub_and_one_that_is_missing_is_named(hub, tmp_path):
+    problems = pyarrow.Table.from_pylist([{"Problem": f"{n} + 1?", "Answer": n + 1} for n in range(4)])
+    pyarrow.parquet.write_table(problems, file := tmp_path / "problems")
+    given = [{"prompt": f"{n} + 1?", "response": "\\boxed{1}"} for n in range(4)]
+    command = "eval", f"--responses={cli.write_rows(tmp_path / 'given.jsonl', given)}", "--json"
+
+    def respond(path):
+        if path == "/datasets/Maxwell-Jia/AIME_2024/resolve/main/aime_2024_problems.parquet":
+            return 200, {"X-Repo-Commit": COMMIT, "ETag": "problems"}, file.read_bytes()
+        return 404, {}, b""
+
+    with hub(respond):
+        assert cli.gzero_without(["datasets"], *command, "--eval_tasks=aime24").data["aime24"]["accuracy"] == 25
+        assert cli.gzero_without([], *command, "--eval_tasks=aime25").is_refusal("aime_2025", "--eval_data")
 
 
 def test_the_hub_is_not_asked_about_a_pinned_model_that_is_in_the_cache(hub, random_model):

@@ -10,7 +10,13 @@ _THINK_AND_BOX = "Work through the problem one step at a time, then give the fin
 BENCHMARK = dataclasses.replace(
     BY_FINAL_ANSWER,
     title="AIME 2024",
-    source=Source("Maxwell-Jia/AIME_2024", size=30, columns=ANSWER_KEYS, local_names=("aime24", "aime_2024")),
+    source=Source(
+        "Maxwell-Jia/AIME_2024",
+        size=30,
+        columns=ANSWER_KEYS,
+        local_names=("aime24", "aime_2024"),
+        file="aime_2024_problems.parquet",
+    ),
     grade=grade_as_aime,
     system_prompt=lambda problem: "" if "\\boxed" in problem.prompt else _THINK_AND_BOX,
     sampling=lambda config: Sampling(config.eval_max_tokens, config.aime_samples, config.aime_temperature),

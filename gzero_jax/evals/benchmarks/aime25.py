@@ -9,5 +9,11 @@ from gzero_jax.evals.task import Source
 BENCHMARK = dataclasses.replace(
     aime24.BENCHMARK,
     title="AIME 2025",
-    source=Source("yentinglin/aime_2025", size=30, columns=ANSWER_KEYS, local_names=("aime25", "aime_2025")),
+    source=Source(
+        "yentinglin/aime_2025",
+        size=30,
+        columns=ANSWER_KEYS,
+        local_names=("aime25", "aime_2025"),
+        file="data/train-00000-of-00001-243207c6c994e1bd.parquet",
+    ),
 )

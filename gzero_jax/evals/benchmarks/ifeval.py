@@ -92,6 +92,7 @@ BENCHMARK = Benchmark(
         size=541,
         columns=("instruction_id_list", "kwargs"),
         local_names=("ifeval", "ifeval_input_data", "input_data", "prompts"),
+        file="ifeval_input_data.jsonl",
         recognises=lambda row: row.has("instruction_id_list"),
     ),
     grade=grade,
