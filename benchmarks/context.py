@@ -1,7 +1,7 @@
 """The phases of a round, outside of a run folder."""
 
 from gzero_jax.config import Config
-from gzero_jax.engine.start import start_policy
+from gzero_jax.engine.start import start_policy, starting_adapters
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.method.context import RoundContext
@@ -20,7 +20,8 @@ def load_context(config: Config) -> RoundContext:
     request, (questions, documents) = request_in(config.rollouts), read_user_files(config.rollouts)
     material = encode_material(model, request, questions or cut_documents(model, request, documents))
     plan = model.plan_execution(run_limits(config, model.chat.context_length, material.longest_prompt), Hosts())
-    policy = start_policy(config, model.pretrained, plan, model.chat.stop_rule, Progress(), trained=list(Role))
+    adapters = starting_adapters(config.lora, config.model.seed, model.pretrained.architecture)
+    policy = start_policy(model.pretrained, plan, model.chat.stop_rule, Progress(), adapters, list(Role))
     return RoundContext(policy, model.chat, config, material, round=1, reward=plugin.reward, keep=plugin.keep)
 
 

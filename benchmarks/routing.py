@@ -31,8 +31,9 @@ def load(shape: dict[str, Any], config: Config) -> JaxPolicy:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES["moe"].to_dict() | NARROW | shape))
         model = PretrainedModel.open(folder).or_random_weights()
-    plan = plan_execution(config, model.architecture, TokenLimits(*[QUESTION_TOKENS + HINT_TOKENS + ANSWER_TOKENS] * 3))
-    return start_policy(config, model, plan, StopRule(frozenset()), Progress())
+    limits = TokenLimits(*[QUESTION_TOKENS + HINT_TOKENS + ANSWER_TOKENS] * 3)
+    plan = plan_execution(config.engine, config.lora, model.architecture, limits)
+    return start_policy(model, plan, StopRule(frozenset()), Progress(), {})
 
 
 def errors(shape: dict[str, Any], config: Config) -> dict[str, np.ndarray]:

@@ -649,6 +649,10 @@ class Config:
     def evaluation_seed(self) -> int:
         return self.model.seed if self.eval.eval_seed < 0 else self.eval.eval_seed
 
+    @property
+    def profile_folder(self) -> Path | None:
+        return self.run.folder / "profile" if self.engine.profile else None
+
     def groups(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.compare}
 

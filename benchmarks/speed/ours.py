@@ -13,7 +13,7 @@ from gzero_jax.commands import run
 from gzero_jax.config import Config
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.engine.profiling.peak_rates import matmul_rate
-from gzero_jax.engine.start import plan_execution, start_policy
+from gzero_jax.engine.start import plan_execution, start_policy, starting_adapters
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
 from gzero_jax.method.objectives.dpo import DpoTrainer
@@ -103,8 +103,10 @@ def _policy(work: Workload, limits: TokenLimits, flags: dict[str, Any], *trained
 
 def _start(work: Workload, config: Config, limits: TokenLimits, trained: Collection[Role]) -> JaxPolicy:
     config = config.with_flags(compilation_cache="")
-    plan = plan_execution(config, work.model.architecture, limits)
-    return start_policy(config, work.model, plan, StopRule(frozenset()), Progress(), trained=trained)
+    plan = plan_execution(config.engine, config.lora, work.model.architecture, limits)
+    fresh = starting_adapters(config.lora, config.model.seed, work.model.architecture)
+    adapters = {role: adapter for role, adapter in fresh.items() if role in trained}
+    return start_policy(work.model, plan, StopRule(frozenset()), Progress(), adapters, trained)
 
 
 def _measure(policy: JaxPolicy, action: Callable[[], object], prompt_passes: int = 0) -> Figures:

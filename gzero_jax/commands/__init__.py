@@ -109,6 +109,7 @@ def dispatch(name: str, config: Config) -> Result:
     """Runs a command, on one host or on many."""
     refuse_key_in(config.judge.judge_url)
     note_unread_by(name, config, {other: config.flags(*command.flags) for other, command in COMMANDS.items()})
-    processes = (start_processes if COMMANDS[name].uses_devices else start_alone)(name, config)
+    uses_devices = COMMANDS[name].uses_devices
+    processes = start_processes(name, config) if uses_devices else start_alone(name, config.hosts, config.engine)
     with explaining_import_errors(), processes as hosts, explaining_memory_errors():
         return importlib.import_module(f"{__name__}.{name}").execute(config, hosts)

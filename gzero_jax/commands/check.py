@@ -50,9 +50,9 @@ def execute(config: Config, hosts: Hosts) -> Result:
     limits = dataclasses.replace(limits, sampled=max(limits.sampled, SHORTEST_SEQUENCE))
 
     with uncached():
-        plan = plan_execution(config, model.architecture, limits, hosts)
+        plan = plan_execution(config.engine, config.lora, model.architecture, limits, hosts)
         progress = Progress()
-        timer = Timer(config.run.folder / "profile" if config.engine.profile else None, progress)
+        timer = Timer(config.profile_folder, progress)
         policy = load_base_policy(model, plan, StopRule(frozenset()), progress, timer, hosts)
         policy.set_adapter(Role.SOLVER, adapter.factors, adapter.scale)
         start = LedgerEntry.start(plan.machine, time.monotonic() - started)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gzero_jax.commands import Result
-from gzero_jax.config import Config
+from gzero_jax.config import Config, EngineConfig, LoraConfig
 from gzero_jax.cost.assumptions import Assumptions
 from gzero_jax.cost.comparison import CostEstimate, smallest_as_fast
 from gzero_jax.cost.describe import describe_parameters, describe_run
@@ -17,6 +17,7 @@ from gzero_jax.hardware.prices import Prices
 from gzero_jax.hardware.slices import CHIPS, GIB, Slice
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
+from gzero_jax.policy import TokenLimits
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.session.fit import CHOSEN_FOR_YOU, flags_that_would_fit, plan_for
@@ -46,7 +47,7 @@ def execute(config: Config, _: Hosts) -> Result:
         reason = "since libtpu is not installed; the extra `tpu` brings it"
     else:
         reason = ""
-        peaks = _compile(config, model, wanted)
+        peaks = _compile(config.engine, config.lora, model, plan.limits, wanted)
 
     fits = all(peak is not None and peak <= limit for peak in peaks.values())
     data = {
@@ -81,14 +82,13 @@ def _price(config: Config, architecture: Architecture, wanted: Slice | Gpus, pri
     }
 
 
-def _compile(config: Config, model: PretrainedModel, on: Slice) -> dict[str, int | None]:
+def _compile(
+    engine: EngineConfig, lora: LoraConfig, model: PretrainedModel, limits: TokenLimits, on: Slice
+) -> dict[str, int | None]:
     from gzero_jax.engine import ahead_of_time
     from gzero_jax.engine.mesh.plan import ExecutionPlan
 
-    limits = plan_for(config, model.architecture, on).limits
-    plan = ExecutionPlan.for_devices(
-        config.engine, config.lora, model.architecture, limits, ahead_of_time.absent_devices(on)
-    )
+    plan = ExecutionPlan.for_devices(engine, lora, model.architecture, limits, ahead_of_time.absent_devices(on))
     say(f"Compiling for {on.name}, which takes a few minutes. --estimate answers at once.")
     return {name: ahead_of_time.compiled_peak_bytes(plan, name, model.end_tokens) for name in plan.resident_bytes()}
 

@@ -4,12 +4,12 @@ import dataclasses
 import gc
 import os
 from collections.abc import Collection, Mapping
-from typing import Any
+from pathlib import Path
 
 import jax
 import numpy as np
 
-from gzero_jax.config import Config
+from gzero_jax.config import EngineConfig, LoraConfig
 from gzero_jax.engine.adapters import abstract_adapter
 from gzero_jax.engine.compilation_cache import keep_compiled_programs
 from gzero_jax.engine.kernels.autotune import choose_kernels
@@ -35,14 +35,14 @@ from gzero_jax.pretrained.peft import PeftAdapter
 
 
 def plan_execution(
-    config: Config, architecture: Architecture, limits: TokenLimits, hosts: Hosts | None = None
+    engine: EngineConfig, lora: LoraConfig, architecture: Architecture, limits: TokenLimits, hosts: Hosts | None = None
 ) -> ExecutionPlan:
     """Starts JAX and checks the flags against its devices, and the kernels on them. It needs no weights."""
     hosts = hosts or Hosts()
-    if config.engine.emulate:
-        emulation.prepare_devices(config.engine.emulate, config.hosts)
-    if config.engine.compilation_cache:
-        cache = as_path(config.engine.compilation_cache)
+    if engine.emulate:
+        emulation.prepare_devices(engine.emulate, hosts.count)
+    if engine.compilation_cache:
+        cache = as_path(engine.compilation_cache)
         if in_bucket(cache) and hosts.is_main:
             check_writable(cache / "program")
         keep_compiled_programs(os.fspath(cache))
@@ -50,15 +50,13 @@ def plan_execution(
         keep_freed_memory()
     if jax.process_count() != hosts.count:
         raise UserError(f"This slice has {jax.process_count()} hosts. Run on all of them, without --num_processes=1.")
-    if config.engine.emulate:
-        plan = _emulated_plan(config, architecture, limits)
+    if engine.emulate:
+        plan = _emulated_plan(engine, lora, architecture, limits)
     else:
-        plan = ExecutionPlan.for_devices(
-            config.engine, config.lora, architecture, limits, jax.devices(), _common_hardware(hosts)
-        )
-    if config.engine.cache_tokens and plan.pages * plan.memory.page > plan.mesh_context.hardware.memory:
-        raise UserError(f"--cache_tokens={config.engine.cache_tokens} takes more memory than there is. Lower it.")
-    return choose_kernels(plan, config.engine, hosts)
+        plan = ExecutionPlan.for_devices(engine, lora, architecture, limits, jax.devices(), _common_hardware(hosts))
+    if engine.cache_tokens and plan.pages * plan.memory.page > plan.mesh_context.hardware.memory:
+        raise UserError(f"--cache_tokens={engine.cache_tokens} takes more memory than there is. Lower it.")
+    return choose_kernels(plan, engine, hosts)
 
 
 def _common_hardware(hosts: Hosts) -> Hardware:
@@ -69,12 +67,14 @@ def _common_hardware(hosts: Hosts) -> Hardware:
     return dataclasses.replace(own, memory=min(memories), native_bfloat16=all(natives))
 
 
-def _emulated_plan(config: Config, architecture: Architecture, limits: TokenLimits) -> ExecutionPlan:
-    name = config.engine.emulate
-    devices = emulation.emulated_devices(name, config.hosts)
+def _emulated_plan(
+    engine: EngineConfig, lora: LoraConfig, architecture: Architecture, limits: TokenLimits
+) -> ExecutionPlan:
+    name = engine.emulate
+    devices = emulation.emulated_devices(name)
     hardware = emulation.emulated_hardware(name)
     plan = ExecutionPlan.for_devices(
-        config.engine, config.lora, architecture, limits, devices, hardware, accelerator_named(name).chips_per_host
+        engine, lora, architecture, limits, devices, hardware, accelerator_named(name).chips_per_host
     )
     needed = max(plan.resident_bytes().values()) * len(plan.mesh_context.mesh.local_devices)
     if needed > host_memory():
@@ -87,25 +87,22 @@ def _emulated_plan(config: Config, architecture: Architecture, limits: TokenLimi
 
 
 def start_policy(
-    config: Config,
     model: PretrainedModel,
     plan: ExecutionPlan,
     stop_rule: StopRule,
     progress: Progress,
-    solver: PeftAdapter | None = None,
+    adapters: Mapping[Role, PeftAdapter],
     trained: Collection[Role] = (),
     hosts: Hosts | None = None,
+    profile_folder: Path | None = None,
 ) -> JaxPolicy:
     """Loads the model, and meanwhile compiles the programs that the plan's limits call for."""
-    adapters = _starting_adapters(config, model.architecture, solver, trained)
     decoder = abstract_decoder(model.stored_architecture, plan.weight_layout(model))
-    shapes = {role: abstract_adapter(plan.mesh_context, *adapter) for role, adapter in adapters.items()}
+    shapes = {role: abstract_adapter(plan.mesh_context, each.factors, each.scale) for role, each in adapters.items()}
     programs = early_programs(plan, decoder, shapes, trained, stop_rule.token_ids)
-    profiler = Profiler(config.run.folder / "profile" if config.engine.profile else None, progress)
     with compiling_meanwhile(programs):
-        policy = load_base_policy(model, plan, stop_rule, progress, profiler, hosts)
-        for role, adapter in adapters.items():
-            policy.set_adapter(role, *adapter)
+        policy = load_base_policy(model, plan, stop_rule, progress, Profiler(profile_folder, progress), hosts)
+        set_adapters(policy, adapters)
         if programs:
             say("Compiling")
     return policy
@@ -129,23 +126,21 @@ def load_base_policy(
     return JaxPolicy(model, plan, stop_rule, progress, profiler, hosts)
 
 
-def start_adapters(policy: JaxPolicy, config: Config, solver: PeftAdapter | None, trained: Collection[Role]) -> None:
-    for role, adapter in _starting_adapters(config, policy.architecture, solver, trained).items():
-        policy.set_adapter(role, *adapter)
+def set_adapters(policy: JaxPolicy, adapters: Mapping[Role, PeftAdapter]) -> None:
+    for role, adapter in adapters.items():
+        policy.set_adapter(role, adapter.factors, adapter.scale)
 
 
-def _starting_adapters(
-    config: Config, architecture: Architecture, solver: PeftAdapter | None, trained: Collection[Role]
-) -> dict[Role, tuple[Mapping[str, tuple[np.ndarray, np.ndarray]], float]]:
-    """Fresh factors and a scale for the `trained` roles. The Solver starts from `solver` instead, if that is given."""
-    adapters: dict[Role, Any] = {}
-    for role in Role:
-        if role is Role.SOLVER and solver:
-            adapters[role] = solver.factors, solver.scale
-        elif role in trained:
-            random = np.random.default_rng(RngKey(config.model.seed, 0, f"lora/{role}", 0).entropy())
-            factors = fresh_factors(architecture, config.lora.lora_rank, random)
-            # All are drawn, so that a matrix starts the same whichever others are left out.
-            factors = {name: both for name, both in factors.items() if name in config.lora.lora_targets}
-            adapters[role] = factors, config.lora.lora_alpha / config.lora.lora_rank
-    return adapters
+def starting_adapters(
+    lora: LoraConfig, seed: int, architecture: Architecture, solver: PeftAdapter | None = None
+) -> dict[Role, PeftAdapter]:
+    """A fresh adapter for each role. The Solver starts from `solver` instead, if that is given."""
+
+    def fresh(role: Role) -> PeftAdapter:
+        random = np.random.default_rng(RngKey(seed, 0, f"lora/{role}", 0).entropy())
+        # All are drawn, so that a matrix starts the same whichever others are left out.
+        drawn = fresh_factors(architecture, lora.lora_rank, random)
+        factors = {name: both for name, both in drawn.items() if name in lora.lora_targets}
+        return PeftAdapter(factors, lora.lora_alpha / lora.lora_rank, fingerprint="fresh")
+
+    return {Role.PROPOSER: fresh(Role.PROPOSER), Role.SOLVER: solver or fresh(Role.SOLVER)}

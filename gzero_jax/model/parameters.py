@@ -1,11 +1,18 @@
 """The decoder's parameters: their shapes and logical axes, and the tensors of a checkpoint that they are made of."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
 
 from gzero_jax.model.lora import Axes
 from gzero_jax.model.projections import Projection
 from gzero_jax.pretrained.architecture import HEAD, MATRIX_AXES, Architecture, Shape, expert_path, layer_path
+from gzero_jax.pretrained.quantization import Quantized
 
 Sources = Iterable[tuple[str, slice]]
 """Tensors of a checkpoint, with the rows of each."""
@@ -71,3 +78,25 @@ class Parameter(NamedTuple):
 
 Source = Callable[[Parameter], Any]
 """A function that gives a parameter's value."""
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """How the devices hold the weights."""
+
+    place: Callable[[Axes, tuple[int, ...]], Sharding]
+    tensor: int
+    dtype: DTypeLike
+    """The dtype that the weights are multiplied in."""
+    matrix_dtype: DTypeLike
+    """The dtype that the layers' matrices are kept in: `dtype`, int8, or uint16 for `cpu.as_bits`."""
+
+    def abstract(self, parameter: Parameter) -> Any:
+        def array(axes: Axes, shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=self.place(axes, shape))
+
+        axes, shape = parameter.axes, parameter.shape
+        values = array(
+            axes, shape, {"matrix": self.matrix_dtype, "float32": jnp.float32}.get(parameter.kind, self.dtype)
+        )
+        return Quantized(values, array(axes[:-1], shape[:-1], jnp.float32)) if values.dtype == jnp.int8 else values

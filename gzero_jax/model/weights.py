@@ -2,48 +2,21 @@
 
 import concurrent.futures
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Sharding
-from jax.typing import DTypeLike
 
 from gzero_jax.model.cpu import as_bits
 from gzero_jax.model.decoder import Decoder
-from gzero_jax.model.lora import Axes
-from gzero_jax.model.parameters import Parameter, Sources
+from gzero_jax.model.parameters import Parameter, Sources, WeightLayout
 from gzero_jax.pretrained.architecture import Architecture
-from gzero_jax.pretrained.quantization import Quantized, quantize
+from gzero_jax.pretrained.quantization import quantize
 from gzero_jax.pretrained.tensors import Tensors
 
 Block = tuple[slice, ...]
-
-
-@dataclass(frozen=True)
-class WeightLayout:
-    """How the devices hold the weights."""
-
-    place: Callable[[Axes, tuple[int, ...]], Sharding]
-    tensor: int
-    dtype: DTypeLike
-    """The dtype that the weights are multiplied in."""
-    matrix_dtype: DTypeLike
-    """The dtype that the layers' matrices are kept in: `dtype`, int8, or uint16 for `cpu.as_bits`."""
-
-    def abstract(self, parameter: Parameter) -> Any:
-        def array(axes: Axes, shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=self.place(axes, shape))
-
-        axes, shape = parameter.axes, parameter.shape
-        values = array(
-            axes, shape, {"matrix": self.matrix_dtype, "float32": jnp.float32}.get(parameter.kind, self.dtype)
-        )
-        return Quantized(values, array(axes[:-1], shape[:-1], jnp.float32)) if values.dtype == jnp.int8 else values
 
 
 def abstract_decoder(architecture: Architecture, layout: WeightLayout) -> Decoder:

@@ -32,7 +32,8 @@ def load_policy(model: ModelSource, hosts: Hosts, limits: TokenLimits, progress:
     plan = model.plan_execution(limits, hosts)
     if hosts.count > 1:
         hosts.check_same(model.identity)
-    return start_policy(config, model.pretrained, plan, stop_rule, progress, model.adapter, (), hosts)
+    adapters = {Role.SOLVER: model.adapter} if model.adapter else {}
+    return start_policy(model.pretrained, plan, stop_rule, progress, adapters, (), hosts, config.profile_folder)
 
 
 def raise_limits(policy: Backend, model: ModelSource, hosts: Hosts, limits: TokenLimits) -> bool:

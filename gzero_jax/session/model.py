@@ -75,7 +75,7 @@ class ModelSource:
 
         rank = max(self.config.lora.lora_rank, self.adapter.rank if self.adapter else 0)
         config = self.config.with_flags(lora_rank=rank)
-        plan = plan_execution(config, self.pretrained.architecture, limits, hosts)
+        plan = plan_execution(config.engine, config.lora, self.pretrained.architecture, limits, hosts)
         refuse_if_too_large(config, self.pretrained, plan)
         return plan
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gzero_jax.config import Config
+from gzero_jax.config import Config, EngineConfig, HostsConfig
 from gzero_jax.errors import UserError
 from gzero_jax.flags.declare import spell
 from gzero_jax.hardware.accelerators import GPU_MEMORY_FRACTION
@@ -46,7 +46,10 @@ _has_fixed_sums = False
 
 @contextlib.contextmanager
 def start_processes(command: str, config: Config, hosts: Hosts | None = None) -> Iterator[Hosts]:
-    """Sets JAX up before anything starts it, and joins the other hosts if there are any."""
+    """Sets JAX up before anything starts it, and joins the other hosts if there are any.
+
+    It takes all flags, because the hosts have to agree on them.
+    """
     hosts = hosts or Hosts()
     _take_gpu_memory()
     on_jax = config.engine.backend == "jax"
@@ -55,8 +58,8 @@ def start_processes(command: str, config: Config, hosts: Hosts | None = None) ->
     if on_jax and config.engine.emulate:
         from gzero_jax.engine.mesh.emulation import prepare_devices
 
-        prepare_devices(config.engine.emulate, config.hosts)
-    if not (on_jax and _may_have_others(config)):
+        prepare_devices(config.engine.emulate, config.hosts.num_processes or 1)
+    if not (on_jax and _may_have_others(config.hosts, config.engine)):
         yield hosts
         return
     from gzero_jax.engine.mesh.cluster import joined
@@ -68,16 +71,16 @@ def start_processes(command: str, config: Config, hosts: Hosts | None = None) ->
 
 
 @contextlib.contextmanager
-def start_alone(command: str, config: Config) -> Iterator[Hosts]:
+def start_alone(command: str, hosts: HostsConfig, engine: EngineConfig) -> Iterator[Hosts]:
     """Sets JAX up for a command that runs in one process, also on a host that has others."""
     _take_gpu_memory()
     if command == "export":  # It needs no chips, but JAX starts as the checkpoint is read.
         if not process.is_borrowed():
             process.set_variable("JAX_PLATFORMS", "cpu")  # A run may be using them.
-        elif _may_have_others(config):
+        elif _may_have_others(hosts, engine):
             from gzero_jax.engine.mesh.cluster import meet
 
-            meet(config.hosts)  # Later calls may need the others, and it would be too late by then.
+            meet(hosts)  # Later calls may need the others, and it would be too late by then.
     yield Hosts()
 
 
@@ -110,11 +113,11 @@ def _started_platform() -> str | None:
     return started_platform()
 
 
-def _may_have_others(config: Config) -> bool:
-    if config.hosts.num_processes:
-        return config.hosts.num_processes > 1
+def _may_have_others(hosts: HostsConfig, engine: EngineConfig) -> bool:
+    if hosts.num_processes:
+        return hosts.num_processes > 1
     has_joined = "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
-    return has_joined or (_on_a_tpu_host() and not config.engine.emulate)
+    return has_joined or (_on_a_tpu_host() and not engine.emulate)
 
 
 def _on_a_tpu_host() -> bool:

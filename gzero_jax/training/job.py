@@ -47,13 +47,14 @@ class TrainingSession:
 
     def fork(self, config: Config, inputs: Mapping[str, str]) -> "TrainingSession":
         """Begins or resumes another run on the weights that are loaded, from fresh adapters."""
-        from gzero_jax.engine.start import start_adapters
+        from gzero_jax.engine.start import set_adapters, starting_adapters
 
         folder = dataclasses.replace(self.folder, path=folder_at(config, self.folder.path.hosts).path, config=config)
         inputs = {**inputs, **self.model.identity}
         stale = _check_resumable(folder, inputs, self.plugin)
         _begin(folder, self.model, inputs, stale, self.backend.plan, self.plugin)
-        start_adapters(self.backend, config, self.model.adapter, list(Role))
+        adapters = starting_adapters(config.lora, config.model.seed, self.backend.architecture, self.model.adapter)
+        set_adapters(self.backend, adapters)
         return dataclasses.replace(self, folder=folder, runner=self.runner.for_folder(folder))
 
 
@@ -83,7 +84,7 @@ def open_job(
     `job` keeps their budget and their status.
     """
     from gzero_jax.engine.checkpoints import Checkpoints
-    from gzero_jax.engine.start import start_adapters, start_policy
+    from gzero_jax.engine.start import set_adapters, start_policy, starting_adapters
 
     as_trained = model.config.flags(*AS_TRAINED)  # An export in --adapter may have brought these.
     folders = [dataclasses.replace(folder, config=folder.config.with_flags(**as_trained)) for folder in folders]
@@ -107,12 +108,14 @@ def open_job(
             [*stack.enter_context(callbacks_of(folder, progress, bool(its_stale.stages))), status]
             for folder, its_stale in zip(folders, stale, strict=True)
         ]
-        first = start_policy(
-            folders[0].config, model.pretrained, plan, stop_rule, progress, model.adapter, roles, hosts
+        architecture, profile_folder = model.pretrained.architecture, folders[0].config.profile_folder
+        adapters = (
+            starting_adapters(each.config.lora, each.config.model.seed, architecture, model.adapter) for each in folders
         )
+        first = start_policy(model.pretrained, plan, stop_rule, progress, next(adapters), roles, hosts, profile_folder)
         backends = [first, *(first.fork() for _ in folders[1:])]
-        for folder, backend in zip(folders[1:], backends[1:], strict=True):
-            start_adapters(backend, folder.config, model.adapter, roles)
+        for backend, its_adapters in zip(backends[1:], adapters, strict=True):
+            set_adapters(backend, its_adapters)
         # Which runs share a batch would vary from try to try, and so would its rounding.
         interleaver = Interleaver(backends, progress, hosts, apart=config.run.deterministic or len(folders) == 1)
         start_entry = LedgerEntry.start(plan.machine, (time.monotonic() - model.opened_at) / len(folders))

@@ -47,8 +47,9 @@ def flags_for(chip):
 def load(model_name, *flags):
     """With the sizes of a run with these flags, and a random adapter for each role."""
     config, model = parse([*cli.SIZES, "--eval_tasks=", *flags])[0], PretrainedModel.open(str(model_name))
-    plan = plan_execution(config, model.architecture, run_limits(config, model.architecture.context_length))
-    policy = start_policy(config, model, plan, engines.NEVER, Progress())
+    limits = run_limits(config, model.architecture.context_length)
+    plan = plan_execution(config.engine, config.lora, model.architecture, limits)
+    policy = start_policy(model, plan, engines.NEVER, Progress(), {})
     return with_adapters(policy, config.lora.lora_alpha / config.lora.lora_rank)
 
 
@@ -162,7 +163,9 @@ def test_the_plan_is_the_one_that_is_planned_for_the_slice(name):
         Architecture.from_config(shapes.MODELS["smollm2_135m"]),
     )
     planned = plan_for(config, model, Slice.named(name))
-    emulated = plan_execution(config.with_flags(emulate=name), model, run_limits(config, model.context_length))
+    emulated = plan_execution(
+        config.with_flags(emulate=name).engine, config.lora, model, run_limits(config, model.context_length)
+    )
     assert (
         emulated.mesh_context.mesh.shape == planned.mesh_context.mesh.shape
         and emulated.memory.page == planned.memory.page

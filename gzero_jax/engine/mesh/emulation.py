@@ -1,11 +1,11 @@
 """`--emulate`: CPU devices that stand for an accelerator's chips."""
 
+import contextlib
 import dataclasses
 import os
 
 import jax
 
-from gzero_jax.config import HostsConfig
 from gzero_jax.engine.mesh.hardware import Hardware
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
@@ -18,20 +18,18 @@ _PATIENCE = (
 )
 
 
-def prepare_devices(name: str, hosts: HostsConfig) -> None:
+def prepare_devices(name: str, processes: int) -> None:
     """Has JAX start with enough CPU devices, and with no others. Once it has started, this changes nothing."""
-    count = _devices_per_process(name, hosts)
+    count = _devices_per_process(name, processes)
     process.set_variable("XLA_FLAGS", " ".join(dict.fromkeys([*_PATIENCE, *os.environ.get("XLA_FLAGS", "").split()])))
     jax.config.update("jax_platforms", "cpu")
     if jax.config.values["jax_num_cpu_devices"] < count:
-        try:
+        with contextlib.suppress(RuntimeError):  # It has started.
             jax.config.update("jax_num_cpu_devices", count)
-        except RuntimeError:
-            return
 
 
-def emulated_devices(name: str, hosts: HostsConfig) -> list[jax.Device]:
-    count = _devices_per_process(name, hosts)
+def emulated_devices(name: str) -> list[jax.Device]:
+    count = _devices_per_process(name, jax.process_count())
     by_process = [jax.local_devices(process, "cpu")[:count] for process in range(jax.process_count())]
     if len(by_process[0]) < count:
         raise UserError(
@@ -45,9 +43,8 @@ def emulated_hardware(name: str) -> Hardware:
     return dataclasses.replace(Hardware.of_accelerator(accelerator_named(name)), emulated=True)
 
 
-def _devices_per_process(name: str, hosts: HostsConfig) -> int:
+def _devices_per_process(name: str, processes: int) -> int:
     wanted = accelerator_named(name)
-    processes = hosts.num_processes or 1
     if wanted.hosts % processes:
         raise UserError(f"--num_processes={processes} does not divide the {wanted.hosts} hosts of --emulate={name}.")
     return wanted.chips // processes

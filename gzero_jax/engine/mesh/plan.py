@@ -23,7 +23,7 @@ from gzero_jax.engine.mesh.memory import MemoryEstimate
 from gzero_jax.engine.mesh.sharding import MESH_AXES, MeshShape, arrange
 from gzero_jax.engine.sampling import ngram
 from gzero_jax.hardware.machine import Machine
-from gzero_jax.model.weights import WeightLayout
+from gzero_jax.model.parameters import WeightLayout
 from gzero_jax.policy import TokenLimits
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
