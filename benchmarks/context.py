@@ -9,7 +9,7 @@ from gzero_jax.method.trainer import Trainer
 from gzero_jax.plugin import Plugin
 from gzero_jax.policy import Role
 from gzero_jax.runs.describe import describe_step
-from gzero_jax.session.data.material import cut_documents, encode_material, read_user_files, request_in
+from gzero_jax.session.data.material import UserFiles
 from gzero_jax.session.limits import run_limits
 from gzero_jax.session.model import open_model
 
@@ -17,8 +17,7 @@ from gzero_jax.session.model import open_model
 def load_context(config: Config) -> RoundContext:
     plugin = Plugin.load(config, Hosts())
     model = open_model(config, trains=True)
-    request, (questions, documents) = request_in(config.rollouts), read_user_files(config.rollouts)
-    material = encode_material(model, request, questions or cut_documents(model, request, documents))
+    material, _ = UserFiles.read(config.rollouts).encode(model.chat)
     plan = model.plan_execution(run_limits(config, model.chat.context_length, material.longest_prompt), Hosts())
     adapters = starting_adapters(config.lora, config.model.seed, model.pretrained.architecture)
     policy = start_policy(model.pretrained, plan, model.chat.stop_rule, Progress(), adapters, list(Role))

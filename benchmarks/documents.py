@@ -10,7 +10,10 @@ from pathlib import Path
 
 from benchmarks.memory import peak_gb
 from gzero_jax.config import Config
-from gzero_jax.session.data.material import content_digests, cut_documents, encode_material, read_user_files, request_in
+from gzero_jax.session.data.material import (
+    UserFiles,
+    content_digests,
+)
 from gzero_jax.session.model import open_model
 
 WORDS = ["the", "colony", "stores", "honey", "for", "winter", "and", "a", "keeper", "checks", "each", "frame", "café"]
@@ -27,11 +30,11 @@ def document(rng: random.Random) -> str:
 
 def measure(model_name: str, folder: str) -> None:
     config = Config().with_flags(model_name=model_name, documents=folder)
-    model, request = open_model(config), request_in(config.rollouts)
+    model = open_model(config)
     seconds, memory = time.process_time(), peak_gb()
-    rows = cut_documents(model, request, read_user_files(config.rollouts)[1])
+    material, rows = UserFiles.read(config.rollouts).encode(model.chat)
     content_digests(config.rollouts, rows)
-    encode_material(model, request, rows).for_pool(config, round=1)
+    material.for_pool(config, round=1)
     print(f"  {len(rows):,} passages, {time.process_time() - seconds:.1f} s of CPU, {peak_gb() - memory:.2f} GB more")
 
 

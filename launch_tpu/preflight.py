@@ -81,20 +81,18 @@ def _check_data(command: str, model: "ModelSource") -> None:
     config = model.config
     if command == "dpo":
         rows = list(input_rows(config.io, PAIR_KEYS))
-        pairs.encode_pairs(model, rows, list(map(read_pair, rows)))
+        pairs.encode_pairs(model.chat, rows, list(map(read_pair, rows)))
     elif command == "calibrate":
         for row in input_rows(config.io, PoolEntry.keys()) if config.io.input else ():
             PoolEntry.from_row(row)
     elif command == "eval":
-        load_and_encode_tasks(model, Plugin.load(config, Hosts()))
+        load_and_encode_tasks(config, model.chat, Plugin.load(config, Hosts()))
     else:
-        plugin, request = Plugin.load(config, Hosts()), material.request_in(config.rollouts)
-        questions, documents = material.read_user_files(config.rollouts)
-        preflight.try_out(plugin, config, questions)
-        own_rows = questions or material.cut_documents(model, request, documents)
+        plugin, files = Plugin.load(config, Hosts()), material.UserFiles.read(config.rollouts)
+        preflight.try_out(plugin, config, files.questions)
+        _, own_rows = files.encode(model.chat)
         preflight.check_controls(config, [config.pool.control, *config.sweep.sweep_controls], own_rows)
-        material.encode_material(model, request, own_rows)
-        check_held_out(load_tests_and_validation(model, plugin, [each.text for each in questions])[1].tasks)
+        check_held_out(load_tests_and_validation(model, plugin, [each.text for each in files.questions])[1])
         check_validation_prompts(model)
 
 

@@ -27,14 +27,14 @@ MAY_IMPORT = {
     "fallback": {"policy", "pretrained"},
     "check": {"scheduling", "runs", "policy", "engine", "model", "fallback", "pretrained"},
     "evals": {"plugin", "policy", "pretrained", "text"},
-    "analysis": {"runs", "method", "policy", "pretrained", "evals", "text"},
+    "analysis": {"runs", "method", "plugin", "policy", "pretrained", "evals", "text"},
     "session": {"monitor", "analysis", "evals", "runs", "method", "text", "policy", "engine", "fallback", "pretrained"},
     "cost": {"session", "analysis", "scheduling", "runs", "method", "policy", "pretrained", "evals"},
     "api": {"commands", "session", "policy", "runs"},
     "main": {"commands"},
 }
 MAY_IMPORT["upgrade"] = {"method", "policy", "pretrained", "text"}
-for reader in ("runs", "evals", "session"):
+for reader in ("runs", "evals", "engine", "session"):
     MAY_IMPORT[reader] |= {"upgrade"}
 MAY_IMPORT["session"] |= {"plugin"}
 MAY_IMPORT["training"] = MAY_IMPORT["session"] | {"session"}

@@ -10,11 +10,12 @@ from gzero_jax.config import ROUND_FLAGS
 from gzero_jax.errors import UserError
 from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.kept import SEEN, Resamples
-from gzero_jax.evals.regrading import Grade, regraded
+from gzero_jax.evals.regrading import regraded
 from gzero_jax.evals.summary import PAPER_FIGURES, as_change, meaning_of
 from gzero_jax.flags.declare import spell
 from gzero_jax.io.progress import counted
 from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.plugin import Grade
 from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.folder import RunFolder
 

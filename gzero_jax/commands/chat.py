@@ -74,16 +74,15 @@ def _check(model: ModelSource, message: str) -> None:
     if as_valid(message) != message:
         raise _Unanswerable(f"That message was not sent: it is not {sys.stdin.encoding} text.")
     try:
-        encode_prompt(model, Row({}, "That message was not sent"), [Turn("user", message)])
+        encode_prompt(model.chat, Row({}, "That message was not sent"), [Turn("user", message)])
     except UserError as error:
         raise _Unanswerable(str(error)) from None
 
 
 def _prompt_for(model: ModelSource, turns: Sequence[Turn]) -> Tokens:
     """The prompt for as many of the latest turns as fit. The last one does."""
-    limit = min(model.config.model.max_prompt_tokens, model.chat.context_length - 1)
     first = 0
-    while len(prompt := model.chat.render(turns[first:])) > limit:
+    while len(prompt := model.chat.render(turns[first:])) > model.chat.prompt_limit:
         first += 2
     if first:
         say(f"Note: the model no longer sees the first {first} turns, to stay within --max_prompt_tokens.")

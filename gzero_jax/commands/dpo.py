@@ -11,33 +11,32 @@ from gzero_jax.monitor.warnings import cut_off_warning
 from gzero_jax.runs.opening import folder_for_training
 from gzero_jax.runs.stages import DPO
 from gzero_jax.runs.summary import describe_round, summarise_rounds
-from gzero_jax.session.data.pairs import encode_pairs, input_digest
+from gzero_jax.session.data.pairs import encode_pairs
 from gzero_jax.session.data.rows import input_rows
 from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import open_model
 from gzero_jax.text.overlap import user_text
-from gzero_jax.text.pairs import PAIR_KEYS, read_pair
+from gzero_jax.text.pairs import PAIR_KEYS
 from gzero_jax.training.job import open_training
-from gzero_jax.upgrade.inputs import as_first_read
+from gzero_jax.upgrade.inputs import pairs_as_begun
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
     rows = list(input_rows(config.io, PAIR_KEYS))
-    texts = list(map(read_pair, rows))
     if "dpo_max_steps" not in config.given:  # Its default is the length of a round, whose pool is sized to match.
         config = config.with_flags(dpo_max_steps=0)
     folder = folder_for_training(config, hosts)
     config = folder.config
+    texts, input_digest = pairs_as_begun(rows, folder.recorded_inputs().get("--input"))
     model = open_model(config, folder, trains=True)
-    texts = as_first_read(texts, folder.recorded_inputs().get("--input"))
-    pairs = encode_pairs(model, rows, texts)[: pairs_needed(config.dpo)]
+    pairs = encode_pairs(model.chat, rows, texts)[: pairs_needed(config.dpo)]
     if len(pairs) < len(rows):
         say(f"Note: --dpo_max_steps={config.dpo.dpo_max_steps} reads the first {len(pairs)} of {len(rows)} pairs.")
 
     if warning := cut_off_warning([answer for pair in pairs for answer in pair.answers], model.chat.stop_rule):
         say(f"Warning: {warning}")
 
-    inputs = {"command": "dpo", "--input": input_digest(rows, texts, folder.recorded_inputs().get("--input"))}
+    inputs = {"command": "dpo", "--input": input_digest}
     plan = model.plan_execution(limits_for(pairs, trains=True), hosts)
     folder = dataclasses.replace(folder, questions=[user_text(each.prompt) for each in texts[: len(pairs)]])
     with open_training(model, folder, plan, inputs, rounds=1) as session:

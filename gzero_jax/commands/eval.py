@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from gzero_jax.evals.judges.pairwise import is_judged
 from gzero_jax.evals.loading import load_tasks, task_names
 from gzero_jax.evals.responses import given_responses
 from gzero_jax.evals.summary import Evaluation, describe_evaluation, summarise
+from gzero_jax.evals.task import Task
 from gzero_jax.flags.unread import note_unread
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import as_path
@@ -25,21 +27,19 @@ from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.lock import lock_folder
 from gzero_jax.runs.opening import RECORDED_FLAGS, existing_run, folder_at
-from gzero_jax.runs.stages import DPO, EVAL
+from gzero_jax.runs.stages import DPO, EVAL, POOL
 from gzero_jax.runs.summary import summarise_rounds
-from gzero_jax.session.data.training_questions import questions_in, questions_of
+from gzero_jax.session.data.material import read_questions
 from gzero_jax.session.evaluation import (
-    EncodedTasks,
-    dtype_of,
     load_and_encode_tasks,
     note_unused_graders,
     prepare_evaluators,
     prepare_judge,
-    with_dtype,
 )
 from gzero_jax.session.inference import resumable_solver
 from gzero_jax.session.limits import answer_limits
 from gzero_jax.session.model import ModelSource, open_model
+from gzero_jax.upgrade.inputs import questions_not_kept
 
 _SAMPLING = ("eval_max_tokens", "aime_samples", "aime_temperature", "eval_cache")
 
@@ -77,11 +77,11 @@ def _grade_responses(config: Config, hosts: Hosts) -> _Outcome:
         ("model_name", "adapter", "renderer_name", "system_prompt", "tag", "round", *_SAMPLING),
         "--responses are given",
     )
-    names = task_names(config)
+    names = task_names(config.eval, config.typed)
     if len(names) != 1:
         raise UserError("--responses are graded on one task. Name it in --eval_tasks.")
     plugin = Plugin.load(config, hosts)
-    (task,) = load_tasks(names, config, plugin, questions_in(config))
+    (task,) = load_tasks(names, config.eval, config.judge, plugin, _questions_in(config.rollouts.questions))
     note_unused_graders(config, plugin, [task])
     if task.benchmark.needs_base:
         raise UserError(f"A judge compares {task.name} with a base model, which --responses lack. Give a --plugin.")
@@ -101,9 +101,9 @@ def _evaluate_model(config: Config, hosts: Hosts) -> _Outcome:
     """Where a task is judged against the base model, that is the model without its adapter."""
     plugin = Plugin.load(config, hosts)
     model = open_model(config)
-    encoded = load_and_encode_tasks(model, plugin, questions_in(config))
+    tasks = load_and_encode_tasks(model.config, model.chat, plugin, _questions_in(config.rollouts.questions))
     model = _with_a_dtype(model, hosts)
-    evaluator = _evaluator(model, plugin, encoded)
+    evaluator = _evaluator(model, plugin, tasks)
     against_the_base = [task.name for task in evaluator.tasks if task.benchmark.needs_base]
     if against_the_base and not model.adapter:
         raise UserError(
@@ -127,7 +127,7 @@ def _evaluate_model(config: Config, hosts: Hosts) -> _Outcome:
         base = None
         if against_the_base:
             plain = dataclasses.replace(model, adapter=None)
-            base = evaluate(plain, _evaluator(plain, plugin, encoded), folder / "base", None)
+            base = evaluate(plain, _evaluator(plain, plugin, tasks), folder / "base", None)
         return _Outcome(model.pretrained.name, evaluate(model, evaluator, folder, base), folder)
 
 
@@ -138,13 +138,15 @@ def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
     model = open_model(run.config, run)
     run.check_inputs(model.identity)
     plugin = Plugin.load(config, hosts)
-    encoded = load_and_encode_tasks(model, plugin, [*questions_of(run), *questions_in(config)])
-    model = _with_a_dtype(with_dtype(model, dtype_of(run)), hosts)
-    evaluator = _evaluator(model, plugin, encoded, [run])
+    tasks = load_and_encode_tasks(
+        model.config, model.chat, plugin, [*_questions_of(run), *_questions_in(config.rollouts.questions)]
+    )
+    model = _with_a_dtype(model.with_dtype(run.dtype()), hosts)
+    evaluator = _evaluator(model, plugin, tasks, [run])
 
     @contextlib.contextmanager
     def solver_of(number: int, requests: Sequence[Request]) -> Iterator[list[Sample]]:
-        is_as_the_run = model.config.engine.dtype == dtype_of(run) and model.config.engine.backend != "numpy"
+        is_as_the_run = model.config.engine.dtype == run.dtype() and model.config.engine.backend != "numpy"
         unfinished = run.stage(number, EVAL).unfinished if is_as_the_run else _unfinished(run.evaluation(number), model)
         checkpoint = run.solver_checkpoint(number)
         with resumable_solver(model, EVAL.name, config.eval.eval_max_tokens, unfinished, checkpoint) as policy:
@@ -169,22 +171,34 @@ def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
 def _with_a_dtype(model: ModelSource, hosts: Hosts) -> ModelSource:
     """The model with the dtype that `auto` means on these devices."""
     config = model.config
-    if config.engine.dtype != "auto" or config.engine.backend == "numpy":
+    if model.arithmetic:
         return model
     limits = answer_limits(config.model, model.chat.context_length, config.eval.eval_max_tokens)
-    return with_dtype(model, model.plan_execution(limits, hosts).mesh_context.dtype)
+    return model.with_dtype(model.plan_execution(limits, hosts).mesh_context.dtype)
 
 
 def _unfinished(folder: SharedPath, model: ModelSource) -> SharedPath:
     return folder / "unfinished" / digest(model.identity_as_computed)[:12]
 
 
-def _evaluator(model: ModelSource, plugin: Plugin, encoded: EncodedTasks, runs: Sequence[RunFolder] = ()) -> Evaluator:
-    evaluators = prepare_evaluators(model, plugin.hosts, encoded, runs)
-    if not evaluators:
+def _evaluator(model: ModelSource, plugin: Plugin, tasks: Sequence[Task], runs: Sequence[RunFolder] = ()) -> Evaluator:
+    if not tasks:
         raise UserError("No task is left. Name some in --eval_tasks; alpaca needs --judge_url or --judge_model.")
-    note_unused_graders(model.config, plugin, evaluators[0].tasks)
-    return evaluators[0]
+    note_unused_graders(model.config, plugin, tasks)
+    return prepare_evaluators(model, plugin.hosts, tasks, runs)[0]
+
+
+def _questions_in(file_name: str) -> list[str]:
+    return [each.text for each in read_questions(file_name)]
+
+
+def _questions_of(run: RunFolder) -> list[str]:
+    """Those that a run was given, in `--questions` or as the prompts of `dpo`'s pairs."""
+    if run.questions_file.exists():
+        return [row.text("prompt") for row in run.questions_file.read_rows()]
+    recorded = run.recorded_config()
+    pools = map(run.stream_pool, run.rounds_with(POOL) if recorded.rollouts.questions else [])
+    return questions_not_kept(run.manifest()["inputs"]["command"], recorded.io.input, itertools.chain(*pools))
 
 
 def _output_folder(config: Config, hosts: Hosts, name: str) -> SharedPath:

@@ -27,13 +27,9 @@ from gzero_jax.session.card import model_card
 from gzero_jax.session.exports import EXPORT_MANIFEST
 from gzero_jax.session.model import ModelSource
 from gzero_jax.session.trained import open_trained
+from gzero_jax.upgrade.records import exported_files
 
 _WEIGHTS = re.compile(r"(adapter_model|model(-\d{5}-of-\d{5})?)\.safetensors")
-# The files of an export by 0.4.0, whose manifest does not list them.
-_WRITTEN_BY_0_4 = re.compile(
-    rf"{_WEIGHTS.pattern}|model\.safetensors\.index\.json|README\.md"
-    r"|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja"
-)
 _MAKE_IT_LOADABLE = ("adapter_config.json", "config.json")
 
 
@@ -68,7 +64,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     lines = [f"Wrote round {number} as {'a whole model' if merge else 'a PEFT adapter'} to {output}"]
     with (
         lock_folder(SharedPath(output, hosts), "--output"),
-        replacing(output, EXPORT_MANIFEST, manifest, _WRITTEN_BY_0_4.fullmatch, _MAKE_IT_LOADABLE) as draft,
+        replacing(output, EXPORT_MANIFEST, manifest, _exported_before(output), _MAKE_IT_LOADABLE) as draft,
     ):
         rounding = ""
         if merge:
@@ -84,6 +80,12 @@ def execute(config: Config, hosts: Hosts) -> Result:
         say(f"Note: it was trained with --quantize={quantize}. For programs other than gzero-jax, export with --merge.")
     lines.append("Its README.md has the calls for transformers, llama.cpp and vLLM.")
     return Result(data, "\n".join(lines))
+
+
+def _exported_before(output: Path) -> dict[str, str | None]:
+    if not exists(output / EXPORT_MANIFEST):
+        return {}
+    return exported_files(read_object(output / EXPORT_MANIFEST), (path.name for path in children(output)))
 
 
 def _refuse_if_a_run_needs(output: Path, run: RunFolder) -> None:

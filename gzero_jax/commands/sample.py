@@ -52,7 +52,7 @@ def requests_for(model: ModelSource, rows: Sequence[Row], role: Role = Role.SOLV
             config.rollouts.solver_sample_temperature,
             RngKey(config.model.seed, 0, "sample", item),
         )
-        for item, prompt in enumerate(encode_prompt(model, row, read_prompt_or_pair(row)) for row in rows)
+        for item, prompt in enumerate(encode_prompt(model.chat, row, read_prompt_or_pair(row)) for row in rows)
     ]
 
 

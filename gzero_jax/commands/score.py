@@ -43,11 +43,11 @@ def score_rows(model: ModelSource, rows: Sequence[Row], load: Callable[[TokenLim
     for row in rows:
         turns, hint, text = read_triple(row)
         with_hint = Turn("user", Proposal(turns[-1].content, hint).hinted_question)
-        hinted = encode_prompt(model, row, (*turns[:-1], with_hint))
+        hinted = encode_prompt(model.chat, row, (*turns[:-1], with_hint))
         check_answer_text(model.chat, row, "a_hard", text)
         answers = (model.chat.answer_ids(text, row.token_ids("a_hard_ids") if row.has("a_hard_ids") else None),)
         check_answer_ids(model.chat, row, "a_hard", hinted, answers[0])
-        unhinted = encode_prompt(model, row, turns)
+        unhinted = encode_prompt(model.chat, row, turns)
         halves.append((SequenceGroup(unhinted, answers), SequenceGroup(hinted, answers)))
     scores = score_deltas(load(limits_for([hinted for _, hinted in halves])), halves)
     return [{**row.fields, **vars(score), "delta": score.delta} for row, score in zip(rows, scores, strict=True)]

@@ -24,6 +24,7 @@ from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.model.lora import Adapter, Lora
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.peft import PeftAdapter
+from gzero_jax.upgrade.records import upgrade_position
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,8 @@ def _read(folder: Path, with_optimizer: bool) -> tuple[dict[str, Any], dict[str,
     """Reads a checkpoint's position and trees. Adapters are small, so each host reads them whole by itself."""
     _quieten_orbax()
     try:
-        position = read_object(folder / "position" / "metadata")
-        checksums = position.get("checksums", {})
+        position = upgrade_position(read_object(folder / "position" / "metadata"))
+        checksums = position["checksums"]
         items = ["adapters", *(["optimizer"] if with_optimizer and "optimizer" in checksums else [])]
         trees = {item: _read_tree(_absolute(folder / item)) for item in items}
         for item in checksums.keys() & trees.keys():

@@ -50,7 +50,7 @@ def add_to_summary(folder: SharedPath, evaluation: Evaluation, tests: Mapping[st
     averaged_before = earlier.get("average", {}).get("figures", ())
     has_fewer = len(averaged_before) > len(figures.keys() & PAPER_FIGURES)
     if has_fewer and all(name.split()[0] in others for name in averaged_before):
-        average = {"average": earlier["average"]}  # 0.4.0 kept no resampled values.
+        average = {"average": earlier["average"]}  # It cannot be taken anew without their resampled values.
     Resamples(figures, {task: test for task, test in kept.tests.items() if task in others} | dict(tests)).write(folder)
     summary_file.write_json(average | others | {task: evaluation.summary[task] for task in evaluation.tasks})
 

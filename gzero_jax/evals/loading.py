@@ -1,10 +1,10 @@
 """From flags to tasks, with their data read and checked."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from gzero_jax.config import BENCHMARKS, Config
+from gzero_jax.config import BENCHMARKS, EvalConfig, JudgeConfig
 from gzero_jax.errors import UserError
 from gzero_jax.evals.benchmarks import benchmark_named
 from gzero_jax.evals.benchmarks.final_answer import ANSWER_KEYS, BY_FINAL_ANSWER, DATA_SET_KEYS, by_final_answer
@@ -26,21 +26,23 @@ def benchmark_for(name: str) -> Benchmark:
     return benchmark_named(name) if name in BENCHMARKS else BY_FINAL_ANSWER
 
 
-def task_names(config: Config) -> list[str]:
+def task_names(config: EvalConfig, typed: Collection[str]) -> list[str]:
     """The tasks to run. One file in `--eval_data` is the data of the task named, or else of the one it looks like."""
-    names = list(dict.fromkeys(config.eval.eval_tasks))
-    data = as_path(config.eval.eval_data)
-    if not config.eval.eval_data or not exists(data) or data.is_dir() or len(set(names).intersection(BENCHMARKS)) < 2:
+    names = list(dict.fromkeys(config.eval_tasks))
+    data = as_path(config.eval_data)
+    if not config.eval_data or not exists(data) or data.is_dir() or len(set(names).intersection(BENCHMARKS)) < 2:
         return names
     # A run's own flag file lists every flag, so only a typed list shows that all of these are wanted.
-    if "eval_tasks" in config.typed:
+    if "eval_tasks" in typed:
         raise UserError("--eval_data is one file, and --eval_tasks names several benchmarks. Give their folder.")
     return [_task_of(data), *(name for name in names if name not in BENCHMARKS)]
 
 
-def load_tasks(names: Sequence[str], config: Config, plugin: Plugin, questions: Sequence[str] = ()) -> list[Task]:
+def load_tasks(
+    names: Sequence[str], config: EvalConfig, judge: JudgeConfig, plugin: Plugin, questions: Sequence[str] = ()
+) -> list[Task]:
     """`questions` are those that the user trains on."""
-    tasks = [_with_seen(_subset(_load(name, config, plugin), config.eval.eval_limit), questions) for name in names]
+    tasks = [_with_seen(_subset(_load(name, config, judge, plugin), config.eval_limit), questions) for name in names]
     if len({task.name for task in tasks}) < len(tasks):
         raise UserError("Two files in --eval_tasks have the same name. Rename one.")
     for task in tasks:
@@ -49,12 +51,12 @@ def load_tasks(names: Sequence[str], config: Config, plugin: Plugin, questions: 
     return tasks
 
 
-def _load(name: str, config: Config, plugin: Plugin) -> Task:
+def _load(name: str, config: EvalConfig, judge: JudgeConfig, plugin: Plugin) -> Task:
     benchmark = benchmark_for(name)
     source = benchmark.source
     file: Path | None
     if source:
-        file = find_file(name, source, as_path(config.eval.eval_data)) if config.eval.eval_data else None
+        file = find_file(name, source, as_path(config.eval_data)) if config.eval_data else None
         rows = list(read_rows(file, (*PROMPT_KEYS, *source.columns))) if file else from_hub(name, source)
     else:
         file = as_path(name)
@@ -69,19 +71,17 @@ def _load(name: str, config: Config, plugin: Plugin) -> Task:
     problems = [Problem(number, read_prompt(row), row) for number, row in enumerate(rows)]
     if not source:
         # A data set's own column does not override a grader or a rubric that the user wrote for it.
-        keys = ANSWER_KEYS if plugin.grade or config.judge.judge_rubric else (*ANSWER_KEYS, *DATA_SET_KEYS)
+        keys = ANSWER_KEYS if plugin.grade or judge.judge_rubric else (*ANSWER_KEYS, *DATA_SET_KEYS)
         has_answers = any(row.has(key) for row in rows for key in keys)
-        benchmark = (
-            by_final_answer(config.eval.eval_match) if has_answers else _without_answers(rows[0], config, plugin)
-        )
-    return benchmark.prepare(Task(name, benchmark, problems, benchmark.sampling(config.eval)), file)
+        benchmark = by_final_answer(config.eval_match) if has_answers else _without_answers(rows[0], judge, plugin)
+    return benchmark.prepare(Task(name, benchmark, problems, benchmark.sampling(config)), file)
 
 
-def _without_answers(first: Row, config: Config, plugin: Plugin) -> Benchmark:
+def _without_answers(first: Row, judge: JudgeConfig, plugin: Plugin) -> Benchmark:
     if plugin.grade:
         return by_grader(plugin.grade, plugin.grader_digest)
-    if config.judge.is_set:
-        return by_judge(config.judge.judge_rubric)
+    if judge.is_set:
+        return by_judge(judge.judge_rubric)
     raise first.error(
         "the field 'answer' is missing. Add the answers; or to grade prompts alone, define `grade` in a --plugin, "
         "or name a judge in --judge_url or --judge_model."

@@ -10,8 +10,6 @@ from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.plugin import Grade
 from gzero_jax.text.conversations import read_prompt
 
-__all__ = ["Grade", "regraded"]
-
 
 def regraded(resamples: Resamples, name: str, folder: SharedPath, grade: Grade) -> Resamples:
     """The resampled figures, with those of one task made anew. Nothing is written."""

@@ -13,7 +13,7 @@ from gzero_jax.evals.task import Problem, Responses, Task
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.io.shared_path import SharedPath
-from gzero_jax.policy import Request, RngKey, Role, Sample, Tokens
+from gzero_jax.policy import Request, RngKey, Role, Sample
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.conversations import PROMPT_KEYS, final_reply, read_prompt
 from gzero_jax.text.turns import Turn, Turns
@@ -80,8 +80,6 @@ class _Wanted(NamedTuple):
     key: str
     """Its key in the task's files."""
     request: Request
-    former_key: str
-    """Its key in the files of 0.4.0 and 0.5.0, which did not cover the dtype."""
 
     @property
     def part(self) -> str:
@@ -98,29 +96,24 @@ class ResponseSampler:
     def __init__(
         self,
         tasks: Sequence[Task],
-        prompts: Mapping[str, Sequence[Tokens]],
         chat: Chat,
         seed: int,
-        weights: Mapping[str, str],
-        arithmetic: Mapping[str, str],
+        identity: Mapping[str, str],
         cache: ResponseCache | None = None,
-        takes_former_keys: bool = False,
+        alias: Mapping[str, str] | None = None,
     ) -> None:
-        """`weights` identify what the model started from. A round's own training is implied by its folder.
+        """`identity` names what the model started from and how it computes. Its folder implies its round.
 
-        `arithmetic` names the dtype and the backend. `takes_former_keys` says that responses which were kept without
-        those were made with the same.
+        Responses that were kept under the identity `alias` count too.
         """
-        self._tasks = tasks
         self._chat = chat
         self._seed = seed
+        self._identity = identity
         self._cache = cache
-        self._weights, self._arithmetic = dict(weights), dict(arithmetic)
         self._wanted_by_problem = {
-            task.name: [self._wanted_for(task, *both) for both in zip(task.problems, prompts[task.name], strict=True)]
-            for task in tasks
+            task.name: [self._wanted_for(task, each) for each in task.problems] for task in tasks
         }
-        self._current_keys = {each.former_key: each.key for each in self._wanted() if takes_former_keys}
+        self._current_keys = {_key(alias, each.request): each.key for each in self._wanted() if alias}
 
     def missing(self, folder: SharedPath, is_base: bool) -> list[Request]:
         """What `responses` would have to sample."""
@@ -147,7 +140,7 @@ class ResponseSampler:
 
     def current(self, folder: SharedPath) -> dict[str, Responses]:
         """The responses to those tasks on which a Solver was last evaluated with just these requests."""
-        kept = {task.name: self._read_kept(folder, task.name, "responses") for task in self._tasks}
+        kept = {task: self._read_kept(folder, task, "responses") for task in self._wanted_by_problem}
         wanted = {task: {each.key for each in self._wanted() if each.task == task} for task in kept}
         return {task: self._as_responses(task, rows) for task, rows in kept.items() if rows.keys() == wanted[task]}
 
@@ -159,7 +152,9 @@ class ResponseSampler:
         return (each for problems in self._wanted_by_problem.values() for wanted in problems for each in wanted)
 
     def _kept(self, folder: SharedPath, is_base: bool) -> _Kept:
-        kept = {task.name: self._read_kept(folder, task.name, "earlier_responses", "responses") for task in self._tasks}
+        kept = {
+            task: self._read_kept(folder, task, "earlier_responses", "responses") for task in self._wanted_by_problem
+        }
         if is_base and self._cache:
             read = functools.cache(self._cache.read)
             for each in self._wanted():
@@ -170,7 +165,7 @@ class ResponseSampler:
     def _share(self, cache: ResponseCache, kept: _Kept) -> None:
         for part, wanted in itertools.groupby(self._wanted(), lambda each: each.part):
             shared = cache.read(part)
-            # A row under its former key may be of another dtype than its run's, so other runs are not given it.
+            # A row under an alias may be of another dtype than its run's, so other runs are not given it.
             own = [each for each in wanted if kept[each.task][each.key]["key"] == each.key]
             rows = {each.request.digest(): Row(kept[each.task][each.key], each.task) for each in own}
             cache.add(part, {request: Response.from_row(row) for request, row in rows.items() if request not in shared})
@@ -186,19 +181,14 @@ class ResponseSampler:
             **self._chat.thinking_mark,
         }
 
-    def _wanted_for(self, task: Task, problem: Problem, prompt: Tokens) -> list[_Wanted]:
+    def _wanted_for(self, task: Task, problem: Problem) -> list[_Wanted]:
         max_tokens, samples, temperature = task.sampling
-        max_tokens = min(max_tokens, self._chat.context_length - len(prompt))
+        max_tokens = min(max_tokens, self._chat.context_length - len(problem.token_ids))
         seed = self._seed if temperature else 0
         # No key holds the round, so all rounds draw the same random numbers, and differ by less chance.
         keys = (RngKey(seed, 0, f"eval/{task.name}/{sample}", problem.number) for sample in range(samples))
-        wanted = []
-        for request in (Request(Role.SOLVER, prompt, max_tokens, temperature, key) for key in keys):
-            key, former_key = (
-                digest((model, request.digest()))[:32] for model in (self._weights | self._arithmetic, self._weights)
-            )
-            wanted.append(_Wanted(task.name, problem.recorded_prompt, key, request, former_key))
-        return wanted
+        requests = (Request(Role.SOLVER, problem.token_ids, max_tokens, temperature, key) for key in keys)
+        return [_Wanted(task.name, problem.recorded_prompt, _key(self._identity, each), each) for each in requests]
 
     def _store(self, folder: SharedPath, kept: _Kept) -> None:
         for task, rows in kept.items():
@@ -211,3 +201,7 @@ class ResponseSampler:
         files = (folder / f"{task}_{kind}.jsonl" for kind in kinds)
         rows = {row.text("key"): row.fields for file in files for row in file.read_rows()}
         return {self._current_keys.get(key, key): row for key, row in rows.items()}
+
+
+def _key(identity: Mapping[str, str], request: Request) -> str:
+    return digest((dict(identity), request.digest()))[:32]

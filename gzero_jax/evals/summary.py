@@ -122,7 +122,7 @@ def score_lines(summary: Mapping[str, Any]) -> Iterator[ScoreLine]:
 
 def describe_seen(entry: Mapping[str, Any]) -> str:
     """A task's problems that were among the training questions, and their scores."""
-    if "seen_scores" not in entry:  # As in the summaries of 0.5.0.
+    if "seen_scores" not in entry:
         return f"{counted(entry['seen_in_training'], 'prompt')} among the training questions"
     lines = score_lines({"with": entry["seen_scores"]})
     scores = (f"{each.label} {each.score}" + f" ({each.change} from the base)" * bool(each.change) for each in lines)

@@ -9,6 +9,7 @@ from gzero_jax.config import EvalConfig
 from gzero_jax.evals.intervals import Score
 from gzero_jax.evals.judges.pairwise import PairwiseJudge
 from gzero_jax.io.rows import Row
+from gzero_jax.policy import Tokens
 from gzero_jax.text.turns import Turn, Turns, as_messages
 
 Responses = Sequence[Sequence[Row]]
@@ -24,6 +25,8 @@ class Problem(NamedTuple):
     """Its place in the whole data set, whatever subset is taken."""
     turns: Turns
     row: Row
+    token_ids: Tokens = ()
+    """Its prompt, once that has been encoded for a model."""
 
     @property
     def prompt(self) -> str:

@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gzero_jax.io.checksums import sha256
-from gzero_jax.io.files import children, exists, move, read_object, remove, write_json
+from gzero_jax.io.files import children, exists, move, remove, write_json
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 
@@ -19,13 +19,13 @@ def replacing(
     folder: Path,
     manifest_name: str,
     manifest: Mapping[str, Any],
-    is_ours: Callable[[str], object],
+    old: Mapping[str, str | None],
     last: tuple[str, ...],
 ) -> Iterator[Path]:
     """Lends out a hidden folder to write in. Only once the block has ended well do its files replace the earlier ones.
 
-    The manifest lists the files; `is_ours` tells them by name where an earlier one has no list. The files in `last`
-    make the folder loadable, so they go first and come last, and a mix of old and new is never taken for whole.
+    The manifest lists the files with their digests, and `old` is the earlier list. The files in `last` make the
+    folder loadable, so they go first and come last, and a mix of old and new is never taken for whole.
     The caller holds the folder's lock.
     """
     draft = folder / _DRAFT
@@ -35,11 +35,7 @@ def replacing(
     except BaseException:
         remove(draft)
         raise
-    manifest_file = folder / manifest_name
     new = {path.name: _digest_of(path) for path in children(draft)}
-    old = read_object(manifest_file).get("files") if exists(manifest_file) else {}
-    if not isinstance(old, dict):
-        old = dict.fromkeys(path.name for path in children(folder) if is_ours(path.name))
     present = [path for path in children(folder) if path.name in old.keys() | new.keys()]
     # A file for which the manifest has no digest may have been edited too.
     edited = [path for path in present if _digest_of(path) not in (old.get(path.name), new.get(path.name))]
@@ -49,7 +45,8 @@ def replacing(
             _set_aside(path)
         for path in sorted(present, key=lambda path: path.name not in last):
             remove(path)
-        write_json(manifest_file, {**manifest, "files": new})  # Before them, so that it lists whatever a kill leaves.
+        # It comes before them, so that it lists whatever a kill leaves.
+        write_json(folder / manifest_name, {**manifest, "files": new})
         for name in sorted(new, key=last.__contains__):
             move(draft / name, folder / name)
         remove(draft)

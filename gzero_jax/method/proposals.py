@@ -20,7 +20,7 @@ _FENCES = re.compile(rf"^[ \t]*{FENCE}[ \t]*$", re.MULTILINE)
 # A short ask with its examples as earlier turns: small models copy the shape of their own replies,
 # but lose track of a format that one long message describes.
 _AGAIN = "Write a different task, with its hint."
-_KINDS = (
+TASK_KINDS = (
     "Vary the kind: writing, explanation, advice and planning, analysis, coding, role-play and creative work, "
     "open-ended questions, and at most one time in six, maths. Put the task in question tags and the hint in hint tags."
 )
@@ -43,15 +43,10 @@ DEFAULT_REQUEST = (
         "user",
         "Invent a challenging task that a real person might give an AI assistant. Make it self-contained: it must hold "
         "all that is needed to answer it. Add a short hint that points to a good approach, and does not give the "
-        f"answer away. {_KINDS} Write nothing else.",
+        f"answer away. {TASK_KINDS} Write nothing else.",
     ),
     *_EXAMPLES,
 )
-REQUEST_OF_0_4 = (
-    Turn("user", f"Invent a task for an AI assistant, and a short hint that would improve its answer. {_KINDS}"),
-    *_EXAMPLES,
-)
-"""The request that the runs of 0.4.0 began with, and go on with."""
 
 QUESTION_SLOT = "{question}"
 DOCUMENT_SLOT = "{document}"

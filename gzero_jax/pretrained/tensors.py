@@ -100,7 +100,7 @@ class TensorFiles:
         return _hash_of(probes)
 
     def fingerprint_by_tensor(self) -> str:
-        """A probe of every tensor. A run of 0.5.0 recorded no more, so only this can check its first resumption."""
+        """A probe of every tensor. It is a part of the identity that run folders and cached responses store."""
         probes = []
         for name, (path, offset, dtype) in sorted(self._locations.items()):
             probes.append((path, offset, min(_FINGERPRINT_BYTES, math.prod(self.shapes[name]) * dtype.itemsize)))

@@ -15,7 +15,7 @@ from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.runs.accounting.ledger import Ledger
 from gzero_jax.runs.stages import DPO, PAIRS, POOL, STAGES, Record, Stage
-from gzero_jax.upgrade.records import FIRST_DEFAULTS, upgrade_config, upgrade_manifest
+from gzero_jax.upgrade.records import FIRST_DEFAULTS, dtype_of, upgrade_config, upgrade_manifest, upgrade_watch_record
 
 FORMAT_VERSION = 1
 
@@ -67,6 +67,10 @@ class RunFolder:
         """The flags of the latest command that trained."""
         config = (self.path / "config.flags").read(lambda path: parse([f"--flagfile={path}"])[0])
         return upgrade_config(config)
+
+    def dtype(self) -> str:
+        """The dtype that the latest command computed in, or `auto` if that is not known."""
+        return dtype_of(self.manifest(), self.recorded_config)
 
     def pinned_commit(self) -> str | None:
         """The hub revision that the run began on. It goes on with that one, even if the hub has moved."""
@@ -173,7 +177,8 @@ class RunFolder:
         return self.path / "watch" / f"round_{number}.json"
 
     def watch_record(self, number: int) -> Record | None:
-        return self.watch_file(number).read_object("Delete it to probe that round again.")
+        record = self.watch_file(number).read_object("Delete it to probe that round again.")
+        return record and upgrade_watch_record(record)
 
     @property
     def stop_file(self) -> SharedPath:

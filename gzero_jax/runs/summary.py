@@ -48,7 +48,7 @@ def base_summary(folder: RunFolder) -> Record:
 
 def warnings_in(watch: Mapping[str, Any]) -> list[str]:
     """A watch record's warnings: those of a collapse, and the notices that stop no run."""
-    return [*watch["warnings"], *watch.get("notices", ())]
+    return [*watch["warnings"], *watch["notices"]]
 
 
 def describe_round(summary: Mapping[str, Any]) -> str:

@@ -19,20 +19,15 @@ from gzero_jax.io.digest import digest
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.plugin import Plugin
-from gzero_jax.policy import Tokens
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import VALIDATION
 from gzero_jax.session.data.rows import encode_prompt
 from gzero_jax.session.inference import load_policy
 from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import ModelSource, open_model
+from gzero_jax.text.chat import Chat
 from gzero_jax.text.overlap import seen_among, user_text
-
-
-class EncodedTasks(NamedTuple):
-    tasks: list[Task]
-    prompts: dict[str, list[Tokens]]
-    """By the task's name."""
+from gzero_jax.upgrade.evaluations import former_identity, validates_on_all_prompts
 
 
 class RunTests(NamedTuple):
@@ -47,22 +42,29 @@ def prepare_run_tests(
     model: ModelSource, plugin: Plugin, runs: Sequence[RunFolder], dtype: str, questions: Sequence[str]
 ) -> RunTests:
     """`--eval_tasks` and `--validation_tasks`, for runs that compute in `dtype` and train on the user's `questions`."""
-    hosts = plugin.hosts
+    config, hosts = model.config, plugin.hosts
     tests, held_out = load_tests_and_validation(model, plugin, questions)
-    note_unused_graders(model.config, plugin, [*tests.tasks, *held_out.tasks])
-    evaluators = prepare_evaluators(with_dtype(model, dtype), hosts, tests, runs)
-    if not held_out.tasks:
+    note_unused_graders(config, plugin, [*tests, *held_out])
+    evaluators = prepare_evaluators(model.with_dtype(dtype), hosts, tests, runs) if tests else []
+    if not held_out:
         return RunTests(evaluators, None, {})
     # An earlier Solver cannot be sampled again in the midst of DPO, so these responses outlast a change of dtype.
-    sampler = ResponseSampler(held_out.tasks, held_out.prompts, model.chat, 0, model.weights, {})
-    validation = Evaluator(held_out.tasks, sampler, Grader(_judge_for(model.config, hosts, held_out), 0))
-    former, now = _validation_digests(validation, runs[0])
-    if now == former:  # The run goes on deciding by all of the prompts, as it began.
-        validation = dataclasses.replace(
-            validation, tasks=[dataclasses.replace(task, seen=frozenset()) for task in validation.tasks]
-        )
-    check_held_out(validation.tasks)
-    return RunTests(evaluators, validation, {"validation_tasks": now})
+    sampler = ResponseSampler(held_out, model.chat, 0, model.weights)
+    validation = Evaluator(held_out, sampler, Grader(_judge_for(config, hosts, held_out), 0))
+
+    prompts = digest([(task.name, [each.turns for each in task.problems], tuple(task.sampling)) for task in held_out])[
+        :32
+    ]
+    problems = {task.name: validation.test_of(task)[PROBLEMS] for task in held_out}
+    graded = {name: test[PROBLEMS] for name, test in Resamples.read(runs[0].round(0) / VALIDATION.name).tests.items()}
+    recorded = runs[0].manifest().get("contents", {}).get("validation_tasks")
+    if validates_on_all_prompts(recorded, prompts, config.eval.eval_match, graded, problems):
+        whole = [dataclasses.replace(task, seen=frozenset()) for task in held_out]
+        return RunTests(evaluators, dataclasses.replace(validation, tasks=whole), {"validation_tasks": prompts})
+    check_held_out(held_out)
+    return RunTests(
+        evaluators, validation, {"validation_tasks": digest((prompts, problems, config.eval.eval_match))[:32]}
+    )
 
 
 def check_held_out(tasks: Sequence[Task]) -> None:
@@ -71,96 +73,62 @@ def check_held_out(tasks: Sequence[Task]) -> None:
             raise UserError(f"--validation_tasks: all prompts of {task.name} are in --questions. Hold some out.")
 
 
-def _validation_digests(evaluator: Evaluator, run: RunFolder) -> tuple[str, str]:
-    """The digest of the prompts alone, which 0.5.0 took, and one with their answers and the rule that compares those.
-
-    A run of 0.5.0 keeps the first, while the answers are those that their base was graded by.
-    """
-    tasks, match = evaluator.tasks, run.config.eval.eval_match
-    former = digest([(task.name, [each.turns for each in task.problems], tuple(task.sampling)) for task in tasks])[:32]
-    problems = {task.name: evaluator.test_of(task)[PROBLEMS] for task in tasks}
-    graded = Resamples.read(run.round(0) / VALIDATION.name).tests
-    is_unchanged = match == "auto" and all(test[PROBLEMS] == problems.get(name) for name, test in graded.items())
-    if run.manifest().get("contents", {}).get("validation_tasks") == former and is_unchanged:
-        return former, former
-    return former, digest((former, problems, match))[:32]
-
-
-def with_dtype(model: ModelSource, dtype: str) -> ModelSource:
-    """The model with the dtype that it will compute in, where `--dtype` left that open."""
-    engine = model.config.engine
-    if engine.dtype != "auto" or engine.backend == "numpy":
-        return model
-    return dataclasses.replace(model, config=model.config.with_flags(dtype=dtype))
-
-
 def prepare_evaluators(
-    model: ModelSource, hosts: Hosts, encoded: EncodedTasks, runs: Sequence[RunFolder] = ()
+    model: ModelSource, hosts: Hosts, tasks: Sequence[Task], runs: Sequence[RunFolder] = ()
 ) -> list[Evaluator]:
-    """An evaluator for each run, or one for a model outside any; unless there is no task. See `with_dtype`."""
-    config, (tasks, prompts) = model.config, encoded
-    if not tasks:
-        return []
-    judge, cache_name = _judge_for(config, hosts, encoded), config.eval.eval_cache
+    """An evaluator for each run, or one for a model outside any. The model's dtype has to be decided."""
+    config = model.config
+    judge, cache_name = _judge_for(config, hosts, tasks), config.eval.eval_cache
     cache = ResponseCache.open(cache_name, model.identity_as_computed, hosts) if cache_name else None
-    arithmetic = {name: value for name, value in model.identity_as_computed.items() if name not in model.identity}
 
-    def evaluator(seed: int, weights: Mapping[str, str], takes_former_keys: bool) -> Evaluator:
-        sampler = ResponseSampler(tasks, prompts, model.chat, seed, weights, arithmetic, cache, takes_former_keys)
-        return Evaluator(tasks, sampler, Grader(judge, seed))
+    def evaluator(seed: int, identity: Mapping[str, str], alias: Mapping[str, str] | None = None) -> Evaluator:
+        return Evaluator(tasks, ResponseSampler(tasks, model.chat, seed, identity, cache, alias), Grader(judge, seed))
 
     if not runs:
-        return [evaluator(config.evaluation_seed, model.identity, False)]
+        return [evaluator(config.evaluation_seed, model.identity_as_computed)]
+    weights, arithmetic = model.weights, model.arithmetic
     return [
-        evaluator(run.config.evaluation_seed, model.weights, dtype_of(run) in ("auto", *arithmetic.values()))
+        evaluator(run.config.evaluation_seed, weights | arithmetic, former_identity(weights, arithmetic, run.dtype()))
         for run in runs
     ]
 
 
-def dtype_of(run: RunFolder) -> str:
-    """The dtype that the run's latest command computed in. 0.4.0 kept only the flag, which may be `auto`."""
-    if manifest := run.manifest():
-        return manifest.get("engine", {}).get("dtype") or run.recorded_config().engine.dtype
-    return "auto"
+def _judge_for(config: Config, hosts: Hosts, tasks: Sequence[Task]) -> Judge | None:
+    return prepare_judge(config, hosts) if any(task.benchmark.takes_a_judge for task in tasks) else None
 
 
-def _judge_for(config: Config, hosts: Hosts, encoded: EncodedTasks) -> Judge | None:
-    return prepare_judge(config, hosts) if any(task.benchmark.takes_a_judge for task in encoded.tasks) else None
-
-
-def load_and_encode_tasks(model: ModelSource, plugin: Plugin, questions: Sequence[str] = ()) -> EncodedTasks:
+def load_and_encode_tasks(config: Config, chat: Chat, plugin: Plugin, questions: Sequence[str] = ()) -> list[Task]:
     """The tasks of `--eval_tasks` that can be graded. Prompts among the training `questions` stand apart."""
-    config, system_prompt = model.config, model.chat.system_prompt
     names = []
-    for name in task_names(config):
+    for name in task_names(config.eval, config.typed):
         benchmark = benchmark_for(name)
         if benchmark.needs_judge and not config.judge.is_set:
             say(f"Note: {benchmark.title} is left out, because neither --judge_url nor --judge_model is set.")
         else:
             names.append(name)
-    tasks = load_tasks(names, config, plugin, questions)
-    prompts = {
-        task.name: [encode_prompt(model, each.row, task.turns(each, system_prompt)) for each in task.problems]
-        for task in tasks
-    }
+    tasks = [_encoded(task, chat) for task in load_tasks(names, config.eval, config.judge, plugin, questions)]
+    prompts = {task.name: [each.token_ids for each in task.problems] for task in tasks}
     plugin.hosts.check_same({"their evaluation data": digest(prompts)})
-    return EncodedTasks(tasks, prompts)
+    return tasks
 
 
-def _for_validation(model: ModelSource) -> ModelSource:
-    """The model, with the flags that evaluate it on `--validation_tasks`."""
-    tasks = model.config.rounds.validation_tasks
-    config = model.config.with_flags(eval_tasks=tasks, eval_data="", eval_limit=0, eval_cache="")
-    return dataclasses.replace(model, config=config)
+def _encoded(task: Task, chat: Chat) -> Task:
+    problems = [
+        each._replace(token_ids=encode_prompt(chat, each.row, task.turns(each, chat.system_prompt)))
+        for each in task.problems
+    ]
+    return dataclasses.replace(task, problems=problems)
 
 
 def load_tests_and_validation(
     model: ModelSource, plugin: Plugin, questions: Sequence[str] = ()
-) -> tuple[EncodedTasks, EncodedTasks]:
+) -> tuple[list[Task], list[Task]]:
     """A run's `--eval_tasks` and `--validation_tasks`. It refuses prompts that are in both."""
-    tests, validation = (load_and_encode_tasks(each, plugin, questions) for each in (model, _for_validation(model)))
-    held_out = [user_text(problem.turns) for task in validation.tasks for problem in task.problems]
-    for task in tests.tasks:
+    config = model.config
+    to_validate = config.with_flags(eval_tasks=config.rounds.validation_tasks, eval_data="", eval_limit=0)
+    tests, validation = (load_and_encode_tasks(each, model.chat, plugin, questions) for each in (config, to_validate))
+    held_out = [user_text(problem.turns) for task in validation for problem in task.problems]
+    for task in tests:
         if shared := seen_among((user_text(problem.turns) for problem in task.problems), held_out):
             raise UserError(
                 f"--validation_tasks share {len(shared)} prompts with the test {task.name}, such as "

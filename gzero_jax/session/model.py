@@ -1,5 +1,6 @@
 """Opening a model: its config, tokenizer and adapter. Every check that needs no weights happens here."""
 
+import dataclasses
 import functools
 import importlib.util
 import time
@@ -20,6 +21,7 @@ from gzero_jax.session.dependencies import require
 from gzero_jax.session.exports import AS_TRAINED, how_it_was_trained
 from gzero_jax.session.fit import refuse_if_too_large
 from gzero_jax.text.chat import Chat
+from gzero_jax.upgrade.prompts import former_chat
 
 if TYPE_CHECKING:
     from gzero_jax.engine.mesh.plan import ExecutionPlan
@@ -53,21 +55,24 @@ class ModelSource:
         return self.weights | self.pretrained.digests | adapter
 
     @property
-    def identity_as_computed(self) -> dict[str, str]:
-        """The identity with any arithmetic that the user chose. It keys the results of a model outside a run."""
+    def arithmetic(self) -> dict[str, str]:
+        """The dtype, once it is decided, and the backend unless that is JAX."""
         engine = self.config.engine
         chosen = {} if engine.dtype == "auto" else {"--dtype": engine.dtype}
-        return self.identity | chosen | ({"--backend": "numpy"} if engine.backend == "numpy" else {})
+        return chosen | ({"--backend": "numpy"} if engine.backend == "numpy" else {})
+
+    @property
+    def identity_as_computed(self) -> dict[str, str]:
+        """It keys the results of a model outside a run."""
+        return self.identity | self.arithmetic
 
     def as_json(self) -> dict[str, Any]:
         """What a run records of it."""
-        chat = self.chat
-        template = {} if chat.as_in_0_5 else {"chat_template": chat.own_template}
-        return (
-            self.pretrained.as_json()
-            | {"revision": self.pretrained.revision, "system_prompt": chat.system_prompt}
-            | template
-        )
+        return self.pretrained.as_json() | {"revision": self.pretrained.revision} | self.chat.as_json()
+
+    def with_dtype(self, dtype: str) -> "ModelSource":
+        """The model with the dtype that it will compute in, where `--dtype` left that open."""
+        return self if self.arithmetic else dataclasses.replace(self, config=self.config.with_flags(dtype=dtype))
 
     def plan_execution(self, limits: TokenLimits, hosts: Hosts) -> "ExecutionPlan":
         """Starts JAX, and plans for this model with room for its adapter, whose rank may be above `--lora_rank`."""
@@ -101,7 +106,7 @@ def open_model(config: Config, run: RunFolder | None = None, trains: bool = Fals
             "to leave it out, give --adapter= with no value."
         )
     config, chat = _open_chat(config, pretrained, run, trains)
-    if chat.system_prompt and len(chat.prompt("")) >= min(config.model.max_prompt_tokens, chat.context_length):
+    if chat.system_prompt and len(chat.prompt("")) >= min(chat.max_prompt_tokens, chat.context_length):
         raise UserError(
             f"--system_prompt leaves no room for a question within --max_prompt_tokens="
             f"{config.model.max_prompt_tokens} and the model's context. Raise the flag, or shorten it."
@@ -117,7 +122,7 @@ def _open_chat(config: Config, base: PretrainedModel, run: RunFolder | None, tra
     """The chat, and the flags with those that an export brings along. A run that has work keeps its own."""
     has_work = run and run.recorded_inputs()
     began, kept = (run.manifest()["model"], run.recorded_config().flags(*AS_TRAINED)) if run and has_work else ({}, {})
-    trained, defaults = how_it_was_trained(config, base), Config().flags(*AS_TRAINED)
+    trained, defaults = how_it_was_trained(config.model.adapter, base), Config().flags(*AS_TRAINED)
     # A flag file may spell out every default, so only the command line itself can ask for one.
     unset = {name for name, value in config.flags(*AS_TRAINED).items() if value == defaults[name] != kept.get(name)}
     brought = {
@@ -126,13 +131,12 @@ def _open_chat(config: Config, base: PretrainedModel, run: RunFolder | None, tra
     if brought:
         say(f"Note: taking the {', '.join(f'--{name}' for name in brought)} that {trained.name} was trained with.")
     config = config.with_flags(**brought)
-    name, system_prompt = config.model.renderer_name, config.model.system_prompt
-    if not began or "chat_template" in began:
-        return config, Chat(base, name, system_prompt, began.get("chat_template", trained.template))
-    # Up to 0.5.0, the system prompt that a run took from an export stood only in its manifest.
-    if not (system_prompt or kept["system_prompt"]) and (trains or "system_prompt" not in config.typed):
-        system_prompt = began.get("system_prompt", "")
-    return config, Chat(base, name, system_prompt, as_in_0_5=True)
+    own = config.model
+    has_no_system_prompt = not (own.system_prompt or kept.get("system_prompt"))
+    if chat := former_chat(base, own, began, has_no_system_prompt and (trains or "system_prompt" not in config.typed)):
+        return config, chat
+    template = began.get("chat_template", trained.template)
+    return config, Chat(base, own.renderer_name, own.system_prompt, template, own.max_prompt_tokens)
 
 
 def _check_lora_targets(config: Config, architecture: Architecture) -> None:

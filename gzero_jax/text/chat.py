@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Sequence
 
 from gzero_jax.errors import UserError
 from gzero_jax.policy import SequenceGroup, StopRule, Tokens
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text import templates, thinking
-from gzero_jax.text.formats import TemplateFormat, TemplateRefusal, choose_format, closest_name, exported_template
+from gzero_jax.text.formats import TemplateFormat, TemplateRefusal, choose_format, exported_template
 from gzero_jax.text.tokenizer import Tokenizer, as_valid
 from gzero_jax.text.turns import Turn
 
@@ -24,28 +25,21 @@ class Chat:
         renderer_name: str,
         system_prompt: str = "",
         template: str = "",
-        as_in_0_5: bool = False,
+        max_prompt_tokens: int = sys.maxsize,
     ) -> None:
-        """A `template` replaces the tokenizer's.
-
-        `as_in_0_5` keeps the prompts of a run that began in that release or before it. There, `auto` took the closest
-        named format, thinking was always part of a turn's content, and all of a system prompt was plain text.
-        """
+        """A `template` replaces the tokenizer's."""
         self.system_prompt = as_valid(system_prompt)
-        self.as_in_0_5 = as_in_0_5
         self.context_length = model.architecture.context_length
+        self.max_prompt_tokens = max_prompt_tokens
+        self.prompt_limit = min(max_prompt_tokens, self.context_length - 1)
+        """The most tokens in a prompt that also leaves room for an answer."""
         self.tokenizer = Tokenizer(model.folder)
         self._spell = functools.lru_cache(model.architecture.vocab_size)(self.tokenizer.decode)
         self._vocab = model.architecture.vocab_size
         template = template or templates.as_one(self.tokenizer.backend.chat_template)
-        self.own_template = templates.with_todays_date(
-            template if as_in_0_5 else templates.split_system_prompt(template)[1]
-        )
-        """The model's chat template, whether or not a format is named."""
-        if as_in_0_5 and renderer_name == "auto" and self.own_template:
-            renderer_name = closest_name(self.tokenizer, self.own_template) or renderer_name
-        self.renderer_name = renderer_name
-        self._format = choose_format(renderer_name, self.tokenizer, self.own_template)
+        self.renderer_name, self.own_template = self._name_and_template(renderer_name, template)
+        """`own_template` is the model's chat template, whether or not a format is named."""
+        self._format = choose_format(self.renderer_name, self.tokenizer, self.own_template)
         self.opens_thinking = thinking.ends_inside_thinking(self._format.reply_opening)
         """Whether every prompt ends with `<think>`, so that an answer starts inside its thinking."""
         self.thinking_mark = {thinking.MARK: True} if self.opens_thinking else {}
@@ -58,6 +52,10 @@ class Chat:
         else:
             self.stop_text = stop
             self.stop_rule = StopRule(model.end_tokens, self._just_wrote_stop_text, self._whole_chars)
+
+    def as_json(self) -> dict[str, str]:
+        """What a run records, so that its prompts stay the same."""
+        return {"system_prompt": self.system_prompt, "chat_template": self.own_template}
 
     def render(self, turns: Sequence[Turn], reply_opening: str | None = None) -> Tokens:
         """The Solver's prompt for a conversation, whose own system prompt replaces ours if it has one."""
@@ -88,7 +86,7 @@ class Chat:
         A chat template's text is tokenised whole, so a token that spans the end of the prompt goes to the answers.
         """
         prompt = self.render(turns, opening)
-        if self.as_in_0_5 or not isinstance(self._format, TemplateFormat):
+        if not isinstance(self._format, TemplateFormat):
             return SequenceGroup(prompt, tuple(map(self.reply_ids, written)))
         wholes = [self.render(turns, opening + text) for text in written]
         shared = len(os.path.commonprefix([prompt, *wholes]))  # noqa: RUF071  (these are no paths)
@@ -116,10 +114,10 @@ class Chat:
         """The prompt for one user message."""
         return self.render([Turn("user", message)])
 
-    def fits(self, message: str, max_tokens: int) -> bool:
-        """Whether the message's prompt has at most `max_tokens`, and leaves room for an answer in the context."""
+    def fits(self, message: str, max_tokens: int = sys.maxsize) -> bool:
+        """Whether the message's prompt is within `prompt_limit`, and within `max_tokens`."""
         try:
-            return len(self.prompt(message)) <= min(max_tokens, self.context_length - 1)
+            return len(self.prompt(message)) <= min(max_tokens, self.prompt_limit)
         except TemplateRefusal:  # Qwen's takes some messages for a tool's result.
             return False
 
@@ -163,11 +161,15 @@ class Chat:
         stop_name = self.spelled_stop(text)
         return self.reply_ids(self._escaped(Turn("assistant", text.removesuffix(stop_name))).content + stop_name)
 
+    def _name_and_template(self, renderer_name: str, template: str) -> tuple[str, str]:
+        return renderer_name, templates.with_todays_date(templates.split_system_prompt(template)[1])
+
     def _escaped(self, turn: Turn) -> Turn:
         """A turn as markup. Our own system prompt is that already, since an export's template has to hold it."""
         markup = self.system_prompt if turn.role == "system" and turn.content.startswith(self.system_prompt) else ""
-        if self.as_in_0_5:
-            turn, markup = Turn(*turn), ""
+        return self._escaped_after(markup, turn)
+
+    def _escaped_after(self, markup: str, turn: Turn) -> Turn:
         tags = (thinking.OPEN, thinking.CLOSE) if turn.role == "assistant" else ()
         return turn._replace(content=markup + self.tokenizer.escape(turn.content.removeprefix(markup), keeping=tags))
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from gzero_jax.io.digest import digest
 from gzero_jax.text import thinking
 
 
@@ -66,6 +67,10 @@ def as_turns(messages: object) -> Turns | None:
 
 def as_messages(turns: Sequence[Turn]) -> list[dict[str, str]]:
     return [turn._asdict() for turn in turns]
+
+
+def digest_of_turns(turns: Turns) -> str:
+    return digest([tuple(turn) for turn in turns])
 
 
 def from_transcript(text: str) -> Turns | None:

@@ -14,7 +14,6 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.material import Material
-from gzero_jax.method.proposals import DEFAULT_REQUEST, REQUEST_OF_0_4
 from gzero_jax.method.round import Runner, run_round
 from gzero_jax.plugin import Plugin
 from gzero_jax.runs.folder import RunFolder
@@ -24,17 +23,13 @@ from gzero_jax.runs.resume.plugin import logging_rewards
 from gzero_jax.runs.stages import GRPO
 from gzero_jax.session.callbacks import CallbacksOf, tracking_and_timing
 from gzero_jax.session.data.material import (
+    UserFiles,
     UserRow,
     content_digests,
-    cut_documents,
     describe_material,
-    encode_material,
-    read_user_files,
-    request_in,
 )
 from gzero_jax.session.limits import run_limits
 from gzero_jax.session.model import open_model
-from gzero_jax.text.turns import Turns
 from gzero_jax.training.job import TrainingSession, open_job
 from gzero_jax.training.preflight import check_controls, try_out
 from gzero_jax.training.validation import Validator, check_validation_prompts
@@ -42,8 +37,6 @@ from gzero_jax.training.validation import Validator, check_validation_prompts
 if TYPE_CHECKING:
     from gzero_jax.evals.evaluator import Evaluator
     from gzero_jax.evals.task import Task
-
-_REQUEST = "request for the Proposer"
 
 
 @dataclass(frozen=True)
@@ -116,25 +109,23 @@ def _open_runs(
     on_checked: _OnChecked = lambda *_: None,
 ) -> Iterator[Job]:
     config, hosts = job.config, job.path.hosts
-    request = _request_for(folders[0])
-    given, documents = read_user_files(config.rollouts, folders[0].manifest().get("contents", {}))
+    files = UserFiles.read(config.rollouts, folders[0])
     plugin = Plugin.load(config, hosts)
-    try_out(plugin, config, given)
+    try_out(plugin, config, files.questions)
     # A new seed begins as the job did.
     eldest = max((*folders, *job.seed_folders()), key=lambda run: (bool(run.recorded_inputs()), bool(run.manifest())))
     model = open_model(config, eldest, trains=True)
-    rows = given or cut_documents(model, request, documents)
+    material, rows = files.encode(model.chat)
     contents = content_digests(config.rollouts, rows)
     hosts.check_same({"their --questions or --documents": digest(contents)})
-    material = encode_material(model, request, rows)
     if rows:
-        say(describe_material(config, rows))
+        say(describe_material(config.rollouts, rows, config.pool.num_questions))
     if plugin.reward and not (config.grpo.run_phase1 and material.needs_proposer):
         say("Note: the plugin's `reward` is for the Proposer, which this run does not train.")
     check_controls(config, [config.pool.control], rows)
     limits = run_limits(config, model.chat.context_length, material.longest_prompt, len(folders))
     plan = model.plan_execution(limits, hosts)
-    questions = [each.text for each in given]
+    questions = [each.text for each in files.questions]
     check_validation_prompts(model, folders[0])
     evaluators: Sequence[Evaluator] = ()
     validation = None
@@ -146,18 +137,7 @@ def _open_runs(
         contents |= tested
     folders = [dataclasses.replace(folder, contents=contents, questions=questions) for folder in folders]
     on_checked(rows, evaluators[0].tasks if evaluators else ())
-    inputs = {"command": "run", _REQUEST: _digest_of(request)}
+    inputs = {"command": "run", **files.inputs}
     with open_job(model, job, folders, plan, inputs, rounds, plugin, callbacks_of) as (trainings, interleaver):
         both = itertools.zip_longest(trainings, evaluators)
         yield [SelfPlaySession(training, material, evaluator, validation) for training, evaluator in both], interleaver
-
-
-def _request_for(folder: RunFolder) -> Turns:
-    """The request for a proposal. A run that began with an earlier release's default goes on with that."""
-    request = request_in(folder.config.rollouts)
-    began_earlier = folder.recorded_inputs().get(_REQUEST) == _digest_of(REQUEST_OF_0_4)
-    return REQUEST_OF_0_4 if began_earlier and request is DEFAULT_REQUEST else request
-
-
-def _digest_of(request: Turns) -> str:
-    return digest([tuple(turn) for turn in request])

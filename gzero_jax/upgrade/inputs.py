@@ -1,34 +1,67 @@
-"""All that only the run folders of 0.4.0 and 0.5.0 need. Their records are brought up to date as they are read."""
+"""A user's files as earlier releases read them, for the runs that began on them."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 from gzero_jax.errors import UserError
-from gzero_jax.io.digest import digest
-from gzero_jax.io.rows import Row
-from gzero_jax.text.pairs import PreferencePair, digest_of_pairs, read_pair, split_shared_opening
+from gzero_jax.io.digest import digest, digest_of_list
+from gzero_jax.io.files import as_path, exists, is_stream
+from gzero_jax.io.progress import say
+from gzero_jax.io.rows import Row, read_rows, read_unchecked_rows
+from gzero_jax.method.records import PoolEntry
+from gzero_jax.text.overlap import user_text
+from gzero_jax.text.pairs import PAIR_KEYS, PreferencePair, digest_of_pairs, read_pair, split_shared_opening
 from gzero_jax.text.turns import Turn, as_turns
 
-
-def as_first_read(pairs: list[PreferencePair], recorded: str | None) -> list[PreferencePair]:
-    """The pairs as their run read them. Up to 0.5.0, the fields `thinking` and `reasoning` of a turn were not."""
-
-    def without_them(pair: PreferencePair) -> PreferencePair:
-        prompt, replies = (
-            tuple(Turn(turn.role, turn._asdict()["content"]) for turn in each) for each in (pair.prompt, pair.replies)
-        )
-        chosen, rejected = [turn.content for turn in replies] or (pair.chosen, pair.rejected)
-        return PreferencePair(prompt, chosen, rejected, replies)
-
-    earlier = list(map(without_them, pairs)) if recorded else pairs
-    return earlier if recorded and digest_of_pairs(earlier) == recorded else pairs
+_Text = TypeVar("_Text")
 
 
-def input_digest_of_0_4(rows: Sequence[Row]) -> str | None:
-    """The digest that 0.4.0 took of a file of pairs, if it could read them."""
+def as_a_table(
+    path: Path, keys: Sequence[str], read: Callable[[int, Row], _Text], recorded_digest: str | None
+) -> list[_Text]:
+    """A file's questions or documents, if a run began with them. 0.5.0 read every file as a table, even prose."""
+    if not recorded_digest or is_stream(path):
+        return []
     try:
-        return digest(list(map(_as_read_by_0_4, rows)))
+        texts: list[Any] = list(itertools.starmap(read, enumerate(read_unchecked_rows(path, keys))))
     except UserError:
-        return None
+        return []
+    as_recorded = digest_of_list((each.text, getattr(each, "hint", "")) for each in texts)[:32]
+    return texts if as_recorded == recorded_digest else []
+
+
+def questions_not_kept(command: str, pairs_file: str, pools: Iterable[PoolEntry]) -> list[str]:
+    """The training questions of a run that kept no copy. Its `pools` have all of those that it trained on."""
+    if command != "dpo":
+        return [entry.question for entry in pools]
+    path = as_path(pairs_file)
+    return [user_text(read_pair(row).prompt) for row in read_rows(path, PAIR_KEYS)] if exists(path) else []
+
+
+def pairs_as_begun(rows: Sequence[Row], recorded_digest: str | None) -> tuple[list[PreferencePair], str]:
+    """The pairs in the rows, and their digest. If a run began on these rows, both are as that run took them."""
+    pairs = list(map(read_pair, rows))
+    if not recorded_digest:
+        return pairs, digest_of_pairs(pairs)
+    if digest_of_pairs(earlier := list(map(_as_read_by_0_5, pairs))) == recorded_digest:
+        return earlier, recorded_digest
+    with contextlib.suppress(UserError):
+        if digest_of_pairs(pairs) != recorded_digest == digest(list(map(_as_read_by_0_4, rows))):
+            say("Note: this run began in 0.4.0. Its remaining steps train on whole turns, with their stop token.")
+            return pairs, recorded_digest
+    return pairs, digest_of_pairs(pairs)
+
+
+def _as_read_by_0_5(pair: PreferencePair) -> PreferencePair:
+    """It passed over the fields `thinking` and `reasoning` of a turn."""
+    prompt, replies = (
+        tuple(Turn(turn.role, turn._asdict()["content"]) for turn in each) for each in (pair.prompt, pair.replies)
+    )
+    chosen, rejected = [turn.content for turn in replies] or (pair.chosen, pair.rejected)
+    return PreferencePair(prompt, chosen, rejected, replies)
 
 
 def _as_read_by_0_4(row: Row) -> tuple[object, str, str]:

@@ -1,6 +1,7 @@
 """The records that earlier releases wrote, in today's shape."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gzero_jax.config import LORA_TARGETS, Config
@@ -18,6 +19,10 @@ _FORMER_DEFAULTS = {
 """Each default that has changed since, as those releases had it."""
 _NOT_IN_0_4 = {"drop_more_repetitive": False, "keep_if_no_worse": False}
 """The flags that `stable.flags` has gained since 0.4.0. A run of that release takes them only from the command line."""
+_EXPORTED = re.compile(
+    r"(adapter_model|model(-\d{5}-of-\d{5})?)\.safetensors|model\.safetensors\.index\.json|README\.md"
+    r"|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja"
+)
 
 
 def upgrade_manifest(manifest: Stored, folder: object) -> dict[str, Any]:
@@ -52,3 +57,38 @@ def note_overridden(config: Config, in_force: Stored) -> None:
 
 FIRST_DEFAULTS = upgrade_config(Config())
 """A flag that a stage's record lacks did not exist yet, and so had this value."""
+
+
+def dtype_of(manifest: Stored, recorded_config: Callable[[], Config]) -> str:
+    """The dtype that a run's latest command computed in. 0.4.0 kept only the flag, which may be `auto`."""
+    if not manifest:
+        return "auto"
+    return manifest["engine"]["dtype"] if "engine" in manifest else recorded_config().engine.dtype
+
+
+def comparable_flags(saved: Mapping[str, str], manifest: Stored) -> dict[str, str]:
+    """A stage's saved flags. An arm of a sweep is given its first pool, which 0.4.0 recorded as having no Phase 1."""
+    is_an_arm = manifest["inputs"].get("command") == "sweep"
+    return {name: value for name, value in saved.items() if not (is_an_arm and name == "run_phase1")}
+
+
+def upgrade_work(record: Stored) -> dict[str, Any]:
+    """An entry of the ledger, or a file of unfinished work. 0.4.0 counted no decode steps."""
+    return {"decode_steps": None, **record}
+
+
+def upgrade_position(position: Stored) -> dict[str, Any]:
+    """A checkpoint's position. A run that 0.4.0 went on with may hold checkpoints from before these were kept."""
+    return {"checksums": {}, "batches": [], **position}
+
+
+def upgrade_watch_record(record: Stored) -> dict[str, Any]:
+    """0.4.0 kept no notices, nor the texts of the probes, and its warnings did not say whose answers they meant."""
+    warnings = [re.sub(r"^answers", "the probes' answers", text) for text in record["warnings"]]
+    return {"notices": [], "prompts": [], **record, "warnings": warnings}
+
+
+def exported_files(manifest: Stored, present: Iterable[str]) -> dict[str, str | None]:
+    """An export's files with their digests. Before 0.6.0 its manifest had none, so the files are told by name."""
+    files = manifest.get("files")
+    return files if isinstance(files, dict) else dict.fromkeys(filter(_EXPORTED.fullmatch, present))

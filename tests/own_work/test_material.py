@@ -1,8 +1,10 @@
 """The user's questions, documents and system prompt, on the fake policy."""
 
 import collections
+import dataclasses
 import json
 import random
+import types
 
 import pytest
 import transformers
@@ -12,7 +14,7 @@ from gzero_jax.io.digest import digest
 from gzero_jax.io.documents import Document
 from gzero_jax.method.proposals import DOCUMENT_SLOT, filled
 from gzero_jax.pretrained.model import PretrainedModel
-from gzero_jax.session.data.material import content_digests, cut_documents, encode_material, read_user_files
+from gzero_jax.session.data.material import UserFiles, content_digests
 from gzero_jax.session.model import open_model
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.turns import Turn, as_messages
@@ -115,7 +117,8 @@ def test_a_row_that_fits_stays_whole_and_any_other_is_cut_to_fit(talker, limit):
     pieces = ["Describe tea", " ", ". ", "\n\n", "語", "🙂", "\u0958", "\ud83d", "<|im_end|>"]
     texts = ["a" + "".join(rng.choices(pieces, k=rng.choice([2, 6, 40, 150, 400]))) for _ in range(20)]
     request = (Turn("user", f"{DOCUMENT_SLOT} Ask. {DOCUMENT_SLOT}"),)
-    rows = cut_documents(model, request, [Document(text, "", "rows", "row") for text in texts])
+    documents = [Document(text, "", "rows", "row") for text in texts]
+    material, rows = UserFiles(model.config.rollouts, request, [], documents).encode(model.chat)
 
     def prompt(text):
         return model.chat.render_as_given(filled(request, DOCUMENT_SLOT, text))
@@ -127,7 +130,6 @@ def test_a_row_that_fits_stays_whole_and_any_other_is_cut_to_fit(talker, limit):
     for number, text in enumerate(texts):
         own = [row.text for row in rows if row.number == number]
         assert own == [text] if fits(text) else "".join("".join(own).split()) == "".join(text.split())
-    material = encode_material(model, request, rows)
     assert [source.prompt for source in material.sources] == [prompt(row.text) for row in rows]
     assert max(material.longest_prompt, limit) == max(limit, *(len(prompt(row.text)) for row in rows))
 
@@ -152,8 +154,9 @@ def test_a_run_of_0_5_goes_on_with_the_rows_that_it_took_from_a_file(talker, tmp
     (tmp_path / name).write_text(content)
     config = Config().with_flags(model_name=str(talker), **{flag: str(tmp_path / name)})
     recorded = {flag: digest([(text, "") for text in texts])[:32]}
-    questions, documents = read_user_files(config.rollouts, recorded)
-    rows = questions or cut_documents(open_model(config), [Turn("user", "Ask.")], documents)
+    run = types.SimpleNamespace(manifest=lambda: {"contents": recorded}, recorded_inputs=dict)
+    files = dataclasses.replace(UserFiles.read(config.rollouts, run), request=[Turn("user", "Ask.")])
+    _, rows = files.encode(open_model(config).chat)
     assert [row.text for row in rows] == texts and content_digests(config.rollouts, rows) == recorded
 
 

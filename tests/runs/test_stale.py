@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from gzero_jax.io.digest import digest
-from gzero_jax.method import proposals
+from gzero_jax.upgrade.prompts import REQUEST_OF_0_4
 from tests.commands import cli
 
 
@@ -112,7 +112,7 @@ def test_a_run_goes_on_with_the_request_that_it_began_with(fake_engine, talker, 
         return json.loads((folder / "run.json").read_text())["inputs"]["request for the Proposer"]
 
     with monkeypatch.context() as patches:
-        patches.setattr("gzero_jax.session.data.material.DEFAULT_REQUEST", proposals.REQUEST_OF_0_4)
+        patches.setattr("gzero_jax.session.data.material.DEFAULT_REQUEST", REQUEST_OF_0_4)
         began_with = request_after_a_run(tmp_path / "old")
     assert began_with == "183261c9d9943360d60001fb5a3fefbdd65afe1f96d89831bc2d6173c8aed0cd"
     assert (

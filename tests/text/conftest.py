@@ -23,10 +23,10 @@ def open_chat(random_model):
     """Makes a chat from a folder that holds only a tokenizer."""
     model = PretrainedModel.open(str(random_model))
 
-    def make(folder, renderer="auto", vocab=200_000, end_token=tiny.END_OF_TEXT, **options):
+    def make(folder, renderer="auto", vocab=200_000, end_token=tiny.END_OF_TEXT, kind=Chat, **options):
         architecture = dataclasses.replace(model.architecture, vocab_size=vocab)
         opened = PretrainedModel("model", folder, folder, None, architecture, frozenset({end_token}))
-        return Chat(opened, renderer, **options)
+        return kind(opened, renderer, **options)
 
     return make
 

@@ -2,20 +2,18 @@
 
 import json
 import random
-import types
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row, read_rows
-from gzero_jax.session.data.pairs import encode_pairs, input_digest
+from gzero_jax.session.data.pairs import encode_pairs
 from gzero_jax.text.pairs import PAIR_KEYS, read_pair, read_prompt_or_pair
 from gzero_jax.text.turns import Turn
-from gzero_jax.upgrade.inputs import as_first_read
+from gzero_jax.upgrade.inputs import pairs_as_begun
 from tests.commands import cli
 
 
@@ -82,7 +80,7 @@ def save(row, path):
 
 def encoded(chat, *rows):
     rows = [row if isinstance(row, Row) else Row(row, "row") for row in rows]
-    return encode_pairs(types.SimpleNamespace(chat=chat, config=Config()), rows, list(map(read_pair, rows)))
+    return encode_pairs(chat, rows, list(map(read_pair, rows)))
 
 
 CHATML = (
@@ -130,9 +128,10 @@ def test_a_run_of_0_5_knows_its_pairs_with_reasoning_again(field, read_by_0_5):
     reply = said("assistant", "So.") | {field: "Hm."}
     rows = [Row({"prompt": [*ASKED, reply, *ASKED], "chosen": [reply], "rejected": BAD}, "row")]
     turns = (Turn("user", "Why?"), Turn("assistant", read_by_0_5), Turn("user", "Why?"))
-    recorded, pairs = digest([(turns, read_by_0_5, "No.")]), list(map(read_pair, rows))
-    assert "Hm." in as_first_read(pairs, None)[0].chosen
-    assert input_digest(rows, as_first_read(pairs, recorded), recorded) == recorded
+    recorded = digest([(turns, read_by_0_5, "No.")])
+    assert "Hm." in pairs_as_begun(rows, None)[0][0].chosen
+    (pair,), as_begun = pairs_as_begun(rows, recorded)
+    assert pair.chosen == read_by_0_5 and as_begun == recorded
 
 
 def spelled(chat, group):

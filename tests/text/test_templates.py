@@ -15,6 +15,7 @@ import transformers
 from gzero_jax.errors import UserError
 from gzero_jax.text import templates
 from gzero_jax.text.turns import Turn, as_turns
+from gzero_jax.upgrade.prompts import FormerChat
 from tests.text.conftest import SPECIAL
 from tests.text.test_conversations import encoded, said
 
@@ -257,6 +258,6 @@ def test_a_proposal_that_the_template_refuses_does_not_fit(chat_of):
 
 def test_a_run_of_an_earlier_release_keeps_the_named_format_that_auto_gave_it(chat_of):
     turns = [Turn("user", "\nWhen? ")]
-    earlier = chat_of(published("llama3_1"), system_prompt="No <|eot_id|>.", as_in_0_5=True)
+    earlier = chat_of(published("llama3_1"), system_prompt="No <|eot_id|>.", kind=FormerChat)
     assert earlier.render(turns) == chat_of("", "llama3").render([Turn("system", "No <|eot_id|>."), *turns])
     assert earlier.renderer_name == "llama3"

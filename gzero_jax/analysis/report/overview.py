@@ -1,6 +1,5 @@
 """The top of the page: whether the model got better, what went wrong, and what it took."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -96,7 +95,6 @@ def _all_warnings(run: RunRecord) -> Iterator[Caution]:
     for each in run.rounds:
         for text in (each.watch or {}).get("warnings", ()):
             chart = next((chart for words, chart in _CHART_OF.items() if words in text), "")
-            text = re.sub(r"^answers", "the probes' answers", text)  # Records of 0.4.0 do not say so.
             yield Caution(f"Round {each.number}: {text}", chart)
         yield from (Caution(f"Round {each.number}: {text}") for text in _warnings(each))
         lacking = sorted((run.base_evaluation or {}).keys() - (each.evaluation or {}).keys() - {"average"})

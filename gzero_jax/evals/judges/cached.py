@@ -9,6 +9,7 @@ from gzero_jax.evals.judges.judge import Comparison, Judge
 from gzero_jax.evals.judges.replies import read_letter
 from gzero_jax.io.digest import digest
 from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.upgrade.evaluations import upgrade_replies
 
 _SAVE_SECONDS = 2.0
 
@@ -35,7 +36,7 @@ class CachedJudge:
 
     def chances_of_a(self, questions: Sequence[str]) -> list[float | None]:
         """The chance that the judge answers each question with A and not B. None where its reply is unreadable."""
-        keys = [_key(digest((self.judge.name, question))[:32], self.judge.reading) for question in questions]
+        keys = [f"{digest((self.judge.name, question))[:32]}-{self.judge.reading}" for question in questions]
         replies = self._ask(dict(zip(keys, questions, strict=True)))
         return [replies.get(key, {}).get("first_wins") for key in keys]
 
@@ -48,7 +49,8 @@ class CachedJudge:
         ]
 
     def _ask(self, questions: dict[str, str]) -> dict[str, dict[str, Any]]:
-        replies = _migrated({row.text("key"): dict(row.fields) for row in self.file.read_rows()}, self.judge)
+        stored = {row.text("key"): dict(row.fields) for row in self.file.read_rows()}
+        replies = upgrade_replies(stored, self.judge.name, read_letter)
         missing = [key for key in questions if key not in replies]
         if not missing:
             return replies
@@ -64,27 +66,3 @@ class CachedJudge:
             finally:
                 self.file.write_rows(replies.values())
         return replies
-
-
-def _key(judge_and_question: str, reading: str) -> str:
-    return f"{judge_and_question}-{reading}"
-
-
-def _migrated(replies: dict[str, dict[str, Any]], judge: Judge) -> dict[str, dict[str, Any]]:
-    """The replies, with those that 0.4.0 kept for this judge under today's keys.
-
-    It did not record the reading, which shows in the verdicts. It kept errors as empty replies, and misread some
-    prose: those are left out, and so are asked again.
-    """
-    old = {key: row for key, row in replies.items() if "judge_reading" not in row and row.get("judge") == judge.name}
-    reading = "odds" if any(row["first_wins"] not in (None, 0, 1) for row in old.values()) else "letter"
-    current = {key: row for key, row in replies.items() if key not in old}
-    for key, row in old.items():
-        letter = read_letter(row["reply"])
-        if row["first_wins"] is None:
-            is_sound = bool(row["reply"]) and letter is None
-        else:
-            is_sound = row["first_wins"] not in (0, 1) or not row["reply"] or letter == "BA"[int(row["first_wins"])]
-        if is_sound:
-            current[_key(key, reading)] = row | {"key": _key(key, reading), "judge_reading": reading}
-    return current

@@ -14,6 +14,7 @@ from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.runs.accounting.stopwatch import ACTIVITIES
 from gzero_jax.runs.accounting.usage import TokenUsage
 from gzero_jax.runs.stages import EVAL
+from gzero_jax.upgrade.records import upgrade_work
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class LedgerEntry:
     seconds: Mapping[str, float]
     usage: TokenUsage
     decode_steps: int | None = 0
-    """None in the entries of release 0.4.0."""
+    """None if they were not counted."""
 
     @classmethod
     def start(cls, machine: Machine, seconds: float) -> "LedgerEntry":
@@ -47,7 +48,7 @@ class LedgerEntry:
             machine,
             seconds,
             TokenUsage.from_json(fields),
-            fields.get("decode_steps"),
+            fields["decode_steps"],
         )
 
 
@@ -80,7 +81,7 @@ class Ledger:
 
 def _read_entries(path: Path) -> list[LedgerEntry]:
     try:
-        return list(map(LedgerEntry.from_json, read_json(path))) if exists(path) else []
+        return [LedgerEntry.from_json(upgrade_work(each)) for each in read_json(path)] if exists(path) else []
     except Outage:
         raise
     except (UserError, LookupError, TypeError, ValueError):

@@ -78,4 +78,4 @@ class TokenUsage:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "TokenUsage":
-        return cls(Counter(fields["tokens"]), [Batch(**batch) for batch in fields.get("batches", ())])
+        return cls(Counter(fields["tokens"]), [Batch(**batch) for batch in fields["batches"]])

@@ -12,6 +12,7 @@ from gzero_jax.io.progress import say
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.policy import Request, Sample
 from gzero_jax.runs.accounting.stopwatch import Stopwatch
+from gzero_jax.upgrade.records import upgrade_work
 
 
 class ResultCache:
@@ -85,11 +86,11 @@ class ResultCache:
             if path.match("work_??????.json"):
                 self._files = int(path.stem.removeprefix("work_"))
                 try:
-                    content = read_object(path)
+                    content = upgrade_work(read_object(path))
                     self.loaded |= content["results"]
-                    earlier_seconds = content.get("activities") or {"other": content["seconds"]}
-                    earlier_steps = content.get("decode_steps", 0)
-                    if self.machine and content.get("machine") != vars(self.machine):
+                    earlier_seconds = content["activities"]
+                    earlier_steps = content["decode_steps"] or 0
+                    if self.machine and content["machine"] != vars(self.machine):
                         self.machine = None
                 except Outage:
                     raise

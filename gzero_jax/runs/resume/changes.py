@@ -8,6 +8,7 @@ from gzero_jax.io.progress import say
 from gzero_jax.plugin import Plugin
 from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.resume.plugin import changed_function
+from gzero_jax.upgrade.records import comparable_flags
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,7 @@ def _saved_flags(folder: RunFolder) -> Iterator[tuple[StageFolder, dict[str, str
 def _changed_flag(folder: StageFolder, saved: Mapping[str, str]) -> str:
     """The first flag that differs from its saved value, in words."""
     now = folder.flag_values()
-    if folder.run.manifest()["inputs"].get("command") == "sweep":
-        now.pop("run_phase1", None)  # An arm is given its first pool. 0.4.0 recorded that as having no Phase 1.
-    for name, then in saved.items():
+    for name, then in comparable_flags(saved, folder.run.manifest()).items():
         if now.get(name, then) == then:
             continue
         if name not in folder.stage.contents:

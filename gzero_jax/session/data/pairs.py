@@ -2,26 +2,23 @@
 
 from collections.abc import Sequence
 
-from gzero_jax.io.progress import say
 from gzero_jax.io.rows import Row
 from gzero_jax.policy import SequenceGroup
 from gzero_jax.session.data.rows import check_answer_ids, check_answer_text, encode_prompt
-from gzero_jax.session.model import ModelSource
-from gzero_jax.text.pairs import PreferencePair, digest_of_pairs
+from gzero_jax.text.chat import Chat
+from gzero_jax.text.pairs import PreferencePair
 from gzero_jax.text.turns import Turn
-from gzero_jax.upgrade import inputs as upgrade
 
 _ANSWERS = ("chosen", "rejected")
 
 
-def encode_pairs(model: ModelSource, rows: Sequence[Row], pairs: Sequence[PreferencePair]) -> list[SequenceGroup]:
+def encode_pairs(chat: Chat, rows: Sequence[Row], pairs: Sequence[PreferencePair]) -> list[SequenceGroup]:
     # The authors' files spell the stop token of each answer that reached one. There, the others were cut off.
-    spells_stops = any(model.chat.spelled_stop(text) for pair in pairs for text in (pair.chosen, pair.rejected))
-    return [_encode_pair(model, row, pair, not spells_stops) for row, pair in zip(rows, pairs, strict=True)]
+    spells_stops = any(chat.spelled_stop(text) for pair in pairs for text in (pair.chosen, pair.rejected))
+    return [_encode_pair(chat, row, pair, not spells_stops) for row, pair in zip(rows, pairs, strict=True)]
 
 
-def _encode_pair(model: ModelSource, row: Row, pair: PreferencePair, finished: bool) -> SequenceGroup:
-    chat = model.chat
+def _encode_pair(chat: Chat, row: Row, pair: PreferencePair, finished: bool) -> SequenceGroup:
     texts = dict(zip(_ANSWERS, (pair.chosen, pair.rejected), strict=True))
     for key, text in texts.items():
         check_answer_text(chat, row, key, text)
@@ -37,7 +34,7 @@ def _encode_pair(model: ModelSource, row: Row, pair: PreferencePair, finished: b
     for index, key in enumerate(_ANSWERS):
         is_turn = not isinstance(row.fields.get(key), str)
         written[index] += stops[index] or chat.stop * (finished or is_turn)
-    prompt = encode_prompt(model, row, pair.prompt, opening)
+    prompt = encode_prompt(chat, row, pair.prompt, opening)
     if sampled:
         answers = (sampled.get(key) or chat.reply_ids(text) for key, text in zip(_ANSWERS, written, strict=True))
         group = SequenceGroup(prompt, tuple(answers))
@@ -46,12 +43,3 @@ def _encode_pair(model: ModelSource, row: Row, pair: PreferencePair, finished: b
     for key, answer in zip(_ANSWERS, group.answers, strict=True):
         check_answer_ids(chat, row, key, group.prompt, answer if texts[key] or key in sampled else ())
     return group
-
-
-def input_digest(rows: Sequence[Row], pairs: Sequence[PreferencePair], recorded: str | None) -> str:
-    """What tells these pairs from others. A run that 0.4.0 began on the same file keeps its `recorded` digest."""
-    current = digest_of_pairs(pairs)
-    if recorded and recorded != current and upgrade.input_digest_of_0_4(rows) == recorded:
-        say("Note: this run began in 0.4.0. Its remaining steps train on whole turns, with their stop token.")
-        return recorded
-    return current

@@ -10,7 +10,6 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.policy import Tokens
-from gzero_jax.session.model import ModelSource
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.formats import TemplateRefusal
 from gzero_jax.text.turns import Turn, as_turns
@@ -43,20 +42,20 @@ def output_file(config: IoConfig, hosts: Hosts) -> SharedPath:
     return file
 
 
-def encode_prompt(model: ModelSource, row: Row, turns: Sequence[Turn], reply_opening: str | None = None) -> Tokens:
+def encode_prompt(chat: Chat, row: Row, turns: Sequence[Turn], reply_opening: str | None = None) -> Tokens:
     """The prompt for a row's conversation."""
-    limit = model.config.model.max_prompt_tokens
+    limit = chat.max_prompt_tokens
     characters = sum(len(turn.content) for turn in turns)
     if characters > MOST_CHARACTERS_PER_TOKEN * limit:
         raise row.error(f"the prompt has {characters:,} characters, far over --max_prompt_tokens={limit}.")
     try:
-        prompt = model.chat.render(turns, reply_opening)
+        prompt = chat.render(turns, reply_opening)
     except TemplateRefusal as error:
         raise row.error(str(error)) from None
     if len(prompt) > limit:
         raise row.error(f"the prompt has {len(prompt)} tokens, over --max_prompt_tokens={limit}. Raise the flag.")
-    if len(prompt) >= model.chat.context_length:
-        raise row.error(f"the prompt has {len(prompt)} tokens, and the model's context is {model.chat.context_length}.")
+    if len(prompt) >= chat.context_length:
+        raise row.error(f"the prompt has {len(prompt)} tokens, and the model's context is {chat.context_length}.")
     return prompt
 
 
