@@ -16,7 +16,7 @@ NOTEBOOK = Path(__file__).parents[2] / "examples/notebook.ipynb"
 # The libraries are imported first, since what an import does is theirs to answer for.
 BEFORE = """
 import logging, os, signal, subprocess, sys, threading, warnings
-import huggingface_hub.utils, jax, jax.experimental.mosaic.gpu, matplotlib.pyplot, orbax.checkpoint, tensorboardX
+import huggingface_hub.utils, jax, jax.experimental.mosaic.gpu, matplotlib.pyplot, orbax.checkpoint, tensorboard.summary
 from transformers import AutoTokenizer
 
 matplotlib.pyplot.figure()

@@ -25,7 +25,6 @@ SLOW_IMPORTS = [
     "tests.runs.killing",
     "gzero_jax.engine.start",
     "gzero_jax.session.evaluation",
-    "tensorboardX",
     "gzero_jax.commands.run",
     "gzero_jax.engine.checkpoints",
     "transformers.models.auto.tokenization_auto",

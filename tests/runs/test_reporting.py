@@ -29,6 +29,15 @@ def test_tensorboard_follows_new_steps_with_their_own_times_and_forgets_redone_o
     assert points(EventAccumulator(str(tmp_path)), "a_b/loss") == [(0, 3, 100), (1, 1, 400)]
 
 
+def test_what_a_damaged_event_file_lost_is_written_again(tmp_path):
+    folder, steps = SharedPath(tmp_path, Hosts()), [{"loss": 2.0}, {"loss": 1.0}]
+    update_events(folder, steps, {0: 100.0, 1: 101.0})
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-5] + bytes(5))
+    update_events(folder, steps, {1: 200.0})
+    assert points(EventAccumulator(str(tmp_path)), "loss") == [(0, 2, 100), (1, 1, 200)]
+
+
 def test_a_board_that_is_open_sees_the_next_round_and_the_first_keeps_its_time(fake_engine, talker, tmp_path):
     assert cli.run(talker, tmp_path).status == 0
     board = EventAccumulator(str(tmp_path / "tensorboard"))

@@ -3,8 +3,9 @@
 A bucket cannot append, and TensorBoard stops following a file that is replaced. So new numbers go into a new file.
 """
 
+import contextlib
+import io
 import re
-import struct
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,13 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.tensorflow_stub import errors
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from gzero_jax.io.files import children, reading_bytes
 from gzero_jax.io.shared_path import SharedPath
 
 _NAME = "events.out.tfevents.gzero"
-_HEADER = struct.Struct("<Q4x")
-_CHECKSUM_BYTES = 4
 
 _Point = tuple[int, str, float]
 """A step, a tag, and the value in float32, as the files hold it."""
@@ -46,38 +49,37 @@ def update_events(
 
 
 def _as_event_file(times: Mapping[_Point, float]) -> bytes:
-    from tensorboardX import SummaryWriter
-
-    with tempfile.TemporaryDirectory() as scratch:
-        with SummaryWriter(scratch, max_queue=0) as writer:
-            for (step, tag, value), when in times.items():
-                writer.add_scalar(tag, value, step, walltime=when)
-        (events,) = Path(scratch).iterdir()
-        return events.read_bytes()
+    content = io.BytesIO()
+    records = RecordWriter(content)
+    records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+    for (step, tag, value), when in times.items():
+        event = Event(wall_time=when, step=step, summary={"value": [{"tag": tag, "simple_value": value}]})
+        records.write(event.SerializeToString())
+    return content.getvalue()
 
 
 def _read_events(folder: Path) -> tuple[list[str], dict[_Point, float]]:
-    """The names of our event files, and the time of each point in them. TensorBoard's reader takes no bucket."""
-    from google.protobuf.message import DecodeError
-    from tensorboardX.proto.event_pb2 import Event
-
+    """The names of our event files, and the time of each point in them."""
     paths = [path for path in children(folder) if path.name.startswith(_NAME)]
-    times: dict[_Point, float] = {}
-    for path in paths:
-        with reading_bytes(path) as file:
-            try:
-                while header := file.read(_HEADER.size):
-                    event = Event.FromString(file.read(_HEADER.unpack(header)[0]))
-                    file.read(_CHECKSUM_BYTES)
-                    times |= {(event.step, v.tag, v.simple_value): event.wall_time for v in event.summary.value}
-            except (struct.error, DecodeError, OverflowError, MemoryError):
-                continue  # What a damaged file lacks is written again.
+    events = (event for path in paths for event in _events_in(path))
+    times = {(event.step, v.tag, v.simple_value): event.wall_time for event in events for v in event.summary.value}
     return [path.name for path in paths], times
+
+
+def _events_in(path: Path) -> Iterator[Event]:
+    """A file's events, up to any damage. What that cost is written again."""
+    with reading_bytes(path) as file, tempfile.NamedTemporaryFile(buffering=0) as local:  # It may be in a bucket.
+        local.write(file.read())
+        records = PyRecordReader_New(local.name)  # The loader above it would import TensorFlow, as Colab has it.
+        with contextlib.suppress(errors.OutOfRangeError, errors.DataLossError):
+            while True:
+                records.GetNext()
+                yield Event.FromString(records.record())
 
 
 def numbers_in(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for name, value in metrics.items():
-        tag = prefix + re.sub(r"[^-/\w.]", "_", name)  # The writer allows no other characters.
+        tag = prefix + re.sub(r"[^-/\w.]", "_", name)  # Stored tags have no other characters.
         if isinstance(value, Mapping):
             yield from numbers_in(value, f"{tag}/")
         elif isinstance(value, int | float) and not isinstance(value, bool):
