@@ -46,7 +46,7 @@ test-versions: .venv/installed-dev
 # All of the quick tests, on one Python with one end of the ranges in pyproject.toml.
 define test-with
 	$(BIN)/uv venv --quiet --clear --python=$(1) .venv/$(2)
-	$(BIN)/uv pip compile --quiet --python=.venv/$(2) --resolution=$(2) pyproject.toml > .venv/$(2)/resolved.txt
+	$(BIN)/uv pip compile --quiet --python=.venv/$(2) --resolution=$(2) --extra=ifeval pyproject.toml > .venv/$(2)/resolved.txt
 	grep --invert-match '^-r' requirements-dev.txt >> .venv/$(2)/resolved.txt
 	$(BIN)/uv pip install --quiet --python=.venv/$(2) --requirement .venv/$(2)/resolved.txt --editable .
 	XLA_FLAGS="$(QUICK_COMPILING) $(3)" .venv/$(2)/bin/pytest --numprocesses=2 --dist=loadfile

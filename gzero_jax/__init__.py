@@ -14,7 +14,7 @@ __all__ = ["Model", "Run", "UserError", "compare", "evaluate", "export", "load",
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from gzero_jax.session.dependencies import explaining_import_errors
+    from gzero_jax.dependencies import explaining_import_errors
 
     with explaining_import_errors():
         from gzero_jax import api  # Late, so that `--help` waits for no library.

@@ -9,10 +9,10 @@ import pytest
 from gzero_jax.commands import COMMANDS
 
 PACKAGE = Path(__file__).parents[1] / "gzero_jax"
-BASICS = {"__version__", "errors", "config", "flags", "io", "hardware"}
+BASICS = {"__version__", "errors", "dependencies", "config", "flags", "io", "hardware"}
 # What each part may import, besides itself and the basics.
 MAY_IMPORT = {
-    "__init__": {"api", "session"},
+    "__init__": {"api"},
     **{name: set() for name in BASICS},
     "plugin": set(),
     "policy": set(),

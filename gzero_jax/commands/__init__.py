@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gzero_jax.config import ANSWER_FLAGS, ROUND_FLAGS, Config
+from gzero_jax.dependencies import explaining_import_errors
 from gzero_jax.errors import explaining_memory_errors
 from gzero_jax.evals.judges.keys import refuse_key_in
 from gzero_jax.flags.unread import note_unread_by
-from gzero_jax.session.dependencies import explaining_import_errors
 from gzero_jax.session.processes import start_alone, start_processes
 
 

@@ -8,6 +8,7 @@ from gzero_jax.check.describe import describe_parity, describe_speed
 from gzero_jax.check.parity import compare_sampling, compare_training
 from gzero_jax.commands import Result
 from gzero_jax.config import CHECK_MODEL, Config
+from gzero_jax.dependencies import require
 from gzero_jax.errors import UserError
 from gzero_jax.fallback.decoder import NumpyDecoder
 from gzero_jax.io.files import as_path
@@ -19,7 +20,6 @@ from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.pretrained.quantization import as_computed
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.opening import begin_run, folder_at
-from gzero_jax.session.dependencies import require
 from gzero_jax.session.limits import run_limits
 
 _PARITY_FAILED = 1

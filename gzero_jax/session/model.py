@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gzero_jax.config import Config, EngineConfig
+from gzero_jax.dependencies import require
 from gzero_jax.errors import UserError
 from gzero_jax.io.files import as_path, exists
 from gzero_jax.io.hosts import Hosts
@@ -17,7 +18,6 @@ from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.session.dependencies import require
 from gzero_jax.session.exports import AS_TRAINED, how_it_was_trained
 from gzero_jax.session.fit import refuse_if_too_large
 from gzero_jax.text.chat import Chat

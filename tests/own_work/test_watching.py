@@ -110,4 +110,4 @@ def test_weights_and_biases_gets_the_metrics_and_the_pairs_offline(talker, tmp_p
 def test_without_its_library_weights_and_biases_is_refused_before_weights_load(talker, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     outcome = cli.run(talker, tmp_path, "--wandb_project=trial")
-    assert outcome.is_refusal("pip install wandb") and "Loading" not in outcome.err
+    assert outcome.is_refusal("pip install", "[wandb]") and "Loading" not in outcome.err

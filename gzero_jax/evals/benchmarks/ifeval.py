@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from gzero_jax.dependencies import require_extra
 from gzero_jax.errors import UserError
 from gzero_jax.evals.intervals import Bootstrap
 from gzero_jax.evals.judges.pairwise import PairwiseJudge
@@ -59,6 +60,7 @@ def follows(problem: Problem, response: str) -> dict[str, list[bool]]:
 
 def _find_sentence_tables(task: Task, file: Path | None) -> Task:
     """Lets NLTK find an `nltk_data` folder beside the local data, or one folder up."""
+    require_extra("ifeval", "`ifeval` in --eval_tasks", "lm_eval", "nltk", "langdetect")
     import nltk
 
     folders = file.absolute().parents[:2] if file and not in_bucket(file) else ()

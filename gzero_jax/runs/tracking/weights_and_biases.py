@@ -1,11 +1,11 @@
 """`--wandb_project`: each step's metrics, each round's results and a table of its pairs, in Weights & Biases."""
 
 import contextlib
-import sys
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from gzero_jax.dependencies import require_extra
 from gzero_jax.errors import UserError, first_line
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.runs.folder import RunFolder, StageFolder
@@ -66,10 +66,9 @@ class WeightsAndBiases(Callback):
         self._file.write_json(self._state)
 
     def _start(self) -> Any:
-        try:
-            import wandb
-        except ImportError:
-            raise UserError(f"--wandb_project needs that library. Run: {sys.executable} -m pip install wandb") from None
+        require_extra("wandb", "--wandb_project", "wandb")
+        import wandb
+
         config = self._folder.config
         # It is to leave our output alone. Its monitor of the machine would ask a cloud's metadata address.
         settings = wandb.Settings(console="off", quiet=True, x_disable_stats=True, x_disable_machine_info=True)
