@@ -21,7 +21,9 @@ def load_context(config: Config) -> RoundContext:
     plan = model.plan_execution(run_limits(config, model.chat.context_length, material.longest_prompt), Hosts())
     adapters = starting_adapters(config.lora, config.model.seed, model.pretrained.architecture)
     policy = start_policy(model.pretrained, plan, model.chat.stop_rule, Progress(), adapters, list(Role))
-    return RoundContext(policy, model.chat, config, material, round=1, reward=plugin.reward, keep=plugin.keep)
+    return RoundContext(
+        policy, model.chat, config.model, config.rollouts, material, round=1, reward=plugin.reward, keep=plugin.keep
+    )
 
 
 def train(trainer: Trainer) -> None:

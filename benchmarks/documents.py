@@ -34,7 +34,7 @@ def measure(model_name: str, folder: str) -> None:
     seconds, memory = time.process_time(), peak_gb()
     material, rows = UserFiles.read(config.rollouts).encode(model.chat)
     content_digests(config.rollouts, rows)
-    material.for_pool(config, round=1)
+    material.for_pool(config.pool.num_questions, config.model.seed, round=1)
     print(f"  {len(rows):,} passages, {time.process_time() - seconds:.1f} s of CPU, {peak_gb() - memory:.2f} GB more")
 
 

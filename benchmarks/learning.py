@@ -14,10 +14,11 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.context import load_context, train
+from gzero_jax.config import Config
 from gzero_jax.flags.parse import parse
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.objectives.dpo import DpoTrainer, encode_pairs, implicit_reward, pairs_needed
-from gzero_jax.method.pool.build import build_pairs, build_pool
+from gzero_jax.method.pool.build import PoolSettings, build_pairs, build_pool
 from gzero_jax.method.proposer.grpo import GrpoTrainer
 from gzero_jax.method.proposer.reward import compute_rewards
 from gzero_jax.method.rollouts import collect_rollouts
@@ -35,11 +36,11 @@ def report_share(name: str, hits: Sequence[bool]) -> None:
     print(f"{name}: {sum(hits)} of {len(hits)}", flush=True)
 
 
-def grpo(context: RoundContext) -> None:
-    config = context.config.grpo
-    train(GrpoTrainer(context))
+def grpo(context: RoundContext, flags: Config) -> None:
+    config, seed = flags.grpo, flags.model.seed
+    train(GrpoTrainer(context, config))
     size = config.challenger_batch_size * config.challenger_group_size
-    sources = [each for step in range(FRESH_BATCHES) for each in context.material.for_grpo(context.config, 2, step)]
+    sources = [each for step in range(FRESH_BATCHES) for each in context.material.for_grpo(config, seed, 2, step)]
     rollouts = collect_rollouts(context, "fresh", dict(enumerate(sources)), overlap=False)
     # A reward depends on its batch through the diversity penalty, so fresh batches have the size of training's.
     batches = [compute_rewards(rollouts[start : start + size], config) for start in range(0, len(rollouts), size)]
@@ -49,9 +50,9 @@ def grpo(context: RoundContext) -> None:
     report("diversity penalty", [penalty for rewards in batches for penalty in rewards.diversity_penalties])
 
 
-def dpo(context: RoundContext) -> None:
-    config, policy = context.config, context.policy
-    pairs = encode_pairs(build_pairs(context, build_pool(context).entries).pairs, context.chat)
+def dpo(context: RoundContext, config: Config) -> None:
+    policy, settings = context.policy, PoolSettings(config.pool, config.filter, pairs_needed(config.dpo))
+    pairs = encode_pairs(build_pairs(context, settings, build_pool(context, settings).entries).pairs, context.chat)
     held_out = pairs[pairs_needed(config.dpo) :]
     before = policy.score(Role.SOLVER, held_out)
     train(DpoTrainer(policy, pairs[: len(pairs) - len(held_out)], config.dpo))
@@ -65,7 +66,7 @@ def main() -> None:
     config, words = parse([f"--flagfile={Path(__file__).with_suffix('.flags')}", *sys.argv[1:]])
     if words not in (["grpo"], ["dpo"]):
         sys.exit(__doc__)
-    {"grpo": grpo, "dpo": dpo}[words[0]](load_context(config))
+    {"grpo": grpo, "dpo": dpo}[words[0]](load_context(config), config)
 
 
 if __name__ == "__main__":

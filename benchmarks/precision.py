@@ -17,7 +17,7 @@ from gzero_jax.config import FilterConfig
 from gzero_jax.flags.parse import parse
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.delta import score_deltas
-from gzero_jax.method.pool.build import build_pool
+from gzero_jax.method.pool.build import PoolSettings, build_pool
 from gzero_jax.method.pool.filter import PairFilter
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.policy import SequenceGroup
@@ -50,7 +50,7 @@ def in_window(pool: list[PoolEntry], config: FilterConfig) -> set[int]:
 def main() -> None:
     config, _ = parse([*FLAGS, *sys.argv[1:]])
     context = load_context(config.with_flags(dtype="bfloat16"))
-    as_in_a_run = build_pool(context).entries[:TRIPLES]
+    as_in_a_run = build_pool(context, PoolSettings(config.pool, config.filter, None)).entries[:TRIPLES]
     both_scored = rescored(context, as_in_a_run)
     context = load_context(config.with_flags(dtype="float32", quantize="none", mesh=""))
     exact = rescored(context, as_in_a_run)

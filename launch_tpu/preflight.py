@@ -76,7 +76,6 @@ def _check_data(command: str, model: "ModelSource") -> None:
     from gzero_jax.session.evaluation import check_held_out, load_and_encode_tasks, load_tests_and_validation
     from gzero_jax.text.pairs import PAIR_KEYS, read_pair
     from gzero_jax.training import preflight
-    from gzero_jax.training.validation import check_validation_prompts
 
     config = model.config
     if command == "dpo":
@@ -89,11 +88,12 @@ def _check_data(command: str, model: "ModelSource") -> None:
         load_and_encode_tasks(config, model.chat, Plugin.load(config, Hosts()))
     else:
         plugin, files = Plugin.load(config, Hosts()), material.UserFiles.read(config.rollouts)
-        preflight.try_out(plugin, config, files.questions)
+        preflight.try_out(plugin, files.questions)
         _, own_rows = files.encode(model.chat)
-        preflight.check_controls(config, [config.pool.control, *config.sweep.sweep_controls], own_rows)
+        controls = [config.pool.control, *config.sweep.sweep_controls]
+        preflight.check_controls(controls, config.rollouts, config.grpo, own_rows)
         check_held_out(load_tests_and_validation(model, plugin, [each.text for each in files.questions])[1])
-        check_validation_prompts(model)
+        preflight.check_validation_prompts(model.chat, config.model.max_prompt_tokens, config.rounds)
 
 
 def _check_fit(options: Options, config: Config) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from gzero_jax.errors import DamagedCheckpoint
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import write_json
-from gzero_jax.policy import Background, ChunkSizes, Counters, Role, Sample, UpdateResult
+from gzero_jax.policy import ChunkSizes, Counters, Role, Sample, UpdateResult
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from tests import dialogues
@@ -30,6 +30,13 @@ def _rng(*values):
     return np.random.default_rng(int(digest(values), 16))
 
 
+def _take(queue, in_background):
+    for index, request in enumerate(queue):
+        if request.in_background == in_background:
+            del queue[index]
+            return request
+
+
 class FakePolicy:
     chunk_sizes = ChunkSizes(samples=4, scored_tokens=200)
     is_coarse = False
@@ -38,7 +45,7 @@ class FakePolicy:
         self.plan, self.machine, self.architecture = plan, plan.machine, model.architecture
         self._chat, self._hosts = _open_chat(model.folder), hosts
         self.weights, self.optimizer = {}, ""
-        self.on_step_end = lambda: None
+        self._progress = progress
         self._runs = [self]
 
     def fork(self):
@@ -67,15 +74,12 @@ class FakePolicy:
         weights = self.weights[role]
         return lambda: self.weights.update({role.value: weights})
 
-    def sample(self, queue, roles, background=None):
+    def sample(self, queue, roles):
         """One request of the background ends beside every fourth of the others."""
-        background = background or Background()
-        while queue:
-            request = queue.popleft()
+        while request := _take(queue, in_background=False):
             yield request, self._runs[request.run]._sample(request)
-            if background.queue and request.key.item % 4 == 0:
-                request = background.queue.popleft()
-                background.on_end(request, self._runs[request.run]._sample(request))
+            if request.key.item % 4 == 0 and (request := _take(queue, in_background=True)):
+                request.on_end(request, self._runs[request.run]._sample(request))
             self._end_step()
 
     def _sample(self, request):
@@ -101,7 +105,7 @@ class FakePolicy:
         return np.float32(by_the_base + _rng(self.model_of(role), prompt, answer).normal(0, 0.01, len(answer)))
 
     def _end_step(self):
-        self.on_step_end()
+        self._progress.end_step()
         self._hosts.stop_if_asked()
 
 
@@ -113,9 +117,12 @@ class FakeCheckpoints:
         state = {"weights": self._policy.weights, "optimizer": self._policy.optimizer, "position": position}
         write_json(folder / "fake.json", state)
 
+    def damage(self, folder):
+        return "" if (folder / "fake.json").exists() else f"The checkpoint {folder} is missing or damaged."
+
     def restore(self, folder, training=None):
-        if not (folder / "fake.json").exists():
-            raise DamagedCheckpoint(f"The checkpoint {folder} is missing or damaged.")
+        if damage := self.damage(folder):
+            raise DamagedCheckpoint(damage)
         state = json.loads((folder / "fake.json").read_text())
         self._policy.weights = state["weights"]
         if training:

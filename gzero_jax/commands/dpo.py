@@ -8,6 +8,7 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 from gzero_jax.method.objectives.dpo import DpoTrainer, pairs_needed
 from gzero_jax.monitor.warnings import cut_off_warning
+from gzero_jax.plugin import Plugin
 from gzero_jax.runs.opening import folder_for_training
 from gzero_jax.runs.stages import DPO
 from gzero_jax.runs.summary import describe_round, summarise_rounds
@@ -17,7 +18,8 @@ from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import open_model
 from gzero_jax.text.overlap import user_text
 from gzero_jax.text.pairs import PAIR_KEYS
-from gzero_jax.training.job import open_training
+from gzero_jax.training.job import open_job
+from gzero_jax.training.setup import Setup
 from gzero_jax.upgrade.inputs import pairs_as_begun
 
 
@@ -39,10 +41,11 @@ def execute(config: Config, hosts: Hosts) -> Result:
     inputs = {"command": "dpo", "--input": input_digest}
     plan = model.plan_execution(limits_for(pairs, trains=True), hosts)
     folder = dataclasses.replace(folder, questions=[user_text(each.prompt) for each in texts[: len(pairs)]])
-    with open_training(model, folder, plan, inputs, rounds=1) as session:
-        runner = session.runner
-        runner.run_rounds(1, lambda _: runner.train(DPO.name, DpoTrainer(runner.policy, pairs, config.dpo)))
-        runner.end_round(1)
+    with open_job(Setup("dpo", folder, [folder], model, plan, inputs, Plugin(hosts))) as job:
+        (run,) = job.runs
+        run.runner.resume([run.folder.stage(1, DPO)])
+        run.runner.train(1, DPO, DpoTrainer(run.runner.policy, pairs, config.dpo))
+        run.runner.end_round(1)
         rounds = summarise_rounds(folder)
     text = f"{describe_round(rounds[0])}\nThe run is in {folder.path}"
     return Result({"run_folder": str(folder.path), "rounds": rounds}, text)

@@ -29,7 +29,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
         silence = max(0.0, time.time() - running["time"])
         data |= {"state": "running", "doing": running["doing"], "seconds_left": running["seconds_left"]}
         data |= {"seconds_since_update": round(silence)}
-    hours, dollars = Spent.by(job)
+    hours, dollars = Spent.by(job.path)
     left = data["seconds_left"]
     dollars_left = dollars / hours * left / 3600 if dollars and left is not None else None
     data = {

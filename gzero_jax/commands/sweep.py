@@ -1,21 +1,18 @@
 """`sweep`: δ windows, pool sizes, seeds and controls, on one loaded model."""
 
-from collections.abc import Sequence
-
 from gzero_jax.analysis.power import describe_detectable_gain
 from gzero_jax.analysis.sweep import Arm, sweep_cells, sweep_remark, sweep_verdict, tabulate
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.evals.task import Task
 from gzero_jax.flags.unread import note_unread
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import as_table, say
-from gzero_jax.session.callbacks import no_callbacks
-from gzero_jax.session.data.material import UserRow
+from gzero_jax.method.objectives.dpo import Dpo
 from gzero_jax.training.arms import play_arms
+from gzero_jax.training.job import open_job
 from gzero_jax.training.preflight import check_controls
-from gzero_jax.training.self_play import open_self_play
+from gzero_jax.training.setup import prepare_self_play
 
 
 def checked_arms(config: Config) -> list[Arm]:
@@ -34,18 +31,18 @@ def execute(config: Config, hosts: Hosts) -> Result:
     arms = checked_arms(config)
     note_unread(config, ["stop_pool_early"], "the arms share one whole pool")
     config = config.with_flags(stop_pool_early=False)
+    setup = prepare_self_play(config, hosts, "sweep")
+    check_controls({arm.control for arm in arms}, config.rollouts, config.grpo, setup.rows)
+    if evaluators := setup.tests.evaluators:
+        settings, seeds = {(arm.window, arm.size) for arm in arms}, {arm.seed for arm in arms}
+        has_controls = any(arm.control != arms[0].control for arm in arms)
+        say(describe_detectable_gain(evaluators[0].tasks, len(seeds), on_half=len(settings) > 1 or not has_controls))
 
-    def before_loading(rows: Sequence[UserRow], tasks: Sequence[Task]) -> None:
-        check_controls(config, {arm.control for arm in arms}, rows)
-        if tasks:
-            settings, seeds = {(arm.window, arm.size) for arm in arms}, {arm.seed for arm in arms}
-            has_controls = any(arm.control != arms[0].control for arm in arms)
-            say(describe_detectable_gain(tasks, len(seeds), on_half=len(settings) > 1 or not has_controls))
-
-    with open_self_play(config, hosts, "sweep", no_callbacks, before_loading) as session:
-        folder = session.training.folder
+    with open_job(setup) as job:
+        (run,) = job.runs
+        folder = run.folder
         (folder.sweep / "summary.json").remove()
-        summary = tabulate(play_arms(session, arms))
+        summary = tabulate(play_arms(run, Dpo(folder.config.dpo), arms))
         summary |= {"rounds": config.rounds.num_rounds, "own_pools": config.sweep.sweep_own_pools}
         (folder.sweep / "summary.json").write_json(summary)
     lines = [as_table(sweep_cells(summary)), sweep_remark(summary), *sweep_verdict(summary)]

@@ -64,19 +64,33 @@ class Checkpoints:
 
         A damaged checkpoint changes nothing, on any host.
         """
-        policy, problem = self.policy, ""
-        policy.hosts.all_gather()
-        try:
-            position, trees = _read(folder, with_optimizer=training is not None)
-        except DamagedCheckpoint as error:
-            problem = str(error)
-        if problem := max(policy.hosts.all_gather(problem)):
-            raise DamagedCheckpoint(problem)
+        policy = self.policy
+        position, trees = self._read_together(folder, with_optimizer=training is not None)
         policy.adapters = {role: _placed(trees["adapters"][role], like) for role, like in policy.adapters.items()}
         if training and (state := trees.get("optimizer")):
             count = put(state["count"], policy.plan.mesh_context.rules("weights").place((), ()))
             policy.optimizer = AdamState(count, *(_placed(state[m], policy.adapters[training]) for m in ("mu", "nu")))
         return position
+
+    def damage(self, folder: Path) -> str:
+        """What keeps a checkpoint's adapters from being restored, if anything does."""
+        try:
+            self._read_together(folder, with_optimizer=False)
+        except DamagedCheckpoint as error:
+            return str(error)
+        return ""
+
+    def _read_together(self, folder: Path, with_optimizer: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What is damaged for one host is damaged for all."""
+        hosts, problem = self.policy.hosts, ""
+        hosts.all_gather()
+        try:
+            contents = _read(folder, with_optimizer)
+        except DamagedCheckpoint as error:
+            problem = str(error)
+        if problem := max(hosts.all_gather(problem)):
+            raise DamagedCheckpoint(problem)
+        return contents
 
 
 def read_solver(folder: Path) -> PeftAdapter:

@@ -36,7 +36,6 @@ from gzero_jax.model.lora import Adapter, is_zero
 from gzero_jax.model.multi_lora import LoraStack
 from gzero_jax.model.weights import load_decoder
 from gzero_jax.policy import (
-    Background,
     ChunkSizes,
     Counters,
     Example,
@@ -69,7 +68,6 @@ class JaxPolicy:
     ) -> None:
         self.hosts = hosts or Hosts()
         self.architecture = model.architecture
-        self.on_step_end: Callable[[], None] = lambda: None
         self._stop_rule = stop_rule
         self._progress = progress
         progress.compile_seconds = compile_seconds
@@ -110,7 +108,7 @@ class JaxPolicy:
     def set_adapter(self, role: Role, factors: Mapping[str, tuple[np.ndarray, np.ndarray]], scale: float) -> None:
         self.adapters[role] = place_adapter(self._mesh_context, factors, scale)
 
-    def sample(self, queue: deque[Request], roles: Collection[Role], background: Background | None = None) -> Samples:
+    def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         release_freed_memory()
         # All adapters are stacked, in use or not, so that one program serves every mix of them.
         present = [(run, role) for run, policy in enumerate(self._runs) for role in Role if role in policy.adapters]
@@ -120,8 +118,7 @@ class JaxPolicy:
         def adapter_of(request: Request) -> int:
             return indices.get((request.run, request.role), BASE_MODEL)
 
-        background = background or Background()
-        return self.sampler.run(self.decoder, lora, adapter_of, queue, background, len(roles), self.on_step_end)
+        return self.sampler.run(self.decoder, lora, adapter_of, queue, len(roles))
 
     def score(self, role: Role, groups: Sequence[SequenceGroup], for_delta: bool = False) -> list[tuple[LogProbs, ...]]:
         mesh_context = self._mesh_context.for_delta(self.architecture) if for_delta else self._mesh_context
@@ -200,7 +197,7 @@ class JaxPolicy:
                     results[span.group][span.answer] = logprobs_BT[span.shard, span.positions].copy()
                 task.advance(len(batch.spans))
                 self._progress.count(kind, batch.answer_tokens)
-                self.on_step_end()
+                self._progress.end_step()
                 self.hosts.stop_if_asked()
         return list(map(tuple, results))
 

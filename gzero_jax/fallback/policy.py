@@ -1,7 +1,7 @@
 """`Policy` on the NumPy decoder."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from gzero_jax.fallback.decoder import Cache, NumpyDecoder
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.io.progress import Progress, TokenKind
 from gzero_jax.policy import (
-    Background,
     ChunkSizes,
     Counters,
     LogProbs,
@@ -47,13 +46,11 @@ class NumpyPolicy:
         self._adapters = {Role.PROPOSER: None, Role.SOLVER: solver}
         self._stop_rule = stop_rule
         self._progress = progress
-        self.on_step_end: Callable[[], None] = lambda: None
 
     def counters(self) -> Counters:
         return Counters.now(0.0, self._progress.tokens["sampled"])
 
-    def sample(self, queue: deque[Request], roles: Collection[Role], background: Background | None = None) -> Samples:
-        """One request at a time, so no slot is ever idle for the background."""
+    def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         with self._progress.task("sampling", len(queue) * len(roles)) as task:
             while queue:
                 request = queue.popleft()
@@ -73,7 +70,7 @@ class NumpyPolicy:
 
     def _count(self, kind: TokenKind, tokens: int) -> None:
         self._progress.count(kind, tokens)
-        self.on_step_end()
+        self._progress.end_step()
 
     def _prefill(self, role: Role, prompt: Tokens, room: int) -> Cache:
         """A cache of all but the prompt's last token, which predicts the answer's first."""

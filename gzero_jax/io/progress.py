@@ -101,6 +101,8 @@ class Progress:
         self.compile_seconds: Callable[[], float] = lambda: 0.0
         self.estimates: list[Callable[[], float | None]] = []
         """For each of the command's runs, the seconds that it has left, once that can be told."""
+        self.listeners: list[Callable[[], None]] = []
+        """They are called after each piece of work on the device, such as a few decode steps or a micro-batch."""
         self.tokens: Counter[TokenKind] = Counter()
         self._open: list[Task] = []
         self._last_line = time.monotonic()
@@ -133,6 +135,10 @@ class Progress:
             task.tokens += tokens
             task.advance(0)
         self.refresh()
+
+    def end_step(self) -> None:
+        for listener in self.listeners:
+            listener()
 
     def refresh(self) -> None:
         prints_lines = self._open and not self.is_quiet and not sys.stderr.isatty()

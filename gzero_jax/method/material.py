@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gzero_jax.config import Config
+from gzero_jax.config import GrpoConfig
 from gzero_jax.policy import RngKey, Tokens
 from gzero_jax.text.passages import Passage
 
@@ -36,19 +36,21 @@ class Material:
     def needs_proposer(self) -> bool:
         return any(source.prompt for source in self.sources)
 
-    def for_pool(self, config: Config, round: int) -> list[Source]:
-        """A source for each of a pool's proposals. A pool has none of the user's questions twice."""
-        count = config.pool.num_questions
-        if config.rollouts.questions:
-            count = min(count, len(self.sources))
-        return _take(self.sources, RngKey(config.model.seed, 0, "sources/pool", 0), (round - 1) * count, count)
+    @property
+    def has_questions(self) -> bool:
+        return any(source.question for source in self.sources)
 
-    def for_grpo(self, config: Config, round: int, step: int) -> list[Source]:
+    def for_pool(self, count: int, seed: int, round: int) -> list[Source]:
+        """A source for each of a pool's proposals. A pool has none of the user's questions twice."""
+        if self.has_questions:
+            count = min(count, len(self.sources))
+        return _take(self.sources, RngKey(seed, 0, "sources/pool", 0), (round - 1) * count, count)
+
+    def for_grpo(self, grpo: GrpoConfig, seed: int, round: int, step: int) -> list[Source]:
         """A source for each of a step's proposals. A group shares one, or its mean would be no fair baseline."""
-        grpo = config.grpo
-        unfinished = [each for each in self.sources if each.prompt] if config.rollouts.questions else self.sources
+        unfinished = [each for each in self.sources if each.prompt] if self.has_questions else self.sources
         start = ((round - 1) * grpo.challenger_steps + step) * grpo.challenger_batch_size
-        groups = _take(unfinished, RngKey(config.model.seed, 0, "sources/grpo", 0), start, grpo.challenger_batch_size)
+        groups = _take(unfinished, RngKey(seed, 0, "sources/grpo", 0), start, grpo.challenger_batch_size)
         return [source for source in groups for _ in range(grpo.challenger_group_size)]
 
 

@@ -1,23 +1,16 @@
-"""What GRPO and DPO have in common."""
+"""What GRPO and the Solver's objectives have in common."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 Metrics = dict[str, float]
-Validate = Callable[[], tuple[Metrics, list[str]]]
-"""Measures the Solver on held-out prompts. Gives the figures, and the ways in which it has got worse."""
 
 
 class Trainer(Protocol):
-    """A phase of training: `prepare`, and then `step` for each index up to `num_steps`, and `conclude`."""
+    """A phase of training: `prepare`, and then `step` for each index up to `num_steps`."""
 
-    @property
-    def num_steps(self) -> int: ...
+    num_steps: int
 
     def prepare(self) -> None:
         """Does all that needs the weights as they are before the first step."""
 
     def step(self, index: int) -> Metrics: ...
-
-    def conclude(self) -> dict[str, Any]:
-        """Does what follows the last step. Returns what there is to record of that."""

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gzero_jax.config import Config
+from gzero_jax.method.context import RoundContext
 from gzero_jax.method.proposer.diversity import cluster_shares, highest_bleu, repeated_share
 from gzero_jax.method.trainer import Metrics
-from gzero_jax.monitor.probes import PROBES
 from gzero_jax.policy import Policy, Request, RngKey, Role, Sample, SequenceGroup, sample_all
 from gzero_jax.text.chat import Chat
 
@@ -27,27 +26,27 @@ class ProbeSamples:
     """Samples at temperature 1, whose mean log-probabilities estimate entropy and KL."""
 
 
-def probe_texts(chat: Chat, config: Config) -> list[str]:
-    return [text for text in PROBES[: config.rounds.watch_prompts] if chat.fits(text, config.model.max_prompt_tokens)]
+def fitting(context: RoundContext, texts: Sequence[str]) -> list[str]:
+    return [text for text in texts if context.chat.fits(text, context.model.max_prompt_tokens)]
 
 
-def probe_requests(chat: Chat, config: Config) -> list[Request]:
+def probe_requests(context: RoundContext, texts: Sequence[str]) -> list[Request]:
     """The requests for `answers`, then those for `draws`."""
-    kinds = ("watch/answer", config.rollouts.solver_sample_temperature), ("watch/draw", 1.0)
-    return [request for kind in kinds for request in fixed_requests(chat, config, probe_texts(chat, config), *kind)]
+    kinds = ("watch/answer", context.rollouts.solver_sample_temperature), ("watch/draw", 1.0)
+    return [request for kind in kinds for request in fixed_requests(context, texts, *kind)]
 
 
-def fixed_requests(chat: Chat, config: Config, texts: Sequence[str], stage: str, temperature: float) -> list[Request]:
+def fixed_requests(context: RoundContext, texts: Sequence[str], stage: str, temperature: float) -> list[Request]:
     """All rounds get the same random numbers, to cut the noise."""
     return [
         Request(
             Role.SOLVER,
             prompt,
-            min(config.rollouts.solver_max_tokens, chat.context_length - len(prompt)),
+            min(context.rollouts.solver_max_tokens, context.chat.context_length - len(prompt)),
             temperature,
-            RngKey(config.model.seed, 0, stage, item),
+            RngKey(context.model.seed, 0, stage, item),
         )
-        for item, prompt in enumerate(map(chat.prompt, texts))
+        for item, prompt in enumerate(map(context.chat.prompt, texts))
     ]
 
 

@@ -3,20 +3,23 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
+from gzero_jax.config import RoundsConfig
 from gzero_jax.io.digest import digest
 from gzero_jax.io.progress import say
+from gzero_jax.method.context import RoundContext
 from gzero_jax.method.objectives.dpo import encode_pairs, pairs_needed
 from gzero_jax.method.records import Pair, PoolEntry
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.monitor.metrics import (
     ProbeSamples,
+    fitting,
     kl_divergence,
     probe_requests,
     probe_solver,
-    probe_texts,
     proposer_metrics,
     solver_metrics,
 )
+from gzero_jax.monitor.probes import PROBES
 from gzero_jax.monitor.warnings import cut_off_warning, diagnose, proposer_warnings, solver_warnings
 from gzero_jax.policy import Policy, Request, Sample
 from gzero_jax.runs.collapse import collapses_in, describe_collapse, describe_noise
@@ -25,16 +28,24 @@ from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.runner import StageRunner
 from gzero_jax.runs.stages import DPO, PAIRS, POOL, WATCH, Record
 from gzero_jax.text import thinking
-from gzero_jax.text.chat import Chat
 
 
 class Monitor:
-    def __init__(self, folder: RunFolder, runner: StageRunner, chat: Chat, weights: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        runner: StageRunner,
+        context: RoundContext,
+        config: RoundsConfig,
+        weights: Mapping[str, str],
+    ) -> None:
         """`weights` tell the base model from others."""
         self._folder = folder
         self._runner = runner
-        self._chat = chat
-        self._requests = probe_requests(chat, folder.config)
+        self._chat = context.chat
+        self._is_strict = config.stop_on_warning
+        self._prompts = fitting(context, PROBES[: config.watch_prompts])
+        self._requests = probe_requests(context, self._prompts)
         self._key = digest((dict(weights), [request.digest() for request in self._requests]))[:32]
         self._records: dict[int, Record] = {}
         folder.stop_file.remove()
@@ -52,27 +63,26 @@ class Monitor:
                 self._folder.watch_file(number).write_json(record)
         self._records[number] = record
 
-    def may_stop(self, number: int) -> bool:
-        """Whether the round has to be observed before the next one starts."""
-        return self._folder.config.rounds.stop_on_warning or not self._folder.records(number)[PAIRS.name]["pairs"]
-
     def reason_to_stop(self, number: int) -> str:
         """Why the run should end after a round, if it should. The last sound Solver then becomes its result."""
         folder = self._folder
         counts = folder.records(number)[PAIRS.name]
+        if counts["pairs"] and not self._is_strict:
+            return ""
+        self.observe(number)
         if folder.stage(number + 1, POOL).record():  # The user has already chosen to go on.
             return ""
         if not counts["pairs"]:
             reason = f"Round {number} has no pairs: {diagnose(counts)}"
-        elif self._records[number]["warnings"] and folder.config.rounds.stop_on_warning:
+        elif self._records[number]["warnings"]:
             reason = f"Round {number} has a warning, and --stop_on_warning is set. Without it, the run goes on."
         else:
             return ""
         records = {each: folder.records(each)[DPO.name] for each in range(1, number + 1)}
         trained = [each for each, record in records.items() if record["steps"] and not why_undone(record)]
-        collapses, is_strict = collapses_in(folder), folder.config.rounds.stop_on_warning
+        collapses = collapses_in(folder)
         sound = [each for each in trained if each not in collapses]
-        if good := [each for each in sound if self._records[each]["solver_is_sound"] or not is_strict]:
+        if good := [each for each in sound if self._records[each]["solver_is_sound"] or not self._is_strict]:
             reason += f" The result is round {good[-1]}, the last that trained the Solver and left it sound."
         else:
             reason += " No round trained the Solver and left it sound, so prefer the base model."
@@ -105,7 +115,7 @@ class Monitor:
             "warnings": warnings,
             "notices": notices,
             "solver_is_sound": solver_is_sound,
-            "prompts": probe_texts(self._chat, self._folder.config),
+            "prompts": self._prompts,
             "answers": samples.answers,
             "draws": [draw.as_json() for draw in samples.draws],
         }

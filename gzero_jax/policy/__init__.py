@@ -56,9 +56,15 @@ class Request:
     """An engine may abort the answer once its text is sure to be longer than this."""
     run: int = 0
     """Whose adapters it takes, where several runs share an engine."""
+    on_end: "Callable[[Request, Sample], None] | None" = field(default=None, compare=False)
+    """Puts the request in the background: it takes only idle slots, nobody waits for it, and this gets its sample."""
     paused: "Paused | None" = field(default=None, compare=False)
     on_tokens: Callable[[Sequence[int]], None] | None = field(default=None, compare=False)
     """Is given the answer so far, every token or two. That slows decoding, and reaches only the host that decodes."""
+
+    @property
+    def in_background(self) -> bool:
+        return self.on_end is not None
 
     def digest(self) -> str:
         """A hash of the request. Together with the weights, it determines the whole sample."""
@@ -89,17 +95,6 @@ class Paused(NamedTuple):
     replica: int
     so_far: Sample | None = None
     """Only the hosts of that replica have it."""
-
-
-@dataclass(frozen=True)
-class Background:
-    """Requests that only take decode slots which would stay idle.
-
-    Sampling does not wait for them. Those that have not ended return to the queue, and go on later.
-    """
-
-    queue: deque[Request] = field(default_factory=deque)
-    on_end: Callable[[Request, Sample], None] = lambda *_: None
 
 
 @dataclass(frozen=True)
@@ -203,7 +198,8 @@ class Policy(Protocol):
     def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         """Drains `queue`, yielding each sample as it ends.
 
-        The caller may add requests for any of `roles` between yields, and may close the generator early.
+        The caller may add requests for any of `roles` between yields, and may close the generator early. Requests of
+        the background that have not ended by then are back in the queue, paused.
         """
 
     def score(self, role: Role, groups: Sequence[SequenceGroup], for_delta: bool = False) -> list[tuple[LogProbs, ...]]:
@@ -229,11 +225,6 @@ class Backend(Policy, Protocol):
 
     machine: Machine
     chunk_sizes: ChunkSizes
-    on_step_end: Callable[[], None]
-    """A hook that is called after each piece of work on the device, such as a few decode steps or a micro-batch."""
-
-    def sample(self, queue: deque[Request], roles: Collection[Role], background: Background | None = None) -> Samples:
-        """As in `Policy`. The requests of the `background` may be for any role."""
 
     def counters(self) -> Counters: ...
 

@@ -1,14 +1,13 @@
-"""Runs a round's stages in a run folder. A stage that is finished is loaded instead of run."""
+"""Runs stages in a run folder, and saves their work. A stage that is finished is loaded instead of run."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeVar
 
-from gzero_jax.errors import DamagedCheckpoint, PluginError, Stopped, UserError
+from gzero_jax.errors import PluginError, Stopped, UserError
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.method.trainer import Trainer
 from gzero_jax.policy import Policy, Request, Sample, sample_all
-from gzero_jax.runs import pools
 from gzero_jax.runs.accounting.budget import Budget
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.describe import describe_step
@@ -16,19 +15,13 @@ from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.resume.steps import Checkpoints, TrainingSteps
-from gzero_jax.runs.stages import POOL, STAGES, Record, Stage
+from gzero_jax.runs.stages import DPO, Record, Stage
 from gzero_jax.runs.tracking.callback import Callback
 
 _T = TypeVar("_T")
 
 
-class _RestartRounds(Exception):
-    """A finished stage's checkpoint was damaged, so the rounds start over and train that stage again."""
-
-
 class StageRunner:
-    """The `method.round.Runner` that saves its work, and resumes from it."""
-
     def __init__(
         self,
         folder: RunFolder,
@@ -39,7 +32,7 @@ class StageRunner:
         start_entry: LedgerEntry | None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self.round = self._rounds = 0
+        self._rounds = 0
         self._callbacks = callbacks
         self.policy = policy
         self._folder = folder
@@ -51,25 +44,38 @@ class StageRunner:
         self._unrestored: StageFolder | None = None
         """The newest training stage that was skipped. Its checkpoint is restored once there is work to do."""
 
-    def run_rounds(self, count: int, run_round: Callable[[int], str | None]) -> str | None:
-        """Calls `run_round` for each round. If one returns a reason to stop, that is returned, and no more are run."""
-        self._rounds = count
-        while True:
-            with contextlib.suppress(_RestartRounds):
-                reason = None
-                for self.round in range(1, count + 1):
-                    if reason := run_round(self.round):
-                        break
-                self._restore()  # Nobody should learn of a damaged result only when they export it.
-                return reason
+    def resume(self, stages: Sequence[StageFolder], unmeasured: Collection[int] = ()) -> None:
+        """Comes before these stages are played. One whose checkpoint is needed, and damaged, will be trained again.
+
+        A checkpoint is needed if it is the result, if unfinished work follows it, or if its round is `unmeasured`.
+        """
+        self._rounds = stages[-1].round
+        is_needed = True
+        for stage in reversed(stages):
+            is_needed |= stage.stage is DPO and stage.round in unmeasured
+            if not stage.record():
+                is_needed = True
+            elif is_needed and stage.stage.role:
+                if damage := self._checkpoints.damage(stage.checkpoint.path):
+                    say(f"{damage} Falling back to the one before, and training {stage} again.")
+                    stage.discard()
+                is_needed = bool(damage)
+
+    def restore(self) -> None:
+        """Brings the policy up to the stages that were skipped."""
+        if self._unrestored:
+            self._checkpoints.restore(self._unrestored.checkpoint.path)
+        self._unrestored = None
 
     def end_round(self, number: int) -> None:
         """Says that a round has been measured too."""
         for callback in self._callbacks:
             callback.on_round_end(number)
 
-    def train(self, stage: str, trainer: Trainer) -> None:
-        folder = self._folder.stage(self.round, STAGES[stage])
+    def train(self, number: int, stage: Stage, trainer: Trainer, validate: Callable[[], Record] | None = None) -> None:
+        """Takes the trainer's steps. They are undone if `validate` then says that they are not `kept`."""
+        assert stage.role
+        folder = self._folder.stage(number, stage)
         if self._skip_if_finished(folder):
             self._unrestored = folder
             return
@@ -78,6 +84,7 @@ class StageRunner:
             steps = TrainingSteps(folder, self._checkpoints, self.policy, cache)
             try:
                 trainer.prepare()
+                undo = self.policy.snapshot(stage.role) if validate else None
                 task.resume_from(steps.resume())
                 for index in range(task.done, trainer.num_steps):
                     metrics = trainer.step(index)
@@ -86,23 +93,30 @@ class StageRunner:
                     for callback in self._callbacks:
                         callback.on_step(folder, metrics)
                     say(f"{task.line()}: {describe_step(metrics)}")
-                conclusion = trainer.conclude()
+                validation = validate() if validate and trainer.num_steps else None
             except (Stopped, PluginError):
                 steps.save()
                 raise
-            self._finish(folder, steps.finish() | conclusion)
+            if undo and validation and not validation["kept"]:
+                undo()
+            self._finish(folder, steps.finish() | ({"validation": validation} if validation else {}))
 
-    def compute(self, stage: str, function: Callable[..., _T], *arguments: Any) -> _T:
-        folder = self._folder.stage(self.round, STAGES[stage])
-        is_pool = folder.stage is POOL
-        save: Any = pools.save_pool if is_pool else pools.save_pairs
-        load: Any = pools.load_pool if is_pool else pools.load_pairs
+    def compute(
+        self,
+        number: int,
+        stage: Stage,
+        function: Callable[[], _T],
+        save: Callable[[RunFolder, int, _T], Record],
+        load: Callable[[RunFolder, int], _T],
+    ) -> _T:
+        """The result of a stage that trains nothing."""
+        folder = self._folder.stage(number, stage)
         if self._skip_if_finished(folder):
-            return load(self._folder, self.round)
-        with self._saving(folder, folder.stage.sample_flag_values(self._folder.config)):
-            result = function(*arguments)
+            return load(self._folder, number)
+        with self._saving(folder, stage.sample_flag_values(self._folder.config)):
+            result = function()
             self._record_usage(folder)
-            self._finish(folder, save(self._folder, self.round, result))
+            self._finish(folder, save(self._folder, number, result))
         return result
 
     @contextlib.contextmanager
@@ -134,21 +148,9 @@ class StageRunner:
         folder.unfinished.remove(and_empty_parent=True)  # A kill can fall between the marker and the clean-up.
         return True
 
-    def _restore(self) -> None:
-        folder = self._unrestored
-        self._unrestored = None
-        if not folder:
-            return
-        try:
-            self._checkpoints.restore(folder.checkpoint.path)
-        except DamagedCheckpoint as error:
-            say(f"{error} Falling back to the one before, and training {folder} again.")
-            folder.discard()
-            raise _RestartRounds from None
-
     @contextlib.contextmanager
     def _saving(self, folder: StageFolder, flags: dict[str, str]) -> Iterator[ResultCache]:
-        self._restore()
+        self.restore()
         self._progress.stage = folder.heading(max(self._rounds, folder.round))
         if self._start_entry:
             self._folder.ledger.record(self._start_entry)

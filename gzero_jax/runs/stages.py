@@ -1,4 +1,4 @@
-"""The table of stages: what each reads, trains and writes. `method/round.py` says what each computes."""
+"""The table of stages: what each reads, trains and writes. `training/loop.py` plays them."""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -1,82 +1,73 @@
-"""A run's rounds, with the probes and the evaluation of each Solver.
+"""The order of a run: its rounds, their three phases, and when the Solver is measured.
 
-A Solver stays as it is until the next round's DPO. So its samples wait for the slots that GRPO and the pool leave
-idle, and what is left of them is sampled just before that.
+The `runner` saves each stage's work, and loads a stage that is finished instead of running it. So this same code
+begins a run and resumes one.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from gzero_jax.evals.summary import Evaluation, describe_evaluation
-from gzero_jax.monitor.monitor import Monitor
-from gzero_jax.runs.stages import EVAL, PAIRS, WATCH
-from gzero_jax.runs.summary import describe_round, summarise_rounds
-from gzero_jax.training.self_play import SelfPlaySession
+from gzero_jax.method.objectives import Objective
+from gzero_jax.method.pool.build import PoolSettings, build_pairs, build_pool
+from gzero_jax.method.proposer.grpo import GrpoTrainer
+from gzero_jax.method.records import Pair, Pool
+from gzero_jax.runs.pools import load_pairs, load_pool, save_pairs, save_pool
+from gzero_jax.runs.stages import DPO, GRPO, PAIRS, POOL
+from gzero_jax.runs.summary import summarise_rounds
+from gzero_jax.training.job import TrainingRun
+from gzero_jax.training.measurements import Measurements
+from gzero_jax.training.validation import Validator
 
 
-class Rounds:
-    def __init__(self, session: SelfPlaySession, report: Callable[[str], None]) -> None:
-        self._session = session
-        self._report = report
-        self._folder = folder = session.training.folder
-        self._runner = session.training.runner
-        self._monitor = Monitor(folder, self._runner, session.training.model.chat, session.training.model.weights)
-        self._base: Evaluation | None = None
-        self._unmeasured: int | None = None
-        """The round whose Solver has yet to be measured. Round 0 is the base model."""
+def play(run: TrainingRun, objective: Objective, report: Callable[[str], None]) -> str:
+    """Plays a run's rounds. Returns the reason for which it ended early, if it did."""
+    config = run.folder.config
+    rounds = config.rounds.num_rounds
+    measurements = Measurements(run, config.rounds, config.run.deterministic, report)
+    run.runner.resume(run.stages(rounds), measurements.overdue())
 
-    def play(self) -> str | None:
-        """Returns the reason for which the run ended itself, if it did."""
-        return self._runner.run_rounds(self._folder.config.rounds.num_rounds, self._play_round)
+    for number in range(1, rounds + 1):
+        # The Solver stays as it is until Phase 3, so it is measured in the slots that Phases 1 and 2 leave idle.
+        with measurements.taken_meanwhile(number - 1):
+            train_proposer(run, number)
+            pool = fill_pool(run, number, objective)
+            pairs = make_pairs(run, number, objective, pool)
+        train_solver(run, number, objective, pairs)
+        if reason := measurements.reason_to_stop(number):
+            break
 
-    def _play_round(self, number: int) -> str:
-        if number == 1:
-            self._queue_measurement(0)
-        # A finished stage has no slots to offer, and the checkpoint that it left need not be read.
-        if self._folder.stage(number, PAIRS).record():
-            self._measure()
-        self._session.play_round(number, self._runner, before_dpo=self._measure)
-        summarise_rounds(self._folder)
-        self._queue_measurement(number)
-        reason = ""
-        if self._monitor.may_stop(number):
-            self._monitor.observe(number)
-            reason = self._monitor.reason_to_stop(number)
-        if reason or number == self._folder.config.rounds.num_rounds:
-            self._measure()
-        return reason
+    measurements.take(number)
+    return reason
 
-    def _queue_measurement(self, number: int) -> None:
-        folder, evaluator = self._folder, self._session.evaluator
-        self._unmeasured = number
-        # What shares a batch with a sample would vary from try to try, and so would its rounding.
-        if not folder.config.rounds.fill_tails or folder.config.run.deterministic:
-            self._measure()
-            return
-        missing = {
-            WATCH: self._monitor.missing_requests(number),
-            EVAL: evaluator.sampler.missing(folder.evaluation(number), is_base=not number) if evaluator else [],
-        }
-        stages = {folder.stage(number, stage).unfinished: requests for stage, requests in missing.items() if requests}
-        self._runner.policy.set_background(stages)
 
-    def _measure(self) -> None:
-        number, self._unmeasured = self._unmeasured, None
-        if number is None:
-            return
-        folder, evaluator = self._folder, self._session.evaluator
-        self._monitor.observe(number)
-        if number:
-            self._report(folder.labelled(describe_round(summarise_rounds(folder)[number - 1])))
-        if evaluator:
-            solver = functools.partial(self._runner.sampling, number, EVAL)
-            evaluation = evaluator.evaluate(
-                folder.evaluation(number), solver, self._base if number else None, folder.trained_prompts(number)
-            )
-            if not number:
-                self._base = evaluation
-            title = "" if number else "Base model\n"
-            self._report(folder.labelled(title + describe_evaluation(evaluation.summary)))
-            summarise_rounds(folder)
-        self._runner.end_round(number)
-        self._runner.policy.discard_background()  # Another run may have put in --eval_cache what was left there.
+def train_proposer(run: TrainingRun, number: int) -> None:
+    """Phase 1: the Proposer learns to write questions with hints that move the Solver."""
+    if run.trains_proposer:
+        run.runner.train(number, GRPO, GrpoTrainer(run.context(number), run.folder.config.grpo))
+
+
+def fill_pool(run: TrainingRun, number: int, objective: Objective) -> Pool:
+    """Phase 2: the Proposer fills a pool, and each entry gets its δ."""
+    build = partial(build_pool, run.context(number), _pool_settings(run, objective))
+    return run.runner.compute(number, POOL, build, save_pool, load_pool)
+
+
+def make_pairs(run: TrainingRun, number: int, objective: Objective, pool: Pool) -> Sequence[Pair]:
+    """Phase 2: the entries inside the δ window get a hinted answer, and become pairs."""
+    build = partial(build_pairs, run.context(number), _pool_settings(run, objective), pool.entries)
+    return run.runner.compute(number, PAIRS, build, save_pairs, load_pairs).pairs
+
+
+def train_solver(run: TrainingRun, number: int, objective: Objective, pairs: Sequence[Pair]) -> None:
+    """Phase 3: the Solver learns to give its hinted answers without the hint."""
+    validate = None
+    if run.folder.config.rounds.keep_if_no_worse:
+        validator = Validator(run)
+        validator.measure_base()
+        validate = partial(validator.validate, number)
+    run.runner.train(number, DPO, objective.trainer(run.context(number), pairs), validate)
+    summarise_rounds(run.folder)
+
+
+def _pool_settings(run: TrainingRun, objective: Objective) -> PoolSettings:
+    return PoolSettings(run.folder.config.pool, run.folder.config.filter, objective.pairs_needed)

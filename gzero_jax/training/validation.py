@@ -4,58 +4,33 @@ import contextlib
 import functools
 import statistics
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from gzero_jax.errors import UserError
+from gzero_jax.evals.evaluator import Evaluator
+from gzero_jax.evals.summary import Evaluation
 from gzero_jax.io.digest import digest
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.trainer import Metrics
-from gzero_jax.monitor.metrics import answer_metrics, fixed_requests
+from gzero_jax.monitor.metrics import answer_metrics, fitting, fixed_requests
 from gzero_jax.monitor.probes import VALIDATION_PROMPTS
 from gzero_jax.monitor.warnings import length_drift
 from gzero_jax.policy import Request, Sample, sample_all
-from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.stages import DPO, VALIDATION
-from gzero_jax.session.model import ModelSource
-from gzero_jax.training.job import TrainingSession
-
-if TYPE_CHECKING:
-    from gzero_jax.evals.evaluator import Evaluator
-    from gzero_jax.evals.summary import Evaluation
+from gzero_jax.runs.stages import DPO, VALIDATION, Record
+from gzero_jax.training.job import TrainingRun
 
 # It is measured from the base, so that small rises cannot add up.
 _MORE_REPETITION = 0.03
 
 
-def check_validation_prompts(model: ModelSource, run: RunFolder | None = None) -> None:
-    """Refuses a limit under which `--keep_if_no_worse` could not ask all of its prompts.
-
-    A `run` that an earlier release began under that limit goes on, as long as something is left to check.
-    """
-    config, limit = model.config, model.config.model.max_prompt_tokens
-    if not config.rounds.keep_if_no_worse:
-        return
-    fitting = sum(model.chat.fits(text, limit) for text in VALIDATION_PROMPTS)
-    names = "keep_if_no_worse", "max_prompt_tokens"
-    began_so = run and run.recorded_inputs() and run.recorded_config().flags(*names) == config.flags(*names)
-    if fitting < len(VALIDATION_PROMPTS) and not (began_so and (fitting or config.rounds.validation_tasks)):
-        raise UserError(
-            f"--keep_if_no_worse asks {len(VALIDATION_PROMPTS)} fixed prompts, and only {fitting} fit "
-            f"--max_prompt_tokens={limit} and the model's context. Raise that flag."
-        )
-
-
 class Validator:
-    def __init__(self, training: TrainingSession, evaluator: "Evaluator | None") -> None:
-        """The `evaluator` is that of `--validation_tasks`."""
-        self._folder, self._runner, self._chat = training.folder, training.runner, training.model.chat
-        self._weights = training.model.weights
-        self._evaluator = evaluator
-        config = self._folder.config
-        texts = [text for text in VALIDATION_PROMPTS if self._chat.fits(text, config.model.max_prompt_tokens)]
-        self._requests = fixed_requests(
-            self._chat, config, texts, "validation", config.rollouts.solver_sample_temperature
-        )
+    def __init__(self, run: TrainingRun) -> None:
+        context = run.context(0)
+        self._folder, self._runner, self._chat = run.folder, run.runner, context.chat
+        self._weights = run.setup.model.weights
+        self._evaluator = run.setup.tests.validation
+        temperature = context.rollouts.solver_sample_temperature
+        self._requests = fixed_requests(context, fitting(context, VALIDATION_PROMPTS), "validation", temperature)
         self._base_file = self._place(0) / "figures.json"
 
     def measure_base(self) -> None:
@@ -70,8 +45,8 @@ class Validator:
         if self._evaluator:
             self._evaluator.evaluate(self._place(0), solver)
 
-    def validate(self, number: int) -> tuple[Metrics, list[str]]:
-        """Is called inside a round's DPO stage, which saves the samples."""
+    def validate(self, number: int) -> Record:
+        """The figures, and the ways in which the Solver got worse. Its training stage saves the samples."""
         now = self._answer_metrics(self._sample(self._requests))
         base = self._base_file.read_object() or self._refuse()
         worse = list(filter(None, [length_drift(now, base)])) if now else []
@@ -83,9 +58,9 @@ class Validator:
             now["score"], before = self._scores(self._evaluator, number)
             if now["score"] < before:
                 worse.append(f"the score on --validation_tasks fell from {before:.2f} to {now['score']:.2f}")
-        return now, worse
+        return {**now, "kept": not worse, "worse": worse}
 
-    def _scores(self, evaluator: "Evaluator", number: int) -> tuple[float, float]:
+    def _scores(self, evaluator: Evaluator, number: int) -> tuple[float, float]:
         """This round's and the last kept one's. That one is graded anew, in case the grader has changed."""
         records = {each: self._folder.records(each)[DPO.name] for each in range(1, number)}
         last = max((each for each, record in records.items() if record.get("validation", {}).get("kept")), default=0)
@@ -112,7 +87,7 @@ class Validator:
         )
 
 
-def _mean_score(evaluation: "Evaluation") -> float:
+def _mean_score(evaluation: Evaluation) -> float:
     if not all(graded.scores for graded in evaluation.tasks.values()):
         raise UserError("None of the judge's verdicts on one of --validation_tasks could be read. Name another judge.")
     return 100 * statistics.fmean(figure.level.value for figure in evaluation.figures.values())

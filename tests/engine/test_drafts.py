@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gzero_jax.engine.sampling.ngram import propose
-from gzero_jax.policy import Background, Role, StopRule, sample_all
+from gzero_jax.policy import Role, StopRule, sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.scheduling.config import SchedulerConfig
 from gzero_jax.text.chat import Chat
@@ -122,11 +122,12 @@ def test_an_answer_is_aborted_at_the_token_that_makes_it_too_long(load, plain):
 @pytest.mark.parametrize("flags", [{"decode_slots": 16}, {"decode_slots": 6, "cache_tokens": 384}], ids=str)
 def test_the_background_goes_on_from_call_to_call_and_samples_no_token_twice(flags, load, plain):
     policy, ended = load(**flags), {}
-    background = Background(deque(repetitive()), ended.__setitem__)
+    queue = deque(dataclasses.replace(request, on_end=ended.__setitem__) for request in repetitive())
     calls = 0
-    while background.queue:
+    while queue:
         calls += 1
-        samples = policy.sample(deque([engines.request(prompt_of(9), 20)]), {Role.SOLVER}, background)
+        queue.append(engines.request(prompt_of(9), 20))
+        samples = policy.sample(queue, {Role.SOLVER})
         next(samples)
         samples.close()
     assert_same([ended[request] for request in repetitive()], plain)

@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import pytest
 
 from gzero_jax.config import Config
@@ -8,6 +10,11 @@ from gzero_jax.method.material import Material, Source
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from tests.dialogues import REQUEST
+
+
+@dataclass(frozen=True)
+class ContextWithFlags(RoundContext):
+    config: Config = Config()
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +28,7 @@ def make_context(talker):
     def make(wrap=lambda policy: policy, material=request, **flags):
         small = {"challenger_max_tokens": 40, "solver_max_tokens": 24, "chosen_min_chars": 20}
         policy = wrap(NumpyPolicy(model, None, chat.stop_rule, Progress()))
-        return RoundContext(policy, chat, Config().with_flags(**small | flags), material, round=1)
+        config = Config().with_flags(**small | flags)
+        return ContextWithFlags(policy, chat, config.model, config.rollouts, material, round=1, config=config)
 
     return make

@@ -53,7 +53,7 @@ def train(make_context):
         policy = Scripted([make_context().chat.answer_ids(f"{text}<|im_end|>") for text in texts])
         sizes = {"challenger_steps": 1, "challenger_batch_size": len(texts) // 2, "challenger_group_size": 2}
         context = make_context(lambda _: policy, **sizes | flags)
-        return context, run_steps(GrpoTrainer(context))
+        return context, run_steps(GrpoTrainer(context, context.config.grpo))
 
     return run
 
@@ -132,7 +132,8 @@ def test_the_optional_penalties_lower_the_reward_by_their_formulas(make_context)
     earlier = [
         PoolEntry(question, "", "", None, None, None, 0) for question in ("Name a fish.", "Why is the sea salty?")
     ]
-    (metrics,) = run_steps(GrpoTrainer(dataclasses.replace(context, round=2, earlier_pool={1: earlier}.get)))
+    context = dataclasses.replace(context, round=2, earlier_pool={1: earlier}.get)
+    (metrics,) = run_steps(GrpoTrainer(context, context.config.grpo))
     losses = {"shortness": 0.1 * np.log(60 / 22), "copying": 0.2 * 1 / 2, "novelty": 0.4}
     for name, loss in losses.items():
         assert metrics[f"challenger/{name}_penalty_mean"] == pytest.approx(loss / 2)

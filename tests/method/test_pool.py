@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from gzero_jax.io.rows import Row
-from gzero_jax.method.pool.build import build_pairs, build_pool
+from gzero_jax.method.objectives.dpo import pairs_needed
+from gzero_jax.method.pool import build
 from gzero_jax.method.pool.filter import select_pairs
 from gzero_jax.method.records import PoolEntry, as_json
 from gzero_jax.policy import Sample
@@ -30,6 +31,18 @@ class Reordering:
             self.asked += len(queue)
             running += self.policy.sample(queue, roles)
             yield running.pop(self.pick(len(running)))
+
+
+def settings_of(config):
+    return build.PoolSettings(config.pool, config.filter, pairs_needed(config.dpo))
+
+
+def build_pool(context):
+    return build.build_pool(context, settings_of(context.config))
+
+
+def build_pairs(context, pool):
+    return build.build_pairs(context, settings_of(context.config), pool)
 
 
 def with_hinted_answers(context, pool):

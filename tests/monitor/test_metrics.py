@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from gzero_jax.config import Config, FilterConfig
+from gzero_jax.method.context import RoundContext
 from gzero_jax.method.pool.filter import with_length_floor
 from gzero_jax.method.proposer.penalties import shortness
 from gzero_jax.monitor.metrics import (
@@ -12,6 +13,7 @@ from gzero_jax.monitor.metrics import (
     repeated_share,
     solver_metrics,
 )
+from gzero_jax.monitor.probes import PROBES
 from gzero_jax.monitor.warnings import proposer_warnings, solver_warnings
 from gzero_jax.policy import Sample
 from gzero_jax.pretrained.model import PretrainedModel
@@ -38,7 +40,7 @@ class Coin:
 
 def test_entropy_and_kl_are_those_of_the_distributions(talker):
     chat = Chat(PretrainedModel.open(str(talker)), "auto")
-    requests = probe_requests(chat, Config())
+    requests = probe_requests(RoundContext(None, chat, Config().model, Config().rollouts, None, 0), PROBES)
     fair, biased = (probe_solver(Coin(heads), chat, requests) for heads in (0.5, 0.9))
     assert solver_metrics(biased)["entropy"] == pytest.approx(-0.9 * np.log(0.9) - 0.1 * np.log(0.1), rel=0.05)
     expected = 0.5 * np.log(0.5 / 0.9) + 0.5 * np.log(0.5 / 0.1)

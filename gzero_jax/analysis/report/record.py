@@ -96,7 +96,7 @@ class RunRecord:
         rounds = [RoundRecord.read(folder, n, ListedEntries(name, n, most_bytes // len(numbers))) for n in numbers]
         result = result_of(folder)
         ledger = folder.ledger.entries()
-        spent = Spent.by(folder)
+        spent = Spent.by(folder.path)
         # An older run has only its stages' seconds, and the command `eval` adds only to the ledger.
         in_stages = sum(record["seconds"] for each in rounds for record in each.stages.values())
         in_the_ledger = sum(sum(entry.seconds.values()) for entry in ledger)

@@ -21,7 +21,7 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.multi_lora import LoraStack
-from gzero_jax.policy import Background, Paused, Request, Sample, Samples, StopRule
+from gzero_jax.policy import Paused, Request, Sample, Samples, StopRule
 from gzero_jax.scheduling.block_manager import MAX_DECODE_STEPS, Sequence
 from gzero_jax.scheduling.router import Router
 
@@ -44,57 +44,57 @@ class Sampler:
         lora: LoraStack,
         adapter_of: Callable[[Request], int],
         queue: deque[Request],
-        background: Background,
         passes: int,
-        on_step_end: Callable[[], None],
     ) -> Samples:
         """Drains the queue. The progress bar expects `passes` samples for each request that is in it now."""
-        if not queue:
+        waited_for = sum(not request.in_background for request in queue)
+        if not waited_for:
             return
         plan = self.plan
         decoder, lora = jax.tree.map(lambda x: local_view(x, plan.replica_context.mesh), (decoder, lora))
         with _on_the_devices(plan):
             # The cache lives only as long as this loop, which leaves its memory to training.
-            exchange = _Exchange(self, Replica(plan, decoder, lora, self.stop_rule, self.profiler), background)
-        with self.progress.task("sampling", len(queue) * passes) as task:
+            exchange = _Exchange(self, Replica(plan, decoder, lora, self.stop_rule, self.profiler))
+        with self.progress.task("sampling", waited_for * passes) as task:
             # A caller that closes this generator has what it needs, and the background goes on in its next call.
             with contextlib.suppress(GeneratorExit):
-                while (queue or exchange.in_flight) and not exchange.stopping:
+                while (queue or exchange.waited_for) and not exchange.stopping:
                     exchange.route(queue, adapter_of)
                     exchange.decode_and_send()
                     while exchange.is_due():
                         ended = exchange.receive()
                         for done, each in enumerate(ended):
                             yield each
-                            left = len(ended) - done + len(queue) + exchange.in_flight
+                            left = len(ended) - done + len(queue) + exchange.waited_for
                             task.total = max(task.total, task.done + left)
                             task.advance()
-                        on_step_end()
+                        self.progress.end_step()
                 if exchange.stopping:
                     raise Stopped
-            exchange.pause_background()
+            queue.extend(exchange.pause_background())
 
 
 class _Exchange:
     """The requests of one call that are on the replicas, and the reports about them."""
 
-    def __init__(self, sampler: Sampler, replica: Replica, background: Background) -> None:
+    def __init__(self, sampler: Sampler, replica: Replica) -> None:
         self.stopping = False
         self._sampler = sampler
         self._plan = plan = sampler.plan
         self._replica = replica
-        self._background = background
+        self._waiting = {in_background: deque[Request]() for in_background in (False, True)}
         self._routers = {in_background: Router(plan.replicas, plan.slots) for in_background in (False, True)}
         self._own_ids: dict[Sequence, int] = {}
         self._tickets = deque[int]()
 
     @property
-    def in_flight(self) -> int:
-        """The requests that are waited for."""
-        return len(self._routers[False].in_flight)
+    def waited_for(self) -> int:
+        return len(self._waiting[False]) + len(self._routers[False].in_flight)
 
     def route(self, queue: deque[Request], adapter_of: Callable[[Request], int]) -> None:
-        for in_background, requests in ((False, queue), (True, self._background.queue)):
+        while queue:
+            self._waiting[queue[0].in_background].append(queue.popleft())
+        for in_background, requests in self._waiting.items():
             for request_id, request, replica in self._routers[in_background].route(requests):
                 if replica == self._plan.replica_index:
                     sequence = Sequence(request, adapter_of(request), in_background)
@@ -125,26 +125,28 @@ class _Exchange:
         ended = []
         for report in reports:
             for in_background, request_id, sample in report["ended"]:
-                finished = self._routers[in_background].finish(request_id), Sample.from_json(sample)
-                if in_background:
-                    self._background.on_end(*finished)
+                request = self._routers[in_background].finish(request_id)
+                if request.on_end:
+                    request.on_end(request, Sample.from_json(sample))
                 else:
-                    ended.append(finished)
+                    ended.append((request, Sample.from_json(sample)))
             for kind, count in report["tokens"].items():
                 sampler.progress.count(kind, count)
             sampler.slot_steps += report["slot_steps"]
         return ended
 
-    def pause_background(self) -> None:
-        """Puts what the background has not finished back in its queue. It sends nothing: a host may be failing."""
+    def pause_background(self) -> list[Request]:
+        """What the background has not finished. It sends nothing: a host may be failing."""
         routed = self._routers[True].in_flight
         while routed and self._tickets:
             self.receive()
         begun = [each for each in self._replica.scheduler.in_background() if each.answer]
         so_far = {self._own_ids[each]: each.as_sample("abort") for each in begun}
-        for request_id, (request, replica) in reversed(routed.items()):
-            paused = Paused(replica, so_far.get(request_id))
-            self._background.queue.appendleft(dataclasses.replace(request, paused=paused))
+        paused = [
+            dataclasses.replace(request, paused=Paused(replica, so_far.get(request_id)))
+            for request_id, (request, replica) in routed.items()
+        ]
+        return [*paused, *self._waiting[True]]
 
 
 def _on_the_devices(plan: ExecutionPlan) -> contextlib.AbstractContextManager[None]:

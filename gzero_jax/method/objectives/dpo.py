@@ -2,16 +2,31 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from gzero_jax.config import DpoConfig
+from gzero_jax.method.context import RoundContext
 from gzero_jax.method.records import Pair
-from gzero_jax.method.trainer import Metrics, Validate
+from gzero_jax.method.trainer import Metrics
 from gzero_jax.policy import Example, LogProbs, OptimizerStep, Role, SequenceGroup, TrainablePolicy
 from gzero_jax.policy.losses import DpoLoss
 from gzero_jax.text.chat import Chat
+
+
+@dataclass(frozen=True)
+class Dpo:
+    """The paper's `Objective`: the Solver learns to prefer its hinted answer to its unhinted one."""
+
+    config: DpoConfig
+
+    @property
+    def pairs_needed(self) -> int | None:
+        return pairs_needed(self.config)
+
+    def trainer(self, context: RoundContext, pairs: Sequence[Pair]) -> "DpoTrainer":
+        return DpoTrainer(context.policy, encode_pairs(pairs, context.chat), self.config)
 
 
 def pairs_needed(config: DpoConfig) -> int | None:
@@ -43,14 +58,7 @@ def encode_pairs(pairs: Iterable[Pair], chat: Chat) -> list[SequenceGroup]:
 class DpoTrainer:
     """Trains on the pairs in their given order, at a learning rate that falls linearly."""
 
-    def __init__(
-        self,
-        policy: TrainablePolicy,
-        pairs: Sequence[SequenceGroup],
-        config: DpoConfig,
-        validate: Validate | None = None,
-    ) -> None:
-        self._validate = validate
+    def __init__(self, policy: TrainablePolicy, pairs: Sequence[SequenceGroup], config: DpoConfig) -> None:
         self._policy = policy
         self._pairs = pairs
         self._config = config
@@ -64,17 +72,6 @@ class DpoTrainer:
         # Batch by batch, so that these scores are rounded as the trainer's are.
         self._batches = [list(map(Example, batch, self._policy.score(Role.SOLVER, batch))) for batch in batches]
         self._policy.reset_optimizer()
-        if self._validate:
-            self._undo = self._policy.snapshot(Role.SOLVER)
-
-    def conclude(self) -> dict[str, Any]:
-        """Undoes the steps if they made the Solver worse. The round's result is then the Solver that it began with."""
-        if not (self._validate and self.num_steps):
-            return {}
-        figures, worse = self._validate()
-        if worse:
-            self._undo()
-        return {"validation": {**figures, "kept": not worse, "worse": worse}}
 
     def step(self, index: int) -> Metrics:
         config = self._config

@@ -5,11 +5,11 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from gzero_jax.config import FilterConfig
+from gzero_jax.config import FilterConfig, PoolConfig
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.material import Source
-from gzero_jax.method.objectives.dpo import pairs_needed
 from gzero_jax.method.placebo import PLACEBO_ROWS, mismatched_logps
 from gzero_jax.method.pool.controls import apply_control
 from gzero_jax.method.pool.filter import (
@@ -38,9 +38,16 @@ _LONGEST_STOP = 32
 _TOKEN_DELTA_DECIMALS = 4
 
 
-def build_pool(context: RoundContext) -> Pool:
+class PoolSettings(NamedTuple):
+    pool: PoolConfig
+    filter: FilterConfig
+    pairs_needed: int | None
+    """How many pairs the Solver's objective reads, or None for all."""
+
+
+def build_pool(context: RoundContext, settings: PoolSettings) -> Pool:
     """The scored proposals. The first also get δ's placebo."""
-    entries, proposals = _scored_proposals(context)
+    entries, proposals = _scored_proposals(context, settings)
     first = entries[:PLACEBO_ROWS]
     logps = mismatched_logps(context, [entry.proposal for entry in first], [entry.a_hard_ids or () for entry in first])
     for index, (entry, logp) in enumerate(zip(first, logps, strict=True)):
@@ -49,17 +56,18 @@ def build_pool(context: RoundContext) -> Pool:
     return Pool(entries, proposals)
 
 
-def _scored_proposals(context: RoundContext) -> Pool:
-    """All of the proposals at once; or with `stop_pool_early`, part by part until they give DPO its pairs."""
-    sources = context.material.for_pool(context.config, context.round)
+def _scored_proposals(context: RoundContext, settings: PoolSettings) -> Pool:
+    """All of the proposals at once; or with `stop_pool_early`, part by part until they give enough pairs."""
+    sources = context.material.for_pool(settings.pool.num_questions, context.model.seed, context.round)
     most = len(sources)
-    needed = context.config.pool.stop_pool_early and pairs_needed(context.config.dpo)
+    needed = settings.pool.stop_pool_early and settings.pairs_needed
     if not needed:
         return Pool(_entries(context, sources, range(most)), most)
     pool, pairs = Pool([], 0), 0
     while pairs < needed and pool.proposals < most:
-        proposals = min(most, proposals_for(needed, context.config.filter, pool.proposals, pairs))
-        selection, _ = _real_pairs(context, pool.entries + _entries(context, sources, range(pool.proposals, proposals)))
+        proposals = min(most, proposals_for(needed, settings.filter, pool.proposals, pairs))
+        entries = pool.entries + _entries(context, sources, range(pool.proposals, proposals))
+        selection, _ = _real_pairs(context, settings, entries)
         pool, pairs = Pool(list(selection.pool), proposals), len(selection.pairs)
     return pool
 
@@ -71,33 +79,36 @@ def proposals_for(needed: int, config: FilterConfig, proposals: int = 0, pairs: 
     return math.ceil(needed * _PROPOSALS_PER_PAIR * 100 / max(1, config.pct_high - config.pct_low))
 
 
-def build_pairs(context: RoundContext, pool: Sequence[PoolEntry]) -> Selection:
-    return apply_control(context, *_real_pairs(context, pool))
+def build_pairs(context: RoundContext, settings: PoolSettings, pool: Sequence[PoolEntry]) -> Selection:
+    return apply_control(context, settings.pool.control, *_real_pairs(context, settings, pool))
 
 
-def _real_pairs(context: RoundContext, pool: Sequence[PoolEntry]) -> tuple[Selection, FilterConfig]:
+def _real_pairs(
+    context: RoundContext, settings: PoolSettings, pool: Sequence[PoolEntry]
+) -> tuple[Selection, FilterConfig]:
     """The pairs, and the filter's flags with this round's length floor."""
-    config = context.config.filter
+    config = settings.filter
     if config.length_floor_percentile:
         base_pool = context.earlier_pool(1) if context.round > 1 else pool  # Round 1's answers are the base model's.
         config = with_length_floor(config, (entry.a_hard for entry in base_pool))
-    return select_pairs(add_hinted_answers(context, pool, config), config), config
+    return select_pairs(add_hinted_answers(context, settings._replace(filter=config), pool), config), config
 
 
-def add_hinted_answers(context: RoundContext, pool: Sequence[PoolEntry], config: FilterConfig) -> list[PoolEntry]:
-    """Samples a_assisted inside the δ window, in pool order, until DPO has its pairs; or for every entry.
+def add_hinted_answers(context: RoundContext, settings: PoolSettings, pool: Sequence[PoolEntry]) -> list[PoolEntry]:
+    """Samples a_assisted inside the δ window, in pool order, until there are enough pairs; or for every entry.
 
     The result does not depend on which answers end first: whatever lies past the last pair needed is left out.
     Answers that the pool already has are used. Unless all are wanted, one that grows too long for a pair is stopped.
     """
+    config = settings.filter
     pair_filter = PairFilter(pool, config)
     pool = [pair_filter.with_verdict(entry, context.keep) for entry in pool]
-    if whole := context.config.pool.full_pool:
+    if whole := settings.pool.full_pool:
         candidates = list(range(len(pool)))
         needed = len(pool)
     else:
         candidates = [index for index, entry in enumerate(pool) if pair_filter.in_window(entry)]
-        needed = pairs_needed(context.config.dpo) or len(candidates)
+        needed = settings.pairs_needed or len(candidates)
 
     result = list(pool)
     queue = deque[Request]()

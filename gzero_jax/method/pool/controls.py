@@ -12,15 +12,14 @@ from gzero_jax.method.placebo import mismatched
 from gzero_jax.method.pool.filter import PairFilter, Selection, rule_broken_by
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.method.records import Pair, PoolEntry
-from gzero_jax.policy import Request, RngKey, Role
+from gzero_jax.policy import Request, Role
 
 NEEDS_OTHER_HINTS = "The control mismatched_hint needs hints that differ from question to question."
 # The real chosen answers have passed the filter. A control's get a few tries at that, so that only the hint differs.
 _MOST_DRAWS = 3
 
 
-def apply_control(context: RoundContext, selection: Selection, config: FilterConfig) -> Selection:
-    control = context.config.pool.control
+def apply_control(context: RoundContext, control: str, selection: Selection, config: FilterConfig) -> Selection:
     if control == "none":
         return selection
     if control == "shuffled_labels":
@@ -31,7 +30,7 @@ def apply_control(context: RoundContext, selection: Selection, config: FilterCon
 
 
 def _with_shuffled_labels(context: RoundContext, selection: Selection) -> tuple[list[Pair], dict[str, int]]:
-    key = RngKey(context.config.model.seed, context.round, "control/labels", 0)
+    key = context.key("control/labels", 0)
     swaps = (np.random.default_rng(key.entropy()).random(len(selection.pairs)) < 0.5).tolist()
     pairs = [pair.swapped() if swap else pair for pair, swap in zip(selection.pairs, swaps, strict=True)]
     return pairs, {"swapped": sum(swaps)}

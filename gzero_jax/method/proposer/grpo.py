@@ -3,8 +3,8 @@
 import dataclasses
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+from gzero_jax.config import GrpoConfig
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.placebo import mismatched_logps
 from gzero_jax.method.proposer.penalties import needs_hinted_answers
@@ -21,11 +21,11 @@ _FEWEST_TOKENS = 2
 class GrpoTrainer:
     """Each step samples fresh proposals, and makes one update."""
 
-    def __init__(self, context: RoundContext) -> None:
+    def __init__(self, context: RoundContext, config: GrpoConfig) -> None:
         self._context = context
-        self._config = context.config.grpo
+        self._config = config
         self._earlier_questions: list[str] = []
-        self.num_steps = self._config.challenger_steps
+        self.num_steps = config.challenger_steps
 
     def prepare(self) -> None:
         context = self._context
@@ -34,12 +34,9 @@ class GrpoTrainer:
             self._earlier_questions = [entry.question for pool in pools for entry in pool]
         context.policy.reset_optimizer()
 
-    def conclude(self) -> dict[str, Any]:
-        return {}
-
     def step(self, index: int) -> Metrics:
         context, config = self._context, self._config
-        sources = context.material.for_grpo(context.config, context.round, index)
+        sources = context.material.for_grpo(config, context.model.seed, context.round, index)
         count = len(sources)
         rollouts = collect_rollouts(
             context, f"grpo/{index}", dict(enumerate(sources)), overlap=True, also_hinted=needs_hinted_answers(config)

@@ -4,9 +4,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from gzero_jax.config import RunConfig
 from gzero_jax.errors import Outage, UserError
 from gzero_jax.io.files import exists, read_object
-from gzero_jax.runs.folder import RunFolder
+from gzero_jax.io.shared_path import SharedPath
 
 _FEWEST_SECONDS_BETWEEN_WRITES = 5.0
 
@@ -19,8 +20,8 @@ class Spent(NamedTuple):
     """The price of the hours on machines whose price is known."""
 
     @classmethod
-    def by(cls, folder: RunFolder) -> "Spent":
-        return (folder.path / "spent.json").read(cls._read)
+    def by(cls, folder: SharedPath) -> "Spent":
+        return (folder / "spent.json").read(cls._read)
 
     @classmethod
     def _read(cls, path: Path) -> "Spent":
@@ -36,9 +37,10 @@ class Spent(NamedTuple):
 class Budget:
     """Counts what a run spends, and asks it to stop at a limit."""
 
-    def __init__(self, folder: RunFolder, dollars_per_hour: float, started: float) -> None:
+    def __init__(self, folder: SharedPath, config: RunConfig, dollars_per_hour: float, started: float) -> None:
         """`started` is the command's start, by `time.monotonic`."""
         self._folder = folder
+        self._config = config
         self._dollars_per_hour = dollars_per_hour
         self._started = started
         self._saved_at = started
@@ -55,21 +57,21 @@ class Budget:
     def check(self) -> None:
         """Asks the hosts to stop if a limit is reached, and saves the count now and then."""
         if self.reached():
-            self._folder.path.hosts.stop_requested = True
-        due = max(_FEWEST_SECONDS_BETWEEN_WRITES, self._folder.config.run.save_seconds)
+            self._folder.hosts.stop_requested = True
+        due = max(_FEWEST_SECONDS_BETWEEN_WRITES, self._config.save_seconds)
         if time.monotonic() - self._saved_at >= due:
             self.save()
 
     def save(self) -> None:
         self._saved_at = time.monotonic()
-        (self._folder.path / "spent.json").write_json(self._spent()._asdict())
+        (self._folder / "spent.json").write_json(self._spent()._asdict())
 
     def _spent(self) -> Spent:
         hours = (time.monotonic() - self._started) / 3600
         return Spent(self._earlier.hours + hours, self._earlier.dollars + hours * self._dollars_per_hour)
 
     def _reached(self, spent: Spent) -> str:
-        limits = self._folder.config.run
+        limits = self._config
         for name, limit, used in (("hours", limits.max_hours, spent.hours), ("cost", limits.max_cost, spent.dollars)):
             if limit and used >= limit:
                 return f"The run has used {used:.3g} of --max_{name}={limit:g}. Raise the limit to go on from here."

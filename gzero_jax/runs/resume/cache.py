@@ -43,6 +43,9 @@ class ResultCache:
         self._unsaved |= results
         self.save_if_due()
 
+    def add_sample(self, request: Request, sample: Sample) -> None:
+        self.add_samples({request: sample})
+
     def add_samples(self, samples: Mapping[Request, Sample]) -> None:
         self.add({_key(request, each.finish_reason == "abort"): each.as_json() for request, each in samples.items()})
 

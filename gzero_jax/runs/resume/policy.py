@@ -1,8 +1,10 @@
 """A policy that caches each result, so that the method can run an unfinished stage again from its top."""
 
 import contextlib
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import cast
 
 from gzero_jax.config import RunConfig
@@ -16,6 +18,7 @@ from gzero_jax.policy import (
     Example,
     LogProbs,
     OptimizerStep,
+    Paused,
     Request,
     Role,
     Sample,
@@ -30,7 +33,6 @@ from gzero_jax.policy.losses import Loss
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.accounting.stopwatch import Stopwatch
 from gzero_jax.runs.accounting.usage import TokenUsage
-from gzero_jax.runs.resume.background import BackgroundStages
 from gzero_jax.runs.resume.cache import ResultCache
 
 
@@ -42,21 +44,25 @@ class ResumablePolicy:
         self.is_coarse = backend.is_coarse
         self._progress = progress
         self._config = config
-        self._background = BackgroundStages()
+        self._queue = deque[Request]()
+        """The queue that all stages submit to. Between two calls, it holds the requests of the background."""
+        self._background: dict[Path, ResultCache] = {}
+        """The caches of the stages that those are for."""
         self.usage = TokenUsage()
 
-    def set_background(self, stages: Mapping[SharedPath, Iterable[Request]]) -> None:
-        """Has idle slots sample the Solver for stages that will later be `saving_to` these folders."""
-        self._background = BackgroundStages()
-        for folder, requests in stages.items():
-            # Its time belongs to the stages in which it is sampled, so its own stopwatch stands still.
-            cache = ResultCache(folder, {}, self._config.save_seconds, self._backend.machine, Stopwatch(Counters))
-            self._background.add(folder.path, cache, requests)
+    def submit(self, folder: SharedPath, requests: Iterable[Request]) -> None:
+        """Has idle slots sample the Solver for a stage that will later be `saving_to` this folder."""
+        # Its time belongs to the stages in which it is sampled, so its own stopwatch stands still.
+        cache = ResultCache(folder, {}, self._config.save_seconds, self._backend.machine, Stopwatch(Counters))
+        self._background[folder.path] = cache
+        unsaved = (request for request in requests if not cache.sample_for(request))
+        self._queue.extend(dataclasses.replace(request, on_end=cache.add_sample) for request in unsaved)
 
     def discard_background(self) -> None:
         """Removes what was sampled for stages that turned out not to need it."""
-        self._background.discard()
-        self._background = BackgroundStages()
+        self._queue.clear()
+        while self._background:
+            self._background.popitem()[1].discard()
 
     @contextlib.contextmanager
     def saving_to(
@@ -72,7 +78,7 @@ class ResumablePolicy:
         work on the device.
         """
         backend = self._backend
-        self._paused = self._background.take(folder.path)
+        self._paused = self._take_from_background(folder)
         cache = ResultCache(folder, flags, self._config.save_seconds, backend.machine, Stopwatch(backend.counters))
         self._cache = cache
         self.usage = TokenUsage()
@@ -80,27 +86,27 @@ class ResumablePolicy:
             say(f"{label or self._progress.stage}: going on from {len(cache.loaded):,} saved samples and scores")
 
         def save_and_call_back() -> None:
-            cache.save_if_due()  # Samples that have ended must not wait for the longest one.
-            self._background.save_if_due()
+            for each in (cache, *self._background.values()):
+                each.save_if_due()  # Samples that have ended must not wait for the longest one.
             on_step_end()
 
-        outer_hook = backend.on_step_end
-        backend.on_step_end = save_and_call_back
+        self._progress.listeners.append(save_and_call_back)
         try:
             with folder.hosts.deferring_signals():
                 on_step_end()
                 folder.hosts.stop_if_asked()
                 yield cache
-                self._background.save()
+                for each in self._background.values():
+                    each.save()
         except BaseException:
             try:
-                cache.save()
-                self._background.save()
+                for each in (cache, *self._background.values()):
+                    each.save()
             except UserError as error:
                 say(f"The last seconds of work were not saved. {error}")
             raise
         finally:
-            backend.on_step_end = outer_hook
+            self._progress.listeners.remove(save_and_call_back)
         cache.discard()
 
     def ledger_entry(self, number: int, stage: str) -> LedgerEntry:
@@ -146,23 +152,33 @@ class ResumablePolicy:
         with self._cache.stopwatch.timing("training"):
             return cast(TrainablePolicy, self._backend).update(role, examples, loss, step)
 
-    def _sample_continuously(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
-        uncached: deque[Request] = deque()
+    def _take_from_background(self, folder: SharedPath) -> dict[Request, Paused | None] | None:
+        """Where each request of a stage that now starts was left off. None if the stage submitted none."""
+        if not (cache := self._background.pop(folder.path, None)):
+            return None
+        cache.save()
+        its_own = {request: request.paused for request in self._queue if request.on_end == cache.add_sample}
+        self._queue = deque(request for request in self._queue if request not in its_own)
+        return its_own
 
+    def _sample_continuously(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         def take_from_queue() -> Samples:
             while queue:
                 request = queue.popleft()
                 if saved := self._cache.sample_for(request):
                     yield request, saved
                 else:
-                    uncached.append((self._paused or {}).get(request, request))
+                    self._queue.append(dataclasses.replace(request, paused=(self._paused or {}).get(request)))
 
-        yield from take_from_queue()
-        with contextlib.closing(self._backend.sample(uncached, roles, self._background.background)) as samples:
-            for request, sample in samples:
-                self._cache.add_samples({request: sample})
-                yield request, sample
-                yield from take_from_queue()
+        try:
+            yield from take_from_queue()
+            with contextlib.closing(self._backend.sample(self._queue, roles)) as samples:
+                for request, sample in samples:
+                    self._cache.add_sample(request, sample)
+                    yield request, sample
+                    yield from take_from_queue()
+        finally:  # A caller that ends early wants no more of its own.
+            self._queue = deque(request for request in self._queue if request.in_background)
 
     def _sample_in_chunks(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         """Saves each chunk whole or runs it again whole, so that a sample has the same neighbours in every try."""

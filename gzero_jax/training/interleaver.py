@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -18,9 +18,12 @@ from greenlet import getcurrent, greenlet
 
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
-from gzero_jax.policy import Backend, Background, Counters, Request, Role, Sample, Samples, TrainablePolicy
+from gzero_jax.policy import Backend, Counters, Request, Role, Sample, Samples, TrainablePolicy
 
+_Run = TypeVar("_Run")
 _T = TypeVar("_T")
+_Askers = dict[Request, list[tuple["InterleavedBackend", Request]]]
+"""For each request that is sampled, the runs that asked for it, with their own requests."""
 
 
 class SharedBackend(Backend, TrainablePolicy, Protocol):
@@ -36,7 +39,6 @@ class _Call:
 
     queue: deque[Request]
     roles: Collection[Role]
-    background: Background
     is_open: bool = True
 
 
@@ -56,22 +58,14 @@ class InterleavedBackend:
         self.used = np.zeros(len(Counters._fields))
         self._interleaver = interleaver
 
-    @property
-    def on_step_end(self) -> Callable[[], None]:
-        return self.own.on_step_end
-
-    @on_step_end.setter
-    def on_step_end(self, hook: Callable[[], None]) -> None:
-        self.own.on_step_end = hook
-
     def counters(self) -> Counters:
         self._interleaver.charge()
         return Counters(*self.used.tolist())
 
-    def sample(self, queue: deque[Request], roles: Collection[Role], background: Background | None = None) -> Samples:
-        if not queue:
+    def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
+        if all(request.in_background for request in queue):
             return
-        self.call = call = _Call(queue, roles, background or Background())
+        self.call = call = _Call(queue, roles)
         self.adapted = set(filter(self.own.is_adapted, Role))
         try:
             while ended := self._give_way():
@@ -93,56 +87,63 @@ class _MergedQueue:
 
     def __init__(self, run_of: Callable[[InterleavedBackend, Role], int]) -> None:
         self.queue = deque[Request]()
-        self.askers: dict[Request, list[tuple[InterleavedBackend, Request]]] = {}
+        self.waiting: _Askers = {}
+        self._in_background: _Askers = {}
         self._run_of = run_of
 
-    def take(self, queues: Iterable[tuple[InterleavedBackend, deque[Request]]]) -> None:
-        """Empties the queues by turns, so that each run's first requests come first."""
-        taken = [[(run, queue.popleft()) for _ in range(len(queue))] for run, queue in queues]
+    def take(self, calls: Mapping[InterleavedBackend, _Call]) -> None:
+        """Empties the calls' queues by turns, so that each run's first requests come first."""
+        taken = []
+        for run, call in calls.items():
+            taken.append([(run, request) for request in sorted(call.queue, key=lambda each: each.in_background)])
+            call.queue.clear()
         for run, request in filter(None, itertools.chain(*itertools.zip_longest(*taken))):
-            merged = dataclasses.replace(request, run=self._run_of(run, request.role))
-            if merged not in self.askers:
+            askers, on_end = (self._in_background, self._hand_out) if request.in_background else (self.waiting, None)
+            merged = dataclasses.replace(request, run=self._run_of(run, request.role), on_end=on_end)
+            if merged not in askers:
                 self.queue.append(merged)
-            self.askers.setdefault(merged, []).append((run, request))
+            askers.setdefault(merged, []).append((run, request))
 
-    def left_over(self) -> Iterator[tuple[InterleavedBackend, Request]]:
+    def give_back(self, calls: Mapping[InterleavedBackend, _Call]) -> None:
+        """Returns the paused requests of the background to the queues that they came from."""
         for merged in self.queue:
-            yield from ((run, dataclasses.replace(own, paused=merged.paused)) for run, own in self.askers[merged])
+            for run, request in self._in_background[merged] if merged.in_background else ():
+                calls[run].queue.append(dataclasses.replace(request, paused=merged.paused))
+
+    def _hand_out(self, merged: Request, sample: Sample) -> None:
+        for _, request in self._in_background.pop(merged):
+            assert request.on_end
+            request.on_end(request, sample)
 
 
 class Interleaver:
-    def __init__(self, backends: Sequence[SharedBackend], progress: Progress, hosts: Hosts, apart: bool) -> None:
-        """With `apart`, no run shares a batch: each plays to its end before the next one starts."""
-        self._runs = [InterleavedBackend(self, backend) for backend in backends]
-        self.backends: Sequence[Backend] = backends if apart else self._runs
-        self._engine = backends[0] if apart else backends[0].fork()
+    def __init__(self, backends: Sequence[SharedBackend], progress: Progress, hosts: Hosts) -> None:
+        self.backends = [InterleavedBackend(self, backend) for backend in backends]
+        self._engine = backends[0].fork()
         self._progress = progress
         self._hosts = hosts
-        self._apart = apart
         self._working: Sequence[InterleavedBackend] = ()
         self._mark = self._engine.counters()
 
-    def run(self, functions: Sequence[Callable[[], _T]]) -> list[_T]:
-        """Calls each run's function, and returns their results. What ends one early is raised in all."""
-        if self._apart:
-            return [function() for function in functions]
+    def map(self, function: Callable[[_Run], _T], runs: Sequence[_Run]) -> list[_T]:
+        """Calls the function on the run of each backend, side by side. What ends one call early is raised in all."""
         results: dict[int, _T] = {}
         with self._hosts.deferring_signals():
             try:
-                for index, (run, function) in enumerate(zip(self._runs, functions, strict=True)):
-                    run.greenlet = greenlet(lambda index=index, function=function: results.update({index: function()}))
+                for index, run in enumerate(self.backends):
+                    run.greenlet = greenlet(lambda index=index: results.update({index: function(runs[index])}))
                     self._resume(run)
-                while waiting := [run for run in self._runs if run.greenlet]:
+                while waiting := [run for run in self.backends if run.greenlet]:
                     self._sample({run: run.call for run in waiting if run.call})
                     for run in waiting:
                         self._resume(run, None)
             except BaseException as error:
-                for run in self._runs:  # Each saves its work on its way out.
+                for run in self.backends:  # Each saves its work on its way out.
                     with contextlib.suppress(type(error)):
                         if run.greenlet:
                             run.greenlet.throw(error)
                 raise
-        return [results[index] for index in range(len(functions))]
+        return [results[index] for index in range(len(runs))]
 
     def charge(self) -> None:
         """Splits what has been used since the last call among the runs that were at work."""
@@ -151,32 +152,19 @@ class Interleaver:
             run.used += np.subtract(self._mark, then) / len(self._working)
 
     def _sample(self, calls: dict[InterleavedBackend, _Call]) -> None:
-        foreground, background = _MergedQueue(self._run_of), _MergedQueue(self._run_of)
-        foreground.take((run, call.queue) for run, call in calls.items())
-        background.take((run, call.background.queue) for run, call in calls.items())
-
-        def on_end(merged: Request, sample: Sample) -> None:
-            for run, request in background.askers.pop(merged):
-                calls[run].background.on_end(request, sample)
-
-        def on_step_end() -> None:
-            for run in calls:
-                run.on_step_end()
-
-        self._engine.on_step_end = on_step_end
+        merged = _MergedQueue(self._run_of)
+        merged.take(calls)
         self._work_for(list(calls), "all seeds")
         roles = {role for call in calls.values() for role in call.roles}
-        samples = self._engine.sample(foreground.queue, roles, Background(background.queue, on_end))
-        with contextlib.closing(samples):
-            for merged, sample in samples:
-                for run, request in foreground.askers.pop(merged):
+        with contextlib.closing(self._engine.sample(merged.queue, roles)) as samples:
+            for ended, sample in samples:
+                for run, request in merged.waiting.pop(ended):
                     if calls[run].is_open:
                         run.greenlet.switch((request, sample))
-                        foreground.take([(run, calls[run].queue)] if calls[run].is_open else [])
-                if not any(calls[run].is_open for askers in foreground.askers.values() for run, _ in askers):
+                        merged.take({run: calls[run]} if calls[run].is_open else {})
+                if not any(calls[run].is_open for askers in merged.waiting.values() for run, _ in askers):
                     break
-        for run, request in background.left_over():
-            calls[run].background.queue.append(request)
+        merged.give_back(calls)
 
     def _resume(self, run: InterleavedBackend, *value: None) -> None:
         self._work_for([run], run.stage)
@@ -190,4 +178,4 @@ class Interleaver:
 
     def _run_of(self, run: InterleavedBackend, role: Role) -> int:
         """The run's own index; or for a role that is still the base model, that of the engine, which has no adapter."""
-        return self._runs.index(run) if role in run.adapted else len(self._runs)
+        return self.backends.index(run) if role in run.adapted else len(self.backends)

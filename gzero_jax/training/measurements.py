@@ -1,0 +1,75 @@
+"""The probes and the evaluation of each Solver. Round 0 is the base model."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from gzero_jax.config import RoundsConfig
+from gzero_jax.evals.summary import Evaluation, describe_evaluation
+from gzero_jax.monitor.monitor import Monitor
+from gzero_jax.policy import Request
+from gzero_jax.runs.stages import EVAL, PAIRS, WATCH, Stage
+from gzero_jax.runs.summary import describe_round, summarise_rounds
+from gzero_jax.training.job import TrainingRun
+
+
+class Measurements:
+    def __init__(
+        self, run: TrainingRun, config: RoundsConfig, deterministic: bool, report: Callable[[str], None]
+    ) -> None:
+        self._folder, self._runner, self._evaluator = run.folder, run.runner, run.evaluator
+        self._monitor = Monitor(run.folder, run.runner, run.context(0), config, run.setup.model.weights)
+        self._config = config
+        # What shares a batch with a sample would vary from try to try, and so would its rounding.
+        self._fills_tails = config.fill_tails and not deterministic
+        self._report = report
+        self._base: Evaluation | None = None
+
+    @contextlib.contextmanager
+    def taken_meanwhile(self, number: int) -> Iterator[None]:
+        """Measures a round's Solver in the slots that the block leaves idle, and samples the rest after it."""
+        if not self._can_wait(number):
+            self.take(number)
+            yield
+            return
+        for stage, requests in self._missing(number).items():
+            self._runner.policy.submit(self._folder.stage(number, stage).unfinished, requests)
+        yield
+        self.take(number)
+
+    def take(self, number: int) -> None:
+        """Measures a round's Solver, and reports on the round."""
+        folder = self._folder
+        self._monitor.observe(number)
+        if number:
+            self._report(folder.labelled(describe_round(summarise_rounds(folder)[number - 1])))
+        if self._evaluator:
+            solver = functools.partial(self._runner.sampling, number, EVAL)
+            trained_on = folder.trained_prompts(number)
+            evaluation = self._evaluator.evaluate(folder.evaluation(number), solver, self._base, trained_on)
+            if not number:
+                self._base = evaluation
+            title = "" if number else "Base model\n"
+            self._report(folder.labelled(title + describe_evaluation(evaluation.summary)))
+            summarise_rounds(folder)
+        self._runner.end_round(number)
+        self._runner.policy.discard_background()  # Another run may have put in --eval_cache what was left there.
+
+    def reason_to_stop(self, number: int) -> str:
+        return self._monitor.reason_to_stop(number)
+
+    def overdue(self) -> list[int]:
+        """The rounds whose measurement lacks samples, and will take them from the round's own checkpoint."""
+        numbers = range(1, self._config.num_rounds + 1)
+        at_once = (number for number in numbers if self._config.stop_on_warning or not self._can_wait(number))
+        return [number for number in at_once if self._missing(number)]
+
+    def _can_wait(self, number: int) -> bool:
+        """Whether the next round will have idle slots to offer."""
+        return self._fills_tails and not self._folder.stage(number + 1, PAIRS).record()
+
+    def _missing(self, number: int) -> dict[Stage, Sequence[Request]]:
+        missing = {WATCH: self._monitor.missing_requests(number)}
+        if self._evaluator:
+            missing[EVAL] = self._evaluator.sampler.missing(self._folder.evaluation(number), is_base=not number)
+        return {stage: requests for stage, requests in missing.items() if requests}
