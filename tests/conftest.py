@@ -2,19 +2,18 @@
 
 import fcntl
 import gc
+import math
 import os
 import pickle
 import signal
 from pathlib import Path
 from unittest import mock
 
-from tests.fake_policy import faking_the_engine
-
 os.environ.update(JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS") or "cpu", JAX_NUM_CPU_DEVICES="1")
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # On tiny models, torch's threads only wait for each other.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = (
-    "1"  # Most tests spend longer compiling their programs than running them.
-)
+# On tiny models, the threads of torch, NumPy and the tokenizers only wait for each other.
+os.environ.update(OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1")
+# Most tests spend longer compiling their programs than running them.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 # libtpu only compiles here. Without these it would ask the cloud's metadata server which slice this is.
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0"
@@ -23,15 +22,32 @@ os.environ.update(
 import jax
 import pytest
 
+from gzero_jax.engine import program
 from gzero_jax.engine.compilation_cache import keep_compiled_programs
+from gzero_jax.engine.mesh.hardware import release_freed_memory
 from tests import tiny
 from tests.commands import cli
+from tests.fake_policy import faking_the_engine
 from tests.judges import server  # noqa: F401  (a fixture)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(100_000)  # Tracing makes many objects, and each collection would walk all of torch and transformers.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' objects stay, and each call from Python collects garbage.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _bounded_memory():
+    """Drops compiled programs between files, and never within one, whose tests share theirs."""
+    with mock.patch.object(program, "_MOST_KEPT", math.inf):
+        yield
+    program.drop_programs_if_many()
+    gc.collect()
+    release_freed_memory()
 
 
 @pytest.fixture(autouse=True)

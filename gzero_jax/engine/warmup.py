@@ -12,6 +12,7 @@ import jax
 
 from gzero_jax.engine import signatures
 from gzero_jax.engine.mesh.plan import ExecutionPlan
+from gzero_jax.engine.program import drop_programs_if_many
 from gzero_jax.engine.signatures import Signature
 from gzero_jax.io.progress import say
 from gzero_jax.model.decoder import Decoder
@@ -55,6 +56,7 @@ def _shape_of(adapter: Adapter | None) -> object:
 @contextlib.contextmanager
 def compiling_meanwhile(programs: list[Signature]) -> Iterator[None]:
     """Compiles the programs while the block runs, and waits for them at its end. `jax.jit` then finds them."""
+    drop_programs_if_many()
     if not programs:
         yield
         return

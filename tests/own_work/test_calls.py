@@ -5,8 +5,10 @@ import gc
 import jax
 import pandas as pd
 import pytest
+from jax.extend.backend import get_backend
 
 import gzero_jax
+from gzero_jax.engine import program
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.engine.sampling.replica import Replica
 from tests.commands import cli
@@ -66,6 +68,17 @@ def test_the_exception_of_an_interrupted_run_keeps_no_memory(owner, method, flag
     with pytest.raises(KeyboardInterrupt) as kept:
         gzero_jax.run(**flags)
     assert kept.value and new_bytes() < held[0] / 100
+
+
+@pytest.mark.integration
+def test_the_programs_of_earlier_sizes_do_not_pile_up(talker, flags, monkeypatch):
+    def programs_after(slots):
+        gzero_jax.load(talker, decode_slots=slots, **flags).chat("Describe tea?", max_tokens=2)
+        gc.collect()
+        return len(get_backend().live_executables())
+
+    monkeypatch.setattr(program, "_MOST_KEPT", -1)
+    assert programs_after(2) == programs_after(3) > 0
 
 
 @pytest.mark.slow
