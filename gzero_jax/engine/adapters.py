@@ -8,12 +8,12 @@ from jax.sharding import Sharding
 
 from gzero_jax.engine.mesh import sharding
 from gzero_jax.engine.mesh.context import MeshContext
-from gzero_jax.engine.mesh.sharding import Rules
 from gzero_jax.engine.program import program
 from gzero_jax.model.cpu import as_bits
 from gzero_jax.model.lora import Adapter, Lora, factor_axes
 from gzero_jax.model.multi_lora import Factors, LoraStack, stack_adapters
 from gzero_jax.model.projections import Projection, adaptable
+from gzero_jax.model.sharding import Rules
 from gzero_jax.pretrained.architecture import HEAD, Architecture
 
 

@@ -19,7 +19,6 @@ from gzero_jax.engine.profiling.profiler import Profiler
 from gzero_jax.engine.sampling.sampler import Sampler
 from gzero_jax.engine.training import scoring
 from gzero_jax.engine.training.objective import Linearised, Objective, linearise
-from gzero_jax.engine.training.packing import MicroBatch, is_split, pack
 from gzero_jax.engine.training.step import (
     AdamState,
     StepSizes,
@@ -52,6 +51,7 @@ from gzero_jax.policy import (
 from gzero_jax.policy.losses import Loss
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.scheduling.block_manager import BASE_MODEL
+from gzero_jax.scheduling.packing import MicroBatch, is_split, pack
 
 _T = TypeVar("_T")
 

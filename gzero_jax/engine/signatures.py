@@ -18,7 +18,6 @@ from gzero_jax.engine.sampling.batches import DecodeBatch, PrefillBatch
 from gzero_jax.engine.sampling.cache import empty_cache
 from gzero_jax.engine.training import scoring
 from gzero_jax.engine.training.objective import Objective
-from gzero_jax.engine.training.packing import PackedBatch
 from gzero_jax.engine.training.step import AdamState, StepSizes, adam_step, add_gradient
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.lora import Adapter
@@ -27,6 +26,7 @@ from gzero_jax.model.projections import adaptable
 from gzero_jax.policy import OptimizerStep
 from gzero_jax.policy.losses import GrpoLoss
 from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.scheduling.packing import PackedBatch
 
 
 class Signature(NamedTuple):

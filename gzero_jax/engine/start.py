@@ -14,14 +14,13 @@ from gzero_jax.engine.adapters import abstract_adapter
 from gzero_jax.engine.compilation_cache import keep_compiled_programs
 from gzero_jax.engine.kernels.autotune import choose_kernels
 from gzero_jax.engine.mesh import emulation
-from gzero_jax.engine.mesh.hardware import Hardware, host_memory, keep_freed_memory
+from gzero_jax.engine.mesh.hardware import Hardware, keep_freed_memory
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.engine.profiling.profiler import Profiler
 from gzero_jax.engine.warmup import compiling_meanwhile, early_programs
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
-from gzero_jax.hardware.slices import GIB
 from gzero_jax.io import process
 from gzero_jax.io.files import as_path, check_writable, in_bucket
 from gzero_jax.io.hosts import Hosts
@@ -34,11 +33,8 @@ from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 
 
-def plan_execution(
-    engine: EngineConfig, lora: LoraConfig, architecture: Architecture, limits: TokenLimits, hosts: Hosts | None = None
-) -> ExecutionPlan:
-    """Starts JAX and checks the flags against its devices, and the kernels on them. It needs no weights."""
-    hosts = hosts or Hosts()
+def start_devices(engine: EngineConfig, hosts: Hosts) -> Hardware:
+    """Starts JAX. Returns the least of all hosts' hardware, because they must compile the same programs."""
     if engine.emulate:
         emulation.prepare_devices(engine.emulate, hosts.count)
     if engine.compilation_cache:
@@ -51,39 +47,29 @@ def plan_execution(
     if jax.process_count() != hosts.count:
         raise UserError(f"This slice has {jax.process_count()} hosts. Run on all of them, without --num_processes=1.")
     if engine.emulate:
-        plan = _emulated_plan(engine, lora, architecture, limits)
-    else:
-        plan = ExecutionPlan.for_devices(engine, lora, architecture, limits, jax.devices(), _common_hardware(hosts))
-    if engine.cache_tokens and plan.pages * plan.memory.page > plan.mesh_context.hardware.memory:
-        raise UserError(f"--cache_tokens={engine.cache_tokens} takes more memory than there is. Lower it.")
-    return choose_kernels(plan, engine, hosts)
-
-
-def _common_hardware(hosts: Hosts) -> Hardware:
-    """The least of all hosts' hardware. They must compile the same programs, so all of them plan for that."""
+        return emulation.emulated_hardware(engine.emulate)
     hosts.check_same({"their devices": f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"})
     own = Hardware.of(jax.local_devices()[0])
     memories, natives = zip(*hosts.all_gather([own.memory, own.native_bfloat16]), strict=True)
     return dataclasses.replace(own, memory=min(memories), native_bfloat16=all(natives))
 
 
-def _emulated_plan(
-    engine: EngineConfig, lora: LoraConfig, architecture: Architecture, limits: TokenLimits
+def plan_execution(
+    engine: EngineConfig, lora: LoraConfig, architecture: Architecture, limits: TokenLimits, hosts: Hosts | None = None
 ) -> ExecutionPlan:
-    name = engine.emulate
-    devices = emulation.emulated_devices(name)
-    hardware = emulation.emulated_hardware(name)
-    plan = ExecutionPlan.for_devices(
-        engine, lora, architecture, limits, devices, hardware, accelerator_named(name).chips_per_host
-    )
-    needed = max(plan.resident_bytes().values()) * len(plan.mesh_context.mesh.local_devices)
-    if needed > host_memory():
-        raise UserError(
-            f"--emulate={name} needs {needed / GIB:.0f} GiB for all of its chips, and this machine has "
-            f"{host_memory() / GIB:.0f}. Take a smaller model or slice, or lower the token limits."
-        )
-    say(f"Note: {name} is emulated on the CPU. Timings are not the chip's.")
-    return plan
+    """Starts JAX and checks the flags against its devices, and the kernels on them. It needs no weights."""
+    hosts = hosts or Hosts()
+    hardware = start_devices(engine, hosts)
+    if name := engine.emulate:
+        devices, per_host = emulation.emulated_devices(name), accelerator_named(name).chips_per_host
+        plan = ExecutionPlan.for_devices(engine, lora, architecture, limits, devices, hardware, per_host)
+        emulation.check_room(name, max(plan.resident_bytes().values()) * len(plan.mesh_context.mesh.local_devices))
+        say(f"Note: {name} is emulated on the CPU. Timings are not the chip's.")
+    else:
+        plan = ExecutionPlan.for_devices(engine, lora, architecture, limits, jax.devices(), hardware)
+    if engine.cache_tokens and plan.pages * plan.memory.page > hardware.memory:
+        raise UserError(f"--cache_tokens={engine.cache_tokens} takes more memory than there is. Lower it.")
+    return choose_kernels(plan, engine, hosts)
 
 
 def start_policy(

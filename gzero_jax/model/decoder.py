@@ -25,7 +25,7 @@ class Decoder(nnx.Module):
     """A decoder-only model. Activations are float32 whatever the weights are, because δ is a small difference.
 
     The kinds of its layers repeat with a period, which is 1 in a dense model. Each layer of the period has a stack of
-    weights, and one scan runs over all stacks side by side.
+    weights, and one scan runs over all stacks side by side, so compile time does not grow with depth.
     """
 
     def __init__(self, architecture: Architecture, tensor: int, dtype: DTypeLike, source: Source) -> None:
@@ -77,7 +77,7 @@ class Decoder(nnx.Module):
         def run_period(carry: tuple[Array, Any, Array], scanned: tuple[list[Layers], LoraStack]) -> tuple[Any, None]:
             (x_BTD, cache, index), (layers, lora) = carry, scanned
             for layer in layers:
-                x_BTD = context.partitioner.constrain(x_BTD, ("batch", None, "residual"))
+                x_BTD = context.rules.constrain(x_BTD, ("batch", None, "residual"))
                 update_BTD, cache = maybe_remat(x_BTD.astype(context.saved_dtype), cache, layer, lora, index)
                 x_BTD += update_BTD
             return (x_BTD, cache, index + 1), None

@@ -66,7 +66,7 @@ class Experts(nnx.Module):
         by_token = weights_BTC, chosen_BTC, *(jnp.broadcast_to(x, x_BTD.shape[:2]) for x in (layer, adapter))
         experts = self.gate_up.get_value(), self.down.get_value(), jax.tree.map(of_this_layer, lora)
         between_devices = jnp.float32 if context.precise else self.dtype
-        return context.partitioner.over_experts(on_one_device, x_BTD, by_token, experts, between_devices)
+        return context.rules.over_experts(on_one_device, x_BTD, by_token, experts, between_devices)
 
 
 class Settings(NamedTuple):

@@ -1,8 +1,8 @@
 """A projection with its bias and LoRA, on one device or on many."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -16,42 +16,25 @@ from gzero_jax.model.lora import Axes
 from gzero_jax.model.matmul import in_two_parts, matmul
 from gzero_jax.model.multi_lora import AdapterMix, Factors, LoraStack, add_lora
 from gzero_jax.model.projections import Projection
+from gzero_jax.model.sharding import Rules
 from gzero_jax.pretrained.quantization import Quantized
-
-
-class Partitioner(Protocol):
-    """Maps logical axes onto devices."""
-
-    def constrain(self, x: Array, axes: Axes) -> Array: ...
-
-    def product(
-        self,
-        local: Callable[..., Array],
-        x_BTI: Array,
-        weight_OI: Array,
-        operands: Mapping[str, tuple[Array, Axes]],
-        axes: tuple[str, str],
-        input_dtype: DTypeLike,
-        sum_dtype: DTypeLike,
-    ) -> Array: ...
-
-    def over_experts(
-        self, local: Callable[..., Array], x_BTD: Array, by_token: Any, experts: Any, dtype: DTypeLike
-    ) -> Array: ...
 
 
 @dataclass(frozen=True)
 class Context:
     """What a forward pass needs besides weights and tokens."""
 
-    partitioner: Partitioner
+    rules: Rules
     lora: LoraStack = field(default_factory=dict)
     mix: AdapterMix | None = None
     layer: Array | int = 0
     """The layer of `lora` to apply."""
     matmul: Callable[[Array, Array], Array] = matmul
     saved_dtype: DTypeLike = jnp.float32
-    """The dtype of what a backward pass keeps: each layer's input, and perhaps its projections."""
+    """The dtype of what a backward pass keeps: each layer's input, and perhaps its projections.
+
+    In bfloat16 it rounds the trainer's log-probabilities unlike the scorer's, so DPO's first margin is only near zero.
+    """
     mlp_chunk: int | None = None
     """How many tokens of a sequence pass through the MLP at a time."""
     grouped_matmul: GroupedMatmul = expert_by_expert
@@ -102,7 +85,7 @@ class Linear(nnx.Module):
 
         # Only what is added to the residual stream is rounded. Logits and attention scores would magnify the error.
         sum_dtype = dtype if projection.axes[0] == "embed" else jnp.float32
-        y_BTO = context.partitioner.product(
+        y_BTO = context.rules.product(
             on_one_device, x_BTI, self.weight[...], operands, projection.axes, dtype, sum_dtype
         )
         if self.bias is not None:

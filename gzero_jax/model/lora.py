@@ -1,4 +1,7 @@
-"""LoRA. An adapter is a small float32 pytree that is passed beside the one frozen base."""
+"""LoRA. An adapter is a small float32 pytree that is passed beside the one frozen base.
+
+bfloat16 would round away a step of 1e-5. So gradients and Adam's moments are float32 too, and no adapter is merged.
+"""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""Several adapters in one forward pass, where each token takes one of them or none.
+"""Several adapters in one forward pass, where each token takes one of them or none. So both roles share a batch.
 
 Arrays here also have L layers, N adapters, R columns of rank, I inputs and O outputs.
 """

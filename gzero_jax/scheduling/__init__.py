@@ -1,1 +1,1 @@
-"""Which sequence is decoded where, and when. It has no JAX, so the cost model replays what the engine runs."""
+"""What runs where, and when: sequences in decode slots, and groups in packs. Host code, with no JAX."""

@@ -1,6 +1,10 @@
-"""Sequences, and what they hold: pages of the KV cache (vLLM's blocks), and perhaps a row of recurrent states."""
+"""Sequences, and what they hold: pages of the KV cache (vLLM's blocks), and perhaps a row of recurrent states.
+
+Pages are handed out as a sequence grows, so memory and attention's work follow the tokens in use.
+"""
 
 import functools
+import math
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,7 +17,7 @@ from gzero_jax.policy import Request, Sample
 PAGE_SIZE = 64
 """The tokens in a cache page."""
 MAX_DECODE_STEPS = 32
-"""The most decode steps in one dispatch."""
+"""The most decode steps in one dispatch. They draw their tokens on the device, and do not wait for the host."""
 MAX_NEW_TOKENS = 128
 """The most tokens that one dispatch adds to a sequence, with its drafts."""
 _STREAMED_TOKENS = 2
@@ -37,7 +41,7 @@ class Sequence:
     """A lower bound on the length of the answer's text, kept where the request limits that."""
     page_table: list[int] = field(default_factory=list)
     state: int = 0
-    """Its row of recurrent states, while it has pages."""
+    """Its row of recurrent states, while it has pages. Its slot could not name one: that changes at every dispatch."""
     accepted_drafts: int = 0
     hit_rate: float = 0.25
     """The share of its recent tokens that a draft had right, whether or not a slot was free to check that."""
@@ -73,10 +77,8 @@ class Sequence:
 
     def pages_needed(self, new_tokens: int = MAX_DECODE_STEPS) -> int:
         """The pages that it lacks for the next dispatch."""
-        # As `num_cached` and `tokens_left` would give it. This runs for every sequence in every dispatch.
-        length = len(self.request.prompt) - 1 + min(len(self.answer) + new_tokens, self.request.max_tokens)
-        needed = -(-length // PAGE_SIZE) - len(self.page_table)
-        return needed if needed > 0 else 0
+        length = self.num_cached + min(new_tokens, self.tokens_left)
+        return max(0, math.ceil(length / PAGE_SIZE) - len(self.page_table))
 
     def count_hits(self, hits: float, tokens: int) -> None:
         self.hit_rate += (hits / tokens - self.hit_rate) * (1 - 0.5 ** (tokens / _HIT_HALF_LIFE))

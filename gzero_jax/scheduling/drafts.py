@@ -1,4 +1,8 @@
-"""Which sequences get the idle slots of a batch for their draft tokens, and whether a larger batch would pay."""
+"""Which sequences get the idle slots of a batch for their draft tokens, and whether a larger batch would pay.
+
+A step reads all the weights however few slots are busy, so idle ones cost little to fill. Text that never repeats gets
+no drafts, and a loop gets a larger batch.
+"""
 
 import statistics
 from typing import NamedTuple

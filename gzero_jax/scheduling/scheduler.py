@@ -1,8 +1,9 @@
-"""Continuous batching: which sequence holds which decode slot.
+"""Continuous batching: which sequence holds which decode slot. A freed slot is refilled from the queue.
 
 Sequences are served first come, first served, and those of the background after all others. They take pages as they
 grow, and those with the same prompt share its pages. When a data shard runs out of pages, its last sequence is
-preempted, and is prefilled again later. In a recurrent model, each also holds a state from when it is admitted.
+preempted, and is prefilled again later, so any cache that fits the longest sequence is enough. In a recurrent model,
+each also holds a state from when it is admitted.
 """
 
 import math

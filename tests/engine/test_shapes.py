@@ -6,9 +6,9 @@ import pytest
 
 from gzero_jax.config import EngineConfig, LoraConfig
 from gzero_jax.engine.mesh.plan import ExecutionPlan
-from gzero_jax.engine.training.packing import pack
 from gzero_jax.policy import Role, SequenceGroup, sample_all
 from gzero_jax.pretrained.model import PretrainedModel
+from gzero_jax.scheduling.packing import pack
 from tests import engines
 
 pytestmark = pytest.mark.integration

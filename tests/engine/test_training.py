@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from gzero_jax.engine.training.objective import Objective
-from gzero_jax.engine.training.packing import pack
 from gzero_jax.engine.training.step import add_gradient
 from gzero_jax.errors import UserError
 from gzero_jax.model.lora import fresh_factors
 from gzero_jax.policy import Example, OptimizerStep, Role, SequenceGroup, sample_all
 from gzero_jax.policy.losses import DpoLoss, GrpoLoss
 from gzero_jax.pretrained.architecture import HEAD
+from gzero_jax.scheduling.packing import pack
 from tests import engines, tiny
 
 pytestmark = pytest.mark.integration

@@ -12,7 +12,8 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 from gzero_jax.engine import ahead_of_time
-from gzero_jax.engine.kernels import autotune, registry, trials
+from gzero_jax.engine.kernels import autotune, trials
+from gzero_jax.engine.mesh.hardware import XLA
 from gzero_jax.model.experts import Frozen, Settings, mix
 from gzero_jax.model.grouped_matmul import Matrices, by_triton, expert_by_expert
 from gzero_jax.policy import Role, SequenceGroup, sample_all
@@ -88,7 +89,7 @@ def test_a_grouped_product_passes_its_trial_and_a_faulty_one_would_not(random_of
         results = jax.jit(trial.run, static_argnums=0)(kernel, frozen, *rest)
         return max(map(autotune._worst_error, results, trial.expected()))
 
-    assert max(error(kernel, frozen) for kernel in (own, registry.XLA)) < 0.03
+    assert max(error(kernel, frozen) for kernel in (own, XLA)) < 0.03
     assert error(own, frozen._replace(places_E=frozen.places_E - 1)) > 0.5
 
 

@@ -1,1 +1,1 @@
-"""The kernels: their names, their trials at start-up, and how they run on a mesh."""
+"""The kernels: their trials at start-up, and how they run on a mesh."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from gzero_jax.engine.kernels import registry
+from gzero_jax.engine.kernels import dispatch
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.mesh.sharding import kv_copies
 from gzero_jax.model.attention.cache import Cache
@@ -23,7 +23,7 @@ def attend_packed(
 ) -> Array:
     def local(q: Array, k: Array, v: Array, visible_until: Array) -> Array:
         q, k, v = (x[0].astype(mesh_context.attention_dtype) for x in (q, k, v))
-        return registry.attend_packed(
+        return dispatch.attend_packed(
             mesh_context.kernels.packed_attention, mesh_context.hardware, q, k, v, visible_until[0]
         )[None]
 
@@ -38,7 +38,7 @@ def attend_paged(
 ) -> Array:
     def local(q: Array, cache: Cache, pages: Array, lengths: Array, shared: Array) -> Array:
         kernel = mesh_context.kernels.paged_attention
-        return registry.attend_paged(kernel, mesh_context.hardware, q[0], cache, pages[0], lengths[0], shared[0])[None]
+        return dispatch.attend_paged(kernel, mesh_context.hardware, q[0], cache, pages[0], lengths[0], shared[0])[None]
 
     attend = mesh_context.per_device(local, [_HEADS, cache.axes(), _PER_SHARD, _PER_SHARD, _PER_SHARD], _HEADS)
     return _shared_out(mesh_context, q_BSKGH, lambda q: attend(q, cache, pages_BSN, lengths_BS, shared_BS))
@@ -46,7 +46,7 @@ def attend_paged(
 
 def attend_chunk(mesh_context: MeshContext, q_BTKGH: Array, cache: Cache, pages_BN: Array, lengths_BT: Array) -> Array:
     def local(q: Array, cache: Cache, pages: Array, lengths: Array) -> Array:
-        return registry.attend_chunk(mesh_context.hardware, q[0], cache, pages[0], lengths[0])[None]
+        return dispatch.attend_chunk(mesh_context.hardware, q[0], cache, pages[0], lengths[0])[None]
 
     attend = mesh_context.per_device(local, [_HEADS, cache.axes(), _PER_SHARD, _PER_SHARD], _HEADS)
     return _shared_out(mesh_context, q_BTKGH, lambda q: attend(q, cache, pages_BN, lengths_BT))
@@ -54,21 +54,12 @@ def attend_chunk(mesh_context: MeshContext, q_BTKGH: Array, cache: Cache, pages_
 
 def write_cache(mesh_context: MeshContext, cache: Cache, k_BTKH: Array, v_BTKH: Array, slot_mapping_BT: Array) -> Cache:
     def local(cache: Cache, k: Array, v: Array, slot_mapping: Array) -> Cache:
-        k, v = (registry.as_cached(mesh_context.hardware, x[0].astype(mesh_context.dtype)) for x in (k, v))
+        k, v = (dispatch.as_cached(mesh_context.hardware, x[0].astype(mesh_context.dtype)) for x in (k, v))
         return cache.write(k, v, slot_mapping[0])
 
     inputs = [cache.axes(), _HEADS, _HEADS, _PER_SHARD]
     return mesh_context.per_device(local, inputs, cache.axes())(
         cache, *_repeated(mesh_context, k_BTKH, v_BTKH), slot_mapping_BT
-    )
-
-
-def copy_page(mesh_context: MeshContext, cache: Cache, sources_B: Array, targets_B: Array, layers: int) -> Cache:
-    def local(cache: Cache, source: Array, destination: Array) -> Cache:
-        return cache.copy_page(source[0], destination[0], layers)
-
-    return mesh_context.per_device(local, [cache.axes(), _PER_SHARD, _PER_SHARD], cache.axes())(
-        cache, sources_B, targets_B
     )
 
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from gzero_jax.config import EngineConfig
 from gzero_jax.engine.compilation_cache import on_single_chips
-from gzero_jax.engine.kernels.registry import XLA, candidates
 from gzero_jax.engine.kernels.trials import Trial, experts_trial, packed_trial, paged_trial
+from gzero_jax.engine.mesh.hardware import XLA
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.profiling.peak_rates import seconds_per_call
 from gzero_jax.errors import UserError, first_line
@@ -50,7 +50,7 @@ def choose_kernels(plan: ExecutionPlan, config: EngineConfig, hosts: Hosts) -> E
             if getattr(mesh_context.kernels, kind) == XLA:
                 continue
             named = getattr(config, kind)
-            names = candidates(kind, mesh_context.hardware, mesh_context.dtype) if named == "auto" else (named,)
+            names = mesh_context.hardware.kernels(kind, mesh_context.dtype) if named == "auto" else (named,)
             trial = make_trial(plan)
             seconds = dict[str, float]()
             for name in names:

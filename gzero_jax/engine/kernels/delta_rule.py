@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from gzero_jax.engine.mesh.context import MeshContext
-from gzero_jax.engine.training.packing import PackedBatch, Unfolding
 from gzero_jax.model.delta_rule import recurrent
 from gzero_jax.model.delta_rule.chunked import chunked_delta_rule
 from gzero_jax.model.delta_rule.inputs import Inputs, State
 from gzero_jax.model.delta_rule.recurrent import Slots, Update
 from gzero_jax.pretrained.architecture import DeltaNetShape
+from gzero_jax.scheduling.packing import PackedBatch, Unfolding
 
 STATE_AXES = ("shards", None, "heads")
 """Those of the cache's states, [shards × R, L, K, …], and of a layer's inputs, [B, T, K, …]."""

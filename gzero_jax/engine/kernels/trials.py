@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gzero_jax.engine.kernels import registry
+from gzero_jax.engine.kernels import dispatch
 from gzero_jax.engine.mesh.plan import ExecutionPlan
-from gzero_jax.engine.training.packing import pack
 from gzero_jax.model.attention.cache import Cache, HeadMajorCache
 from gzero_jax.model.attention.plain import plain_packed_attention, plain_paged_attention
 from gzero_jax.model.experts import Frozen, Settings, mix
@@ -21,6 +20,7 @@ from gzero_jax.model.matmul import contract
 from gzero_jax.policy import SequenceGroup
 from gzero_jax.pretrained.quantization import quantize
 from gzero_jax.scheduling.block_manager import PAGE_SIZE
+from gzero_jax.scheduling.packing import pack
 
 _FEWEST_SLOTS = 8
 _MOST_PAGES = 16
@@ -63,7 +63,7 @@ def packed_trial(plan: ExecutionPlan) -> Trial:
         return attn_out, *pull_back(cotangent)
 
     def run(kernel: str, *inputs: Any) -> Results:
-        return with_gradients(lambda *arrays: registry.attend_packed(kernel, hardware, *arrays), *inputs)
+        return with_gradients(lambda *arrays: dispatch.attend_packed(kernel, hardware, *arrays), *inputs)
 
     plain = jax.jit(functools.partial(with_gradients, plain_packed_attention))
     return Trial(run, lambda _: inputs, functools.cache(lambda: plain(*inputs)))
@@ -96,11 +96,11 @@ def paged_trial(plan: ExecutionPlan) -> Trial:
     stores = [x.astype(jnp.bfloat16) for x in _normal(*2 * [(kv_heads, slots + pool, PAGE_SIZE, head_dim)])]
 
     def inputs(kernel: str) -> tuple[Any, ...]:
-        cache = registry.cache_layout(kernel).of(*(registry.as_cached(hardware, store) for store in stores))
+        cache = dispatch.cache_layout(kernel).of(*(dispatch.as_cached(hardware, store) for store in stores))
         return (
             q,
             cache,
-            [registry.as_cached(hardware, x) for x in new],
+            [dispatch.as_cached(hardware, x) for x in new],
             own * PAGE_SIZE + offset,
             pages,
             lengths,
@@ -110,7 +110,7 @@ def paged_trial(plan: ExecutionPlan) -> Trial:
     def run(kernel: str, q: Array, cache: Cache, new: list[Array], slot_mapping: Array, *by_slot: Array) -> Results:
         def layer(cache: Cache, _: None) -> tuple[Cache, Array]:
             cache = cache.write(new[0], new[1], slot_mapping)
-            return cache, registry.attend_paged(kernel, hardware, q, cache, *by_slot)
+            return cache, dispatch.attend_paged(kernel, hardware, q, cache, *by_slot)
 
         # In a loop, as in the decoder, so that the time is that of writing in place.
         return (jax.lax.scan(layer, cache, length=1 if hardware.emulated else _LAYERS)[1].mean(axis=0),)
@@ -142,7 +142,7 @@ def experts_trial(plan: ExecutionPlan) -> Trial:
         return y, jnp.concatenate(pull_back(dy), axis=-1)
 
     def run(kernel: str, *inputs: Any) -> Results:
-        settings = Settings(registry.grouped_matmul(kernel, hardware), _EXPERTS, jnp.bfloat16)
+        settings = Settings(hardware.grouped_matmul(kernel), _EXPERTS, jnp.bfloat16)
         return with_gradients(functools.partial(mix, settings), *inputs)
 
     plain = jax.jit(functools.partial(with_gradients, _through_every_expert))

@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 
-from gzero_jax.engine.kernels.registry import XLA, Kernels, grouped_matmul
-from gzero_jax.engine.mesh.hardware import Hardware
-from gzero_jax.engine.mesh.sharding import Rules
+from gzero_jax.engine.mesh.hardware import XLA, Hardware, Kernels
 from gzero_jax.model.grouped_matmul import GroupedMatmul
 from gzero_jax.model.lora import Axes
+from gzero_jax.model.sharding import Rules
 from gzero_jax.pretrained.architecture import Architecture
 
 
@@ -45,7 +44,10 @@ class MeshContext:
 
     @property
     def data_shards(self) -> int:
-        """The groups of `tensor` devices. Each has its own packed sequence, decode slots and cache pages."""
+        """The groups of `tensor` devices.
+
+        Each has its own packed sequence, decode slots and cache pages, so attention needs no communication.
+        """
         return self.mesh.size // self.tensor
 
     @property
@@ -58,7 +60,7 @@ class MeshContext:
 
     @property
     def grouped_matmul(self) -> GroupedMatmul:
-        return grouped_matmul(self.kernels.grouped_matmul, self.hardware)
+        return self.hardware.grouped_matmul(self.kernels.grouped_matmul)
 
     def rules(self, column: str) -> Rules:
         return Rules(self.mesh, "fully_sharded" if self.fully_sharded and column == "packed" else column)

@@ -6,9 +6,10 @@ import os
 
 import jax
 
-from gzero_jax.engine.mesh.hardware import Hardware
+from gzero_jax.engine.mesh.hardware import Hardware, host_memory
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
+from gzero_jax.hardware.slices import GIB
 from gzero_jax.io import process
 
 # Many devices share a few cores, and XLA would abort when one of them is 40 seconds late for a collective.
@@ -41,6 +42,14 @@ def emulated_devices(name: str) -> list[jax.Device]:
 
 def emulated_hardware(name: str) -> Hardware:
     return dataclasses.replace(Hardware.of_accelerator(accelerator_named(name)), emulated=True)
+
+
+def check_room(name: str, needed: int) -> None:
+    if needed > host_memory():
+        raise UserError(
+            f"--emulate={name} needs {needed / GIB:.0f} GiB for all of its chips, and this machine has "
+            f"{host_memory() / GIB:.0f}. Take a smaller model or slice, or lower the token limits."
+        )
 
 
 def _devices_per_process(name: str, processes: int) -> int:

@@ -1,25 +1,36 @@
 """What differs between a CPU, a GPU and a TPU. The rest of the engine reads it from here."""
 
 import ctypes
+import functools
 import math
 import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
+from gzero_jax.config import EngineConfig
+from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import GPU_MEMORY_FRACTION, Gpus
 from gzero_jax.hardware.slices import CHIPS, GIB, Chip, Slice
 from gzero_jax.model.attention.tpu import LANE_WIDTH
 from gzero_jax.model.cpu import weights_first_matmul
+from gzero_jax.model.grouped_matmul import GroupedMatmul, by_megablox, by_triton, expert_by_expert
 from gzero_jax.model.matmul import matmul
 
 _AMPERE = 8
 """The first compute capability with bfloat16."""
+XLA = "xla"
+"""A kernel of XLA's own operations, which runs anywhere and in any dtype."""
+_OWN_KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
+    "packed_attention": {"tpu": ("splash",), "gpu": ("cudnn",)},
+    "paged_attention": {"tpu": ("mosaic", "ragged"), "gpu": ("triton",)},
+    "grouped_matmul": {"tpu": ("megablox",), "gpu": ("triton",)},
+}
 
 
 @dataclass(frozen=True)
@@ -114,6 +125,10 @@ class Hardware:
         )
 
     @property
+    def auto_dtype(self) -> str:
+        return "bfloat16" if self.native_bfloat16 else "float32"
+
+    @property
     def megacore(self) -> bool:
         return self.chip is not None and self.chip.cores == 2
 
@@ -136,11 +151,53 @@ class Hardware:
         """
         return "float32" if self.platform == "cpu" else weights
 
+    def kernels(self, kind: str, dtype: str) -> tuple[str, ...]:
+        """The kernels of one kind that may run here. The first is the one to take without timing them."""
+        multiplies_bfloat16 = dtype == "bfloat16" and self.native_bfloat16
+        return (*(_OWN_KERNELS[kind].get(self.platform, ()) if multiplies_bfloat16 else ()), XLA)
+
+    def grouped_matmul(self, kernel: str) -> GroupedMatmul:
+        if kernel == XLA:
+            return functools.partial(expert_by_expert, longest=self.expert_rows, fixed=self.platform == "gpu")
+        return functools.partial(by_triton if kernel == "triton" else by_megablox, interpret=self.emulated)
+
     def padded_head_dim(self, head_dim: int) -> int:
         """The size of a head in the cache and in the kernels: whole lanes on a TPU, and a power of two on a GPU."""
         if self.platform == "tpu":
             return math.ceil(head_dim / LANE_WIDTH) * LANE_WIDTH
         return max(16, 1 << (head_dim - 1).bit_length()) if self.platform == "gpu" else head_dim
+
+
+class Kernels(NamedTuple):
+    """The names of the kernels. Each field has a flag of its name."""
+
+    packed_attention: str = XLA
+    """The kernel for prefill, scoring and training."""
+    paged_attention: str = XLA
+    """The kernel for decoding."""
+    grouped_matmul: str = XLA
+    """The kernel for routed experts."""
+
+    @classmethod
+    def preferred(cls, config: EngineConfig, hardware: Hardware, dtype: str, has_experts: bool) -> "Kernels":
+        """The kernels that the flags name, and otherwise the platform's own, which have yet to pass their trial."""
+        chosen = {}
+        for kind in cls._fields:
+            name, possible = getattr(config, kind), hardware.kernels(kind, dtype)
+            if name not in ("auto", *possible):
+                raise UserError(f"--{kind}={name} does not run on {hardware.kind} in {dtype}. Leave the flag out.")
+            chosen[kind] = possible[0] if name == "auto" else name
+        if config.grouped_matmul == "megablox" and config.quantize != "none":
+            raise UserError(f"--grouped_matmul=megablox does not run with --quantize={config.quantize}. Leave one out.")
+        if not has_experts or (chosen["grouped_matmul"] == "megablox" and config.quantize != "none"):
+            chosen["grouped_matmul"] = XLA
+        return cls(**chosen)
+
+    def describe(self, emulated: bool) -> str:
+        """The kernels in words. Under emulation, it also says what runs in their place."""
+        stand_ins = {XLA: "", "cudnn": " (JAX's reference stands in)", "ragged": " (plain attention stands in)"}
+        packed, paged, grouped = (name + (stand_ins.get(name, " (interpreted)") if emulated else "") for name in self)
+        return f"{packed} for packed sequences, {paged} for decoding" + f", {grouped} for experts" * (grouped != XLA)
 
 
 def host_memory() -> int:

@@ -15,15 +15,14 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from gzero_jax.config import EngineConfig, LoraConfig
-from gzero_jax.engine.kernels.registry import Kernels
 from gzero_jax.engine.mesh import sizes
 from gzero_jax.engine.mesh.context import MeshContext
-from gzero_jax.engine.mesh.hardware import Hardware, host_memory
+from gzero_jax.engine.mesh.hardware import Hardware, Kernels, host_memory
 from gzero_jax.engine.mesh.memory import MemoryEstimate
-from gzero_jax.engine.mesh.sharding import MESH_AXES, MeshShape, arrange
-from gzero_jax.engine.sampling import ngram
+from gzero_jax.engine.mesh.sharding import MeshShape, arrange
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.model.parameters import WeightLayout
+from gzero_jax.model.sharding import MESH_AXES
 from gzero_jax.policy import TokenLimits
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
@@ -40,6 +39,8 @@ _EMULATED_CACHE_SHARE = 0.1
 _MARGIN = 0.1
 # A training step has a few packs' worth of tokens. On more devices than this, most would have no pack of their own.
 _MOST_FULLY_SHARDED = 16
+# The most tokens that are searched for a draft.
+_DRAFT_WINDOW = 2048
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,7 @@ class ExecutionPlan:
             shapes = [MeshShape.parse(engine.mesh, devices, hardware.kind)]
         else:
             shapes = list(_candidates(architecture, devices, per_host))
-        dtype = engine.dtype
-        if dtype == "auto":
-            dtype = "bfloat16" if hardware.native_bfloat16 else "float32"
+        dtype = hardware.auto_dtype if engine.dtype == "auto" else engine.dtype
         quantized = engine.quantize == "int8"
         memories = (
             MemoryEstimate(architecture, hardware, shape, dtype, lora.lora_rank, quantized, limits.runs)
@@ -237,7 +236,7 @@ class ExecutionPlan:
     @property
     def draft_window(self) -> int:
         """How many of a sequence's last tokens a decode step is given."""
-        return min(ngram.WINDOW, self.pages_per_sequence * PAGE_SIZE) if self.draft_tokens else 1
+        return min(_DRAFT_WINDOW, self.pages_per_sequence * PAGE_SIZE) if self.draft_tokens else 1
 
     @property
     def programs(self) -> list[str]:

@@ -32,13 +32,9 @@ def page_table_width(pages: int) -> int:
 
 def pack_lengths(shortest: int, attention_block: int, limits: TokenLimits) -> tuple[int, ...]:
     """The shortest length, one that holds the longest sequence, and a power of two times the shortest in between."""
-    shortest = _round_up(shortest, attention_block)
+    shortest = math.ceil(shortest / attention_block) * attention_block
     if limits.group <= shortest:
         return (shortest,)
     multiple = math.ceil(limits.scored / shortest)
     middle = 1 << max(1, round(math.log2(multiple) / 2))
     return (shortest, middle * shortest, multiple * shortest)[: 3 if multiple > middle else 2]
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return math.ceil(value / multiple) * multiple

@@ -15,7 +15,10 @@ NO_STATE = -1
 
 
 class PrefillBatch(NamedTuple):
-    """One chunk of each data shard's prompts, laid end to end. Its first prompt may have begun in an earlier chunk."""
+    """One chunk of each data shard's prompts, laid end to end. Its first prompt may have begun in an earlier chunk.
+
+    So one small program serves prompts of any length, with little padding.
+    """
 
     tokens_BT: Any
     positions_BT: Any

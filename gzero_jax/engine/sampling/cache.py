@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gzero_jax.engine.kernels import attention, delta_rule
-from gzero_jax.engine.kernels.registry import as_cached, cache_layout
+from gzero_jax.engine.kernels import delta_rule
+from gzero_jax.engine.kernels.dispatch import as_cached, cache_layout
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.mesh.sharding import kv_copies
 from gzero_jax.engine.program import program
@@ -49,7 +49,11 @@ def empty_cache(mesh_context: MeshContext, architecture: Architecture, pages: in
 def copy_page(
     mesh_context: MeshContext, cache: SamplerCache, sources_B: Array, targets_B: Array, layers: int
 ) -> SamplerCache:
-    return cache._replace(kv=attention.copy_page(mesh_context, cache.kv, sources_B, targets_B, layers))
+    def local(kv: Cache, source: Array, target: Array) -> Cache:
+        return kv.copy_page(source[0], target[0], layers)
+
+    copy = mesh_context.per_device(local, [cache.kv.axes(), ("shards",), ("shards",)], cache.kv.axes())
+    return cache._replace(kv=copy(cache.kv, sources_B, targets_B))
 
 
 @program(donate=("cache",))

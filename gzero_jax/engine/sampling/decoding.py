@@ -1,4 +1,4 @@
-"""Prefill and decoding as compiled programs. Each of them donates the cache."""
+"""Prefill and decoding as compiled programs. Each of them donates the cache, which is then updated in place."""
 
 import dataclasses
 import functools
@@ -36,7 +36,7 @@ class Decoded(NamedTuple):
     steps_BS: Array
     """The steps that those took."""
     hits_BS: Array
-    """How many of them a draft had right, checked or not."""
+    """How many of them a draft had right, checked or not. So a loop is noticed at no cost."""
 
 
 class _LoopState(NamedTuple):
@@ -97,7 +97,8 @@ def decode(
     """Takes up to `MAX_DECODE_STEPS` steps. It returns early once fewer than `fewest_running` sequences run.
 
     A draft's slot reads its token at the position that it would have, on the sequence's own pages. The random numbers
-    follow the position, so for as long as the drafts equal the draws, those slots draw what plain decoding would.
+    follow the position, so for as long as the drafts equal the draws, those slots draw what plain decoding would,
+    at any temperature. No attention kernel has to know of drafts.
     """
     rules, hardware = mesh_context.rules("decode"), mesh_context.hardware
     mix = AdapterMix.of(batch.adapter_BS, lora, hardware.skips_unused_lora)

@@ -6,9 +6,6 @@ Arrays here have H tokens of history and D draft tokens.
 import jax.numpy as jnp
 from jax import Array
 
-WINDOW = 2048
-"""The most tokens that are searched."""
-
 _LONGEST_MATCH = 6
 
 

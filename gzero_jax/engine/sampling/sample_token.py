@@ -20,6 +20,7 @@ def sample_token(
 
     Gumbel-max picks a block of the vocabulary, then a token in it. That needs hundreds of random numbers
     instead of one per token. Unlike inverting a cumulative sum, it also lets rounding change only near-ties.
+    Another batch shape or mesh may still tip one, and so change the rest of a sample: compare them on fixed tokens.
 
     Of sharded logits, only three numbers for each block are gathered by `replicate`, and then the chosen block.
     """

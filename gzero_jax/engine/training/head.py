@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from gzero_jax.engine.mesh.context import MeshContext
-from gzero_jax.engine.training.packing import NO_TARGET
 from gzero_jax.model.linear import Context, Linear
 from gzero_jax.model.multi_lora import AdapterMix, LoraStack
 from gzero_jax.pretrained.architecture import HEAD
+from gzero_jax.scheduling.packing import NO_TARGET
 
 
 class _Frozen(NamedTuple):

@@ -17,9 +17,9 @@ from jax import Array
 
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.program import program
-from gzero_jax.engine.training.packing import AnswerSpan
 from gzero_jax.policy import Example, LogProbs
 from gzero_jax.policy.losses import Loss, LossInputs
+from gzero_jax.scheduling.packing import AnswerSpan
 
 _LOSSES: tuple[type[Loss], ...] = typing.get_args(Loss)
 _MOST_ANSWERS = 2

@@ -14,12 +14,12 @@ from gzero_jax.engine.kernels.delta_rule import recur_packed
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.program import program
 from gzero_jax.engine.training.head import target_logprobs
-from gzero_jax.engine.training.packing import NO_TARGET, PackedBatch
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.delta_rule.inputs import Inputs
 from gzero_jax.model.layers import Mixing
 from gzero_jax.model.linear import Context
 from gzero_jax.model.multi_lora import AdapterMix, LoraStack
+from gzero_jax.scheduling.packing import NO_TARGET, PackedBatch
 
 _HIDDEN = ("batch", None, "residual")
 

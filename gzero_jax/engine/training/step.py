@@ -13,12 +13,12 @@ from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.mesh.sharding import put
 from gzero_jax.engine.program import program
 from gzero_jax.engine.training.objective import Objective
-from gzero_jax.engine.training.packing import PackedBatch
 from gzero_jax.engine.training.scoring import answer_logprobs
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.lora import Adapter, Lora
 from gzero_jax.policy import OptimizerStep
 from gzero_jax.pretrained.architecture import ROUTED
+from gzero_jax.scheduling.packing import PackedBatch
 
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.95, eps=1e-8)
 

@@ -1,8 +1,9 @@
-"""Sequence groups packed into sequences of a few fixed lengths. Host code, with no JAX.
+"""Sequence groups packed into sequences of a few fixed lengths.
 
-The prompts in a pack form a prefix tree, in which a beginning that several share stands once. A prompt's last token is
-left out of the tree. Each of its answers follows as that last token and the answer without its own last, so every
-position of an answer predicts exactly one of its tokens.
+The prompts in a pack form a prefix tree, in which a beginning that several share stands once: the chat header, the
+question in both halves of δ, the Proposer's request. A prompt's last token is left out of the tree. Each of its answers
+follows as that last token and the answer without its own last, so every position of an answer predicts exactly one of
+its tokens.
 
 The tree is an attention mask, which a recurrence cannot follow. So for a recurrent model a pack says how it unfolds
 into plain sequences, which repeat what the tree shares. Those may be `repeats` tokens longer than the pack.

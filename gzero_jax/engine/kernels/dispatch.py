@@ -1,82 +1,25 @@
-"""The kernels by name, and which of them a machine can take."""
+"""Attention on one device, by the kernel of a given name."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gzero_jax.config import EngineConfig
-from gzero_jax.engine.mesh.hardware import Hardware
-from gzero_jax.errors import UserError
+from gzero_jax.engine.mesh.hardware import XLA, Hardware
 from gzero_jax.model.attention import gpu, tpu
 from gzero_jax.model.attention.cache import Cache, HeadMajorCache, InterleavedCache
 from gzero_jax.model.attention.packed import blocked_attention
 from gzero_jax.model.attention.paged import chunk_attention, paged_attention
 from gzero_jax.model.cpu import as_bits, from_bits
-from gzero_jax.model.grouped_matmul import GroupedMatmul, by_megablox, by_triton, expert_by_expert
 from gzero_jax.scheduling.block_manager import PAGE_SIZE
-
-XLA = "xla"
-"""A kernel of XLA's own operations, which runs anywhere and in any dtype."""
-
-
-class Kernels(NamedTuple):
-    """The names of the kernels. Each field has a flag of its name."""
-
-    packed_attention: str = XLA
-    """The kernel for prefill, scoring and training."""
-    paged_attention: str = XLA
-    """The kernel for decoding."""
-    grouped_matmul: str = XLA
-    """The kernel for routed experts."""
-
-    @classmethod
-    def preferred(cls, config: EngineConfig, hardware: Hardware, dtype: str, has_experts: bool) -> "Kernels":
-        """The kernels that the flags name, and otherwise the platform's own, which have yet to pass their trial."""
-        chosen = {}
-        for kind in cls._fields:
-            name, possible = getattr(config, kind), candidates(kind, hardware, dtype)
-            if name not in ("auto", *possible):
-                raise UserError(f"--{kind}={name} does not run on {hardware.kind} in {dtype}. Leave the flag out.")
-            chosen[kind] = possible[0] if name == "auto" else name
-        if config.grouped_matmul == "megablox" and config.quantize != "none":
-            raise UserError(f"--grouped_matmul=megablox does not run with --quantize={config.quantize}. Leave one out.")
-        if not has_experts or (chosen["grouped_matmul"] == "megablox" and config.quantize != "none"):
-            chosen["grouped_matmul"] = XLA
-        return cls(**chosen)
-
-    def describe(self, emulated: bool) -> str:
-        """The kernels in words. Under emulation, it also says what runs in their place."""
-        stand_ins = {XLA: "", "cudnn": " (JAX's reference stands in)", "ragged": " (plain attention stands in)"}
-        packed, paged, grouped = (name + (stand_ins.get(name, " (interpreted)") if emulated else "") for name in self)
-        return f"{packed} for packed sequences, {paged} for decoding" + f", {grouped} for experts" * (grouped != XLA)
-
-
-_OWN_KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
-    "packed_attention": {"tpu": ("splash",), "gpu": ("cudnn",)},
-    "paged_attention": {"tpu": ("mosaic", "ragged"), "gpu": ("triton",)},
-    "grouped_matmul": {"tpu": ("megablox",), "gpu": ("triton",)},
-}
-
-
-def candidates(kind: str, hardware: Hardware, dtype: str) -> tuple[str, ...]:
-    """The kernels of one kind that may run here. The first is the one to take without timing them."""
-    multiplies_bfloat16 = dtype == "bfloat16" and hardware.native_bfloat16
-    return (*(_OWN_KERNELS[kind].get(hardware.platform, ()) if multiplies_bfloat16 else ()), XLA)
 
 
 def cache_layout(paged_kernel: str) -> type[Cache]:
     return InterleavedCache if paged_kernel == "ragged" else HeadMajorCache
-
-
-def grouped_matmul(kernel: str, hardware: Hardware) -> GroupedMatmul:
-    if kernel == XLA:
-        return functools.partial(expert_by_expert, longest=hardware.expert_rows, fixed=hardware.platform == "gpu")
-    return functools.partial(by_triton if kernel == "triton" else by_megablox, interpret=hardware.emulated)
 
 
 def attend_packed(
