@@ -96,8 +96,7 @@ class ExpertsShape(NamedTuple):
     """Whether every token also goes through a shared expert, which has the names and the place of a dense MLP."""
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "ExpertsShape":
-        has_shared = config["model_type"] == "qwen3_5_moe"
+    def from_config(cls, config: Mapping[str, Any], has_shared: bool) -> "ExpertsShape":
         shape = cls(
             number=_count(config, "num_local_experts" if "num_local_experts" in config else "num_experts"),
             per_token=_count(config, "num_experts_per_tok"),
@@ -134,40 +133,39 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         config = families.text_config(config)
-        families.refuse_unimplemented(config)
+        family = families.family_of(config)
         for key in ("num_hidden_layers", "max_position_embeddings"):
             _count(config, key)
-        families.refuse_unimplemented_layers(config)
-        family = config["model_type"]
-        is_hybrid = family in families.HYBRIDS
+        families.refuse_unimplemented_layers(family, config)
         hidden_size, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
-        head_dim = config.get("head_dim") or (256 if is_hybrid else 128 if family == "qwen3" else hidden_size // heads)
+        head_dim = config.get("head_dim") or family.head_dim or hidden_size // heads
         kv_heads = config.get("num_key_value_heads") or heads
         if heads % kv_heads:
             raise UserError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads}).")
-        attention_bias = ATTENTION[:3] if family == "qwen2" else ATTENTION if config.get("attention_bias") else ()
-        mlp_bias = MLP if family == "llama" and config.get("mlp_bias") else ()
+        attention_bias = ATTENTION[:3] if family.has_qkv_bias else ATTENTION if config.get("attention_bias") else ()
+        mlp_bias = MLP if family.reads_mlp_bias and config.get("mlp_bias") else ()
         kinds = tuple(
-            LayerKind(mixer == families.LINEAR_ATTENTION, _is_sparse(config, layer))
-            for layer, mixer in enumerate(families.layer_types(config))
+            LayerKind(mixer == families.LINEAR_ATTENTION, family.is_sparse(config, layer))
+            for layer, mixer in enumerate(families.layer_types(family, config))
         )
+        has_experts = any(kind.sparse for kind in kinds)
         return cls(
             layer_kinds=kinds,
             hidden_size=hidden_size,
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            intermediate_size=_count(config, "shared_expert_" * (family == "qwen3_5_moe") + "intermediate_size"),
+            intermediate_size=_count(config, "shared_expert_" * family.has_shared_expert + "intermediate_size"),
             vocab_size=_count(config, "vocab_size"),
             norm_eps=config.get("rms_norm_eps", 1e-6),
-            norm_offset=int(is_hybrid),
+            norm_offset=int(family.is_hybrid),
             biased=frozenset((*attention_bias, *mlp_bias)),
-            qk_norm=family.startswith("qwen3"),
-            gated_attention=is_hybrid,
+            qk_norm=family.qk_norm,
+            gated_attention=family.is_hybrid,
             tied_head=config.get("tie_word_embeddings", False),
-            rope=Rope.from_config(config, head_dim, may_be_partial=is_hybrid),
+            rope=Rope.from_config(config, head_dim, may_be_partial=family.is_hybrid),
             delta_net=DeltaNetShape.from_config(config) if any(kind.recurrent for kind in kinds) else None,
-            experts=ExpertsShape.from_config(config) if any(kind.sparse for kind in kinds) else None,
+            experts=ExpertsShape.from_config(config, family.has_shared_expert) if has_experts else None,
         )
 
     @property
@@ -328,11 +326,3 @@ def _count(config: Mapping[str, Any], key: str) -> int:
     if not isinstance(config[key], int) or config[key] < 1:
         raise UserError(f"{key} must be a positive whole number, not {config[key]!r}.")
     return config[key]
-
-
-def _is_sparse(config: Mapping[str, Any], layer: int) -> bool:
-    if config["model_type"] != "qwen3_moe":
-        return config["model_type"] == "qwen3_5_moe"
-    return (
-        layer not in (config.get("mlp_only_layers") or ()) and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
-    )

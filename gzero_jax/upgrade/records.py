@@ -92,3 +92,8 @@ def exported_files(manifest: Stored, present: Iterable[str]) -> dict[str, str | 
     """An export's files with their digests. Before 0.6.0 its manifest had none, so the files are told by name."""
     files = manifest.get("files")
     return files if isinstance(files, dict) else dict.fromkeys(filter(_EXPORTED.fullmatch, present))
+
+
+def began_under_its_limit(recorded: Config, max_prompt_tokens: int) -> bool:
+    """Whether a run's `--keep_if_no_worse` had this limit all along. 0.5.0 let it drop some of its prompts."""
+    return recorded.rounds.keep_if_no_worse and recorded.model.max_prompt_tokens == max_prompt_tokens

@@ -10,8 +10,9 @@ from gzero_jax.flags.parse import parse
 from gzero_jax.hardware.accelerators import accelerator_named
 from gzero_jax.hardware.slices import GIB
 from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.pretrained.families import FAMILIES
 from gzero_jax.pretrained.model import PretrainedModel
-from gzero_jax.pretrained.smaller import FAMILIES
+from gzero_jax.pretrained.smaller import architecture_of
 from gzero_jax.session.fit import plan_for
 from tests import shapes
 from tests.commands import cli
@@ -114,12 +115,14 @@ def test_where_a_model_does_not_fit_a_card_the_answer_says_what_would(plan, mode
         assert plan_for(config, architecture, accelerator_named(config.cost.accelerator)).fits
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: next(iter(family.shapes)))
-def test_a_familys_sizes_are_those_of_its_names_and_of_its_published_configs(family, reference_data):
-    like = shapes.MODELS["qwen3_5_9b"] | {"vocab_size": family.vocab_sizes[0]}
-    published = {path.name.removesuffix(family.suffix): path for path in (reference_data / "models").iterdir()}
-    for name in family.shapes:
-        parameters = family.architecture(name, like).parameters
+@pytest.mark.parametrize(
+    ("model_type", "series"), [(name, each) for name in FAMILIES for each in FAMILIES[name].series]
+)
+def test_a_familys_sizes_are_those_of_its_names_and_of_its_published_configs(model_type, series, reference_data):
+    like = shapes.MODELS["qwen3_5_9b"] | {"vocab_size": series.vocab_sizes[0]}
+    published = {path.name.removesuffix(series.suffix): path for path in (reference_data / "models").iterdir()}
+    for name, shape in series.shapes.items():
+        parameters = architecture_of(model_type, shape, like).parameters
         size, unit = re.fullmatch(r".*-([\d.]+)([BM])", name).groups()
         assert parameters == pytest.approx(float(size) * {"B": 1e9, "M": 1e6}[unit], rel=0.25)
         if folder := published.get(name.partition("/")[2]):
