@@ -22,7 +22,14 @@ def load_context(config: Config) -> RoundContext:
     adapters = starting_adapters(config.lora, config.model.seed, model.pretrained.architecture)
     policy = start_policy(model.pretrained, plan, model.chat.stop_rule, Progress(), adapters, list(Role))
     return RoundContext(
-        policy, model.chat, config.model, config.rollouts, material, round=1, reward=plugin.reward, keep=plugin.keep
+        policy,
+        model.chat,
+        config.rollouts,
+        material,
+        config.model.seed,
+        round=1,
+        reward=plugin.reward,
+        keep=plugin.keep,
     )
 
 

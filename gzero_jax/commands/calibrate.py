@@ -131,7 +131,7 @@ def _hinted_answers(source: _Source, indices: Sequence[int]) -> list[str]:
     checkpoint = run.solver_checkpoint(source.round - 1) if run else None
     unfinished = source.folder / "unfinished" / digest(model.weights if run else model.identity_as_computed)[:12]
     with resumable_solver(model, "calibrate", config.rollouts.solver_max_tokens, unfinished, checkpoint) as policy:
-        context = RoundContext(policy, model.chat, config.model, config.rollouts, Material(()), source.round)
+        context = RoundContext(policy, model.chat, config.rollouts, Material(()), config.model.seed, source.round)
         samples = sample_all(policy, (hinted_request(context, source.pool, index) for index in indices))
     return [model.chat.answer_text(sample.token_ids) for sample in samples]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gzero_jax.config import ModelConfig, RolloutConfig
+from gzero_jax.config import RolloutConfig
 from gzero_jax.method.material import Material, Source
 from gzero_jax.method.proposals import Proposal, parse_proposal
 from gzero_jax.method.records import PoolEntry
@@ -18,9 +18,9 @@ _PROPOSER_TEMPERATURE = 1.0
 class RoundContext:
     policy: TrainablePolicy
     chat: Chat
-    model: ModelConfig
     rollouts: RolloutConfig
     material: Material
+    seed: int
     round: int
     earlier_pool: Callable[[int], Sequence[PoolEntry]] = lambda _: ()
     """Returns the pool of an earlier round, given its number."""
@@ -33,18 +33,17 @@ class RoundContext:
         return Request(Role.PROPOSER, source.prompt, max_tokens, _PROPOSER_TEMPERATURE, self.key(stage, item))
 
     def solver_request(self, proposal: Proposal, stage: str, item: int, *, with_hint: bool) -> Request:
-        config = self.rollouts
         hinted_prompt = self.chat.prompt(proposal.hinted_question)
         prompt = hinted_prompt if with_hint else self.chat.prompt(proposal.question)
         # The unhinted answer is scored after the hinted prompt, so it has to fit there too.
-        max_tokens = min(config.solver_max_tokens, self.chat.context_length - len(hinted_prompt))
-        return Request(Role.SOLVER, prompt, max_tokens, config.solver_sample_temperature, self.key(stage, item))
+        max_tokens = min(self.rollouts.solver_max_tokens, self.chat.context_length - len(hinted_prompt))
+        temperature = self.rollouts.solver_sample_temperature
+        return Request(Role.SOLVER, prompt, max_tokens, temperature, self.key(stage, item))
 
     def read_proposal(self, source: Source, sample: Sample) -> Proposal | None:
         """The proposal that the Proposer wrote, or None if it is invalid."""
         proposal = parse_proposal(self.chat.answer_text(sample.token_ids), source.question)
-        max_tokens = self.model.max_prompt_tokens
-        return proposal if proposal and self.chat.fits(proposal.hinted_question, max_tokens) else None
+        return proposal if proposal and self.chat.fits(proposal.hinted_question) else None
 
     def key(self, stage: str, item: int) -> RngKey:
-        return RngKey(self.model.seed, self.round, stage, item)
+        return RngKey(self.seed, self.round, stage, item)

@@ -22,7 +22,7 @@ def mismatched(
 ) -> Proposal | None:
     """A question with the next hint that is not its own, and with which the answer still fits. There may be none."""
     own, chat = proposals[index], context.chat
-    room = min(context.model.max_prompt_tokens, chat.context_length - len(answer))
+    room = chat.context_length - len(answer)
     others = itertools.chain(proposals[index + 1 :], proposals[:index])
     swapped = (
         Proposal(own.question, each.hint) for each in others if each.hint != own.hint and each.question != own.question

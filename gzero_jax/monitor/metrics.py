@@ -26,10 +26,6 @@ class ProbeSamples:
     """Samples at temperature 1, whose mean log-probabilities estimate entropy and KL."""
 
 
-def fitting(context: RoundContext, texts: Sequence[str]) -> list[str]:
-    return [text for text in texts if context.chat.fits(text, context.model.max_prompt_tokens)]
-
-
 def probe_requests(context: RoundContext, texts: Sequence[str]) -> list[Request]:
     """The requests for `answers`, then those for `draws`."""
     kinds = ("watch/answer", context.rollouts.solver_sample_temperature), ("watch/draw", 1.0)
@@ -44,7 +40,7 @@ def fixed_requests(context: RoundContext, texts: Sequence[str], stage: str, temp
             prompt,
             min(context.rollouts.solver_max_tokens, context.chat.context_length - len(prompt)),
             temperature,
-            RngKey(context.model.seed, 0, stage, item),
+            RngKey(context.seed, 0, stage, item),
         )
         for item, prompt in enumerate(map(context.chat.prompt, texts))
     ]

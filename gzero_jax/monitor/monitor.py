@@ -12,7 +12,6 @@ from gzero_jax.method.records import Pair, PoolEntry
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.monitor.metrics import (
     ProbeSamples,
-    fitting,
     kl_divergence,
     probe_requests,
     probe_solver,
@@ -44,7 +43,7 @@ class Monitor:
         self._runner = runner
         self._chat = context.chat
         self._is_strict = config.stop_on_warning
-        self._prompts = fitting(context, PROBES[: config.watch_prompts])
+        self._prompts = list(filter(context.chat.fits, PROBES[: config.watch_prompts]))
         self._requests = probe_requests(context, self._prompts)
         self._key = digest((dict(weights), [request.digest() for request in self._requests]))[:32]
         self._records: dict[int, Record] = {}

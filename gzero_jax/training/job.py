@@ -65,9 +65,9 @@ class TrainingRun:
         return RoundContext(
             policy=self.runner.policy,
             chat=setup.model.chat,
-            model=folder.config.model,
             rollouts=folder.config.rollouts,
             material=setup.material,
+            seed=folder.config.model.seed,
             round=number,
             earlier_pool=folder.whole_pool,
             reward=logging_rewards(reward, folder.stage(number, GRPO)) if reward else None,

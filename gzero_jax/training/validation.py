@@ -12,7 +12,7 @@ from gzero_jax.evals.summary import Evaluation
 from gzero_jax.io.digest import digest
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.trainer import Metrics
-from gzero_jax.monitor.metrics import answer_metrics, fitting, fixed_requests
+from gzero_jax.monitor.metrics import answer_metrics, fixed_requests
 from gzero_jax.monitor.probes import VALIDATION_PROMPTS
 from gzero_jax.monitor.warnings import length_drift
 from gzero_jax.policy import Request, Sample, sample_all
@@ -29,8 +29,8 @@ class Validator:
         self._folder, self._runner, self._chat = run.folder, run.runner, context.chat
         self._weights = run.setup.model.weights
         self._evaluator = run.setup.tests.validation
-        temperature = context.rollouts.solver_sample_temperature
-        self._requests = fixed_requests(context, fitting(context, VALIDATION_PROMPTS), "validation", temperature)
+        texts = list(filter(context.chat.fits, VALIDATION_PROMPTS))
+        self._requests = fixed_requests(context, texts, "validation", context.rollouts.solver_sample_temperature)
         self._base_file = self._place(0) / "figures.json"
 
     def measure_base(self) -> None:

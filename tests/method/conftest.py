@@ -29,6 +29,7 @@ def make_context(talker):
         small = {"challenger_max_tokens": 40, "solver_max_tokens": 24, "chosen_min_chars": 20}
         policy = wrap(NumpyPolicy(model, None, chat.stop_rule, Progress()))
         config = Config().with_flags(**small | flags)
-        return ContextWithFlags(policy, chat, config.model, config.rollouts, material, round=1, config=config)
+        limited = Chat(model, "auto", max_prompt_tokens=config.model.max_prompt_tokens)
+        return ContextWithFlags(policy, limited, config.rollouts, material, config.model.seed, round=1, config=config)
 
     return make

@@ -40,7 +40,7 @@ class Coin:
 
 def test_entropy_and_kl_are_those_of_the_distributions(talker):
     chat = Chat(PretrainedModel.open(str(talker)), "auto")
-    requests = probe_requests(RoundContext(None, chat, Config().model, Config().rollouts, None, 0), PROBES)
+    requests = probe_requests(RoundContext(None, chat, Config().rollouts, None, seed=0, round=0), PROBES)
     fair, biased = (probe_solver(Coin(heads), chat, requests) for heads in (0.5, 0.9))
     assert solver_metrics(biased)["entropy"] == pytest.approx(-0.9 * np.log(0.9) - 0.1 * np.log(0.1), rel=0.05)
     expected = 0.5 * np.log(0.5 / 0.9) + 0.5 * np.log(0.5 / 0.1)

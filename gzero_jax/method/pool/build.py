@@ -58,7 +58,7 @@ def build_pool(context: RoundContext, settings: PoolSettings) -> Pool:
 
 def _scored_proposals(context: RoundContext, settings: PoolSettings) -> Pool:
     """All of the proposals at once; or with `stop_pool_early`, part by part until they give enough pairs."""
-    sources = context.material.for_pool(settings.pool.num_questions, context.model.seed, context.round)
+    sources = context.material.for_pool(settings.pool.num_questions, context.seed, context.round)
     most = len(sources)
     needed = settings.pool.stop_pool_early and settings.pairs_needed
     if not needed:

@@ -36,7 +36,7 @@ class GrpoTrainer:
 
     def step(self, index: int) -> Metrics:
         context, config = self._context, self._config
-        sources = context.material.for_grpo(config, context.model.seed, context.round, index)
+        sources = context.material.for_grpo(config, context.seed, context.round, index)
         count = len(sources)
         rollouts = collect_rollouts(
             context, f"grpo/{index}", dict(enumerate(sources)), overlap=True, also_hinted=needs_hinted_answers(config)
