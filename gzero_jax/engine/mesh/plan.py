@@ -117,12 +117,14 @@ class ExecutionPlan:
             shapes = list(_candidates(architecture, devices, per_host))
         dtype = hardware.auto_dtype if engine.dtype == "auto" else engine.dtype
         quantized = engine.quantize == "int8"
-        memories = (
-            MemoryEstimate(architecture, hardware, shape, dtype, lora.lora_rank, quantized, limits.runs)
-            for shape in shapes
-        )
-        plans = [cls._sized(memory, engine, limits, per_host) for memory in memories]
-        return min(plans, key=lambda plan: max((1 - _MARGIN) * hardware.memory, *plan.peak_bytes().values()))
+        too_large = []
+        for shape in shapes:
+            memory = MemoryEstimate(architecture, hardware, shape, dtype, lora.lora_rank, quantized, limits.runs)
+            plan = cls._sized(memory, engine, limits, per_host)
+            if max(plan.peak_bytes().values()) <= (1 - _MARGIN) * hardware.memory:
+                return plan
+            too_large.append(plan)
+        return min(too_large, key=lambda plan: max(plan.peak_bytes().values()))
 
     @classmethod
     def _sized(
@@ -169,7 +171,8 @@ class ExecutionPlan:
     def _with_if_it_fits(self, **faster: Any) -> "ExecutionPlan":
         """The plan with a choice that only makes it faster, unless that would use up twice the margin."""
         changed = dataclasses.replace(self, **faster)
-        peak = max(changed.peak_bytes()[name] for name in ("score", "train"))
+        peaks = changed.peak_bytes()
+        peak = max(peaks["score"], peaks["train"])
         return changed if peak <= (1 - 2 * _MARGIN) * self.memory.hardware.memory else self
 
     def _tensor(self, pack_length: int) -> int:
