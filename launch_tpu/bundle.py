@@ -5,7 +5,6 @@ import io
 import os
 import shlex
 import tarfile
-import urllib.parse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import huggingface_hub
 
 from gzero_jax.config import BENCHMARKS, Config
 from gzero_jax.errors import UserError
-from gzero_jax.evals.judges.keys import key_variable
+from gzero_jax.evals.judges.keys import is_on_this_machine, key_variable
 from gzero_jax.flags.declare import spell
 from gzero_jax.flags.files import render_values
 from gzero_jax.io.documents import text_files
@@ -124,13 +123,8 @@ def _refuse_what_stays_here(config: Config) -> None:
     for flag, name in _values(config, *_WRITTEN).items():
         if name and not _in_bucket(name):
             raise UserError(f"The hosts cannot reach a local --{flag}. Name a place in the bucket.")
-    if config.judge.judge_url:
-        from gzero_jax.evals.judges.endpoint import is_this_machine  # Its HTTP client is slow to import.
-
-        if is_this_machine(urllib.parse.urlsplit(config.judge.judge_url).hostname or ""):
-            raise UserError(
-                "--judge_url names this machine, which the hosts cannot reach. Give an address that they can."
-            )
+    if is_on_this_machine(config.judge.judge_url):
+        raise UserError("--judge_url names this machine, which the hosts cannot reach. Give an address that they can.")
 
 
 def _values(config: Config, *names: str) -> dict[str, Any]:

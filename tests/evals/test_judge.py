@@ -60,7 +60,7 @@ def test_a_fair_judge_is_heard_through_every_kind_of_failure_and_paid_once(serve
 
     server.judge = lambda *_: pytest.fail("a verdict was asked for again")
     assert judged(24, server.flag).data == outcome.data
-    assert server.keys == {f"Bearer {KEY}"}
+    assert server.keys == {f"Bearer {KEY}"} and {path for path, _ in server.asked} == {"/v1/chat/completions"}
     assert not any(KEY.encode() in content for content in cli.contents(tmp_path).values())
 
 

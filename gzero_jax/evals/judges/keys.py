@@ -1,10 +1,12 @@
 """Which key a judge's endpoint gets, and keeping keys out of all that is shown or stored."""
 
+import ipaddress
 import os
 import re
 import urllib.parse
 
 from gzero_jax.errors import UserError
+from gzero_jax.io.progress import say
 
 _JUDGES, _OPENAIS = "G_ZERO_JUDGE_KEY", "OPENAI_API_KEY"
 _ALL_VARIABLES = (_JUDGES, _OPENAIS, "HF_TOKEN", "WANDB_API_KEY")
@@ -34,6 +36,20 @@ def refuse_key_in(url: str) -> None:
     keys = (key for key in map(_value_of, _ALL_VARIABLES) if len(key) >= 2 * _TELLING_CHARACTERS)
     if _KEY_SHAPE.search(text) or any(key in text for key in keys):
         raise UserError(f"--judge_url holds a key, and would be stored. Take it out, and keep it in ${_JUDGES}.")
+
+
+def warn_if_readable(url: str) -> None:
+    if key_for(url) and url.startswith("http:") and not is_on_this_machine(url):
+        host = urllib.parse.urlsplit(url).hostname
+        say(f"Warning: the key goes to {host} over plain http, where others can read it. Use https.")
+
+
+def is_on_this_machine(url: str) -> bool:
+    host = urllib.parse.urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def without_key(text: str, key: str) -> str:
