@@ -93,7 +93,7 @@ def _check_data(command: str, model: "ModelSource") -> None:
         controls = [config.pool.control, *config.sweep.sweep_controls]
         preflight.check_controls(controls, config.rollouts, config.grpo, own_rows)
         check_held_out(load_tests_and_validation(model, plugin, [each.text for each in files.questions])[1])
-        preflight.check_validation_prompts(model.chat, config.model.max_prompt_tokens, config.rounds)
+        preflight.check_validation_prompts(model.chat, config.rounds)
 
 
 def _check_fit(options: Options, config: Config) -> None:

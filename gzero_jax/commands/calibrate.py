@@ -126,7 +126,7 @@ def _hinted_answers(source: _Source, indices: Sequence[int]) -> list[str]:
     if run:
         run.check_inputs(model.identity)
     limit = config.model.max_prompt_tokens
-    if not all(model.chat.fits(source.pool[index].proposal.hinted_question, limit) for index in indices):
+    if not all(model.chat.fits(source.pool[index].proposal.hinted_question) for index in indices):
         raise UserError(f"A question with its hint is longer than --max_prompt_tokens={limit}. Raise the flag.")
     checkpoint = run.solver_checkpoint(source.round - 1) if run else None
     unfinished = source.folder / "unfinished" / digest(model.weights if run else model.identity_as_computed)[:12]

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
@@ -37,28 +36,16 @@ from gzero_jax.session.evaluation import (
     prepare_judge,
 )
 from gzero_jax.session.inference import resumable_solver
-from gzero_jax.session.limits import answer_limits
 from gzero_jax.session.model import ModelSource, open_model
 from gzero_jax.upgrade.inputs import questions_not_kept
 
 _SAMPLING = ("eval_max_tokens", "aime_samples", "aime_temperature", "eval_cache")
 
 
-class _Outcome(NamedTuple):
-    title: str
-    evaluation: Evaluation
-    folder: SharedPath | None
-
-
 def execute(config: Config, hosts: Hosts) -> Result:
     if config.io.responses:
-        title, evaluation, folder = _grade_responses(config, hosts)
-    elif means_a_run(config, hosts):
-        title, evaluation, folder = _evaluate_run(config, hosts)
-    else:
-        title, evaluation, folder = _evaluate_model(config, hosts)
-    kept = f"\nThe responses and verdicts are in {folder}" if folder else ""
-    return Result(evaluation.summary, f"{title}\n{describe_evaluation(evaluation.summary)}{kept}")
+        return _grade_responses(config, hosts)
+    return _evaluate_run(config, hosts) if means_a_run(config, hosts) else _evaluate_model(config, hosts)
 
 
 def means_a_run(config: Config, hosts: Hosts) -> bool:
@@ -71,7 +58,7 @@ def means_a_run(config: Config, hosts: Hosts) -> bool:
     return (names_a_run or not names_a_model) and bool(folder_at(config, hosts).manifest())
 
 
-def _grade_responses(config: Config, hosts: Hosts) -> _Outcome:
+def _grade_responses(config: Config, hosts: Hosts) -> Result:
     note_unread(
         config,
         ("model_name", "adapter", "renderer_name", "system_prompt", "tag", "round", *_SAMPLING),
@@ -94,10 +81,10 @@ def _grade_responses(config: Config, hosts: Hosts) -> _Outcome:
         evaluation = summarise({task.name: graded})
         if folder:
             (folder / "summary.json").write_json(evaluation.summary)
-    return _Outcome(config.io.responses, evaluation, folder)
+    return _result(config.io.responses, evaluation, folder)
 
 
-def _evaluate_model(config: Config, hosts: Hosts) -> _Outcome:
+def _evaluate_model(config: Config, hosts: Hosts) -> Result:
     """Where a task is judged against the base model, that is the model without its adapter."""
     plugin = Plugin.load(config, hosts)
     model = open_model(config)
@@ -128,25 +115,24 @@ def _evaluate_model(config: Config, hosts: Hosts) -> _Outcome:
         if against_the_base:
             plain = dataclasses.replace(model, adapter=None)
             base = evaluate(plain, _evaluator(plain, plugin, tasks), folder / "base", None)
-        return _Outcome(model.pretrained.name, evaluate(model, evaluator, folder, base), folder)
+        return _result(model.pretrained.name, evaluate(model, evaluator, folder, base), folder)
 
 
-def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
+def _evaluate_run(config: Config, hosts: Hosts) -> Result:
     run = existing_run(config, hosts)
     note_unread(config, RECORDED_FLAGS, "a run is evaluated with its own")
     chosen = choose_round(run, config.io.round)
     model = open_model(run.config, run)
     run.check_inputs(model.identity)
     plugin = Plugin.load(config, hosts)
-    tasks = load_and_encode_tasks(
-        model.config, model.chat, plugin, [*_questions_of(run), *_questions_in(config.rollouts.questions)]
-    )
+    questions = [*_questions_of(run), *_questions_in(config.rollouts.questions)]
+    tasks = load_and_encode_tasks(model.config, model.chat, plugin, questions)
     model = _with_a_dtype(model.with_dtype(run.dtype()), hosts)
     evaluator = _evaluator(model, plugin, tasks, [run])
 
     @contextlib.contextmanager
     def solver_of(number: int, requests: Sequence[Request]) -> Iterator[list[Sample]]:
-        is_as_the_run = model.config.engine.dtype == run.dtype() and model.config.engine.backend != "numpy"
+        is_as_the_run = model.arithmetic == {"--dtype": run.dtype()}
         unfinished = run.stage(number, EVAL).unfinished if is_as_the_run else _unfinished(run.evaluation(number), model)
         checkpoint = run.solver_checkpoint(number)
         with resumable_solver(model, EVAL.name, config.eval.eval_max_tokens, unfinished, checkpoint) as policy:
@@ -165,16 +151,16 @@ def _evaluate_run(config: Config, hosts: Hosts) -> _Outcome:
         summarise_rounds(run)
     if config.io.output:
         SharedPath(as_path(config.io.output) / "summary.json", hosts).write_json(evaluation.summary)
-    return _Outcome(f"Round {chosen} of {run.path}", evaluation, run.evaluation(chosen))
+    return _result(f"Round {chosen} of {run.path}", evaluation, run.evaluation(chosen))
 
 
 def _with_a_dtype(model: ModelSource, hosts: Hosts) -> ModelSource:
     """The model with the dtype that `auto` means on these devices."""
-    config = model.config
     if model.arithmetic:
         return model
-    limits = answer_limits(config.model, model.chat.context_length, config.eval.eval_max_tokens)
-    return model.with_dtype(model.plan_execution(limits, hosts).mesh_context.dtype)
+    from gzero_jax.engine.start import start_devices
+
+    return model.with_dtype(start_devices(model.config.engine, hosts).auto_dtype)
 
 
 def _unfinished(folder: SharedPath, model: ModelSource) -> SharedPath:
@@ -206,3 +192,8 @@ def _output_folder(config: Config, hosts: Hosts, name: str) -> SharedPath:
     folder = SharedPath(path, hosts)
     (folder / "summary.json").check_writable()
     return folder
+
+
+def _result(title: str, evaluation: Evaluation, folder: SharedPath | None) -> Result:
+    kept = f"\nThe responses and verdicts are in {folder}" if folder else ""
+    return Result(evaluation.summary, f"{title}\n{describe_evaluation(evaluation.summary)}{kept}")

@@ -1,6 +1,7 @@
 """`--quantize=int8`: the layers' matrices as 8-bit integers, with one scale for each row.
 
 Only weights are rounded. The embedding, the head, norms and biases keep their precision, and so do all activations.
+Sampling, scoring and training use this one copy, because a difference between two bases would land in δ.
 """
 
 from dataclasses import dataclass

@@ -10,6 +10,7 @@ from gzero_jax.plugin import TRIAL_ANSWER, Plugin
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.session.data.material import UserRow
 from gzero_jax.text.chat import Chat
+from gzero_jax.upgrade.records import began_under_its_limit
 
 
 def check_controls(
@@ -36,18 +37,14 @@ def try_out(plugin: Plugin, questions: Sequence[UserRow]) -> None:
         plugin.keep(question, hint, TRIAL_ANSWER, "I do not know.")
 
 
-def check_validation_prompts(chat: Chat, limit: int, config: RoundsConfig, run: RunFolder | None = None) -> None:
-    """Refuses a limit under which `--keep_if_no_worse` could not ask all of its prompts.
-
-    A `run` that an earlier release began under that limit goes on, as long as something is left to check.
-    """
+def check_validation_prompts(chat: Chat, config: RoundsConfig, run: RunFolder | None = None) -> None:
+    """Refuses a limit under which `--keep_if_no_worse` could not ask all of its prompts."""
     if not config.keep_if_no_worse:
         return
-    fitting = sum(chat.fits(text, limit) for text in VALIDATION_PROMPTS)
-    now = {"keep_if_no_worse": True, "max_prompt_tokens": limit}
-    began_so = run and run.recorded_inputs() and run.recorded_config().flags(*now) == now
+    fitting = sum(map(chat.fits, VALIDATION_PROMPTS))
+    began_so = run and run.recorded_inputs() and began_under_its_limit(run.recorded_config(), chat.max_prompt_tokens)
     if fitting < len(VALIDATION_PROMPTS) and not (began_so and (fitting or config.validation_tasks)):
         raise UserError(
             f"--keep_if_no_worse asks {len(VALIDATION_PROMPTS)} fixed prompts, and only {fitting} fit "
-            f"--max_prompt_tokens={limit} and the model's context. Raise that flag."
+            f"--max_prompt_tokens={chat.max_prompt_tokens} and the model's context. Raise that flag."
         )

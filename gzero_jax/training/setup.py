@@ -64,7 +64,7 @@ def prepare_self_play(config: Config, hosts: Hosts, command: Literal["run", "swe
     limits = run_limits(config, model.chat.context_length, material.longest_prompt, len(folders))
     plan = model.plan_execution(limits, hosts)
     questions = [each.text for each in files.questions]
-    check_validation_prompts(model.chat, model.config.model.max_prompt_tokens, config.rounds, folders[0])
+    check_validation_prompts(model.chat, config.rounds, folders[0])
     tests = Setup.tests
     if config.eval.eval_tasks or config.rounds.validation_tasks:
         tests = prepare_run_tests(model, plugin, folders, plan.mesh_context.dtype, questions)

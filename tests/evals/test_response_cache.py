@@ -5,6 +5,7 @@ import pytest
 
 from gzero_jax.evals.response_cache import Response, ResponseCache
 from gzero_jax.io.hosts import Hosts
+from gzero_jax.session.model import ModelSource
 from tests.commands import cli
 from tests.fake_policy import FakePolicy
 
@@ -105,3 +106,10 @@ def test_a_response_is_kept_and_shared_only_under_its_own_dtype(of_a_run, flags,
     assert [count("auto"), count("bfloat16")] == [each, 0]
     monkeypatch.setattr("gzero_jax.engine.mesh.hardware._cpu_multiplies_bfloat16", lambda: False)
     assert [count("auto"), count("float32"), count("bfloat16")] == [each, 0, 0]
+
+
+def test_eval_plans_once_although_it_needs_the_dtype_first(flags, talker, tmp_path, monkeypatch):
+    plans, plan = [], ModelSource.plan_execution
+    monkeypatch.setattr(ModelSource, "plan_execution", lambda *given: plans.append(given) or plan(*given))
+    outcome = cli.gzero("eval", f"--model_name={talker}", *flags, "--dtype=auto", f"--output={tmp_path / 'out'}")
+    assert outcome.status == 0 and len(plans) == 1

@@ -106,3 +106,11 @@ def test_the_samples_and_deltas_of_0_4_are_reproduced(model, unpack, tmp_path):
         cli.write_rows(tmp_path / "in.jsonl", [{key: row[key] for key in keys} for row in stored[name]])
         assert cli.gzero(*command, *stored["flags"], "--input=in.jsonl", "--output=out.jsonl").status == 0
         assert_same_rows(cli.read_rows(tmp_path / "out.jsonl"), stored[name])
+
+
+def test_a_run_of_0_4_may_hold_a_checkpoint_without_checksums(unpack, tmp_path):
+    unpack("0.4.0")
+    file = tmp_path / "runs/finished/round_2/checkpoints/solver/position/metadata"
+    file.write_text(json.dumps({key: json.loads(file.read_text())[key] for key in ("round", "stage", "step")}))
+    assert cli.gzero("export", *FINISHED, "--output=again").status == 0
+    assert cli.contents(tmp_path / "again", "*.safetensors") == cli.contents(tmp_path / "exported", "*.safetensors")
