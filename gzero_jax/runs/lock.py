@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+import tenacity
+
 from gzero_jax.errors import UserError
 from gzero_jax.io.files import exists, in_bucket, read_object, remove, write_json
 from gzero_jax.io.hosts import Hosts
@@ -61,15 +64,16 @@ def _heartbeat(path: Path, flag_name: str, hosts: Hosts) -> Iterator[None]:
         return _taken(path.parent, flag_name, f"process {holder.get('pid')} on {holder.get('host')}")
 
     seen = read()
-    if seen and (seen.get("host") != own["host"] or is_alive(seen["pid"])):
+    if seen and (seen.get("host") != own["host"] or psutil.pid_exists(seen["pid"])):
         say(f"Waiting up to {_MISSED_BEATS * HEARTBEAT_SECONDS:.0f} s to see if {seen.get('host')} still runs this.")
-        for _ in range(10 * _MISSED_BEATS):
-            time.sleep(HEARTBEAT_SECONDS / 10)
-            now = read()
-            if not now:
-                break
-            if now != seen:
-                raise refuse(now)
+        watching = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda now: now == seen),
+            wait=tenacity.wait_fixed(HEARTBEAT_SECONDS / 10),
+            stop=tenacity.stop_after_delay(_MISSED_BEATS * HEARTBEAT_SECONDS),
+            retry_error_callback=lambda _: {},  # Its holder has died.
+        )
+        if holder := watching(read):
+            raise refuse(holder)
     write_json(path, own)
     time.sleep(HEARTBEAT_SECONDS / 10)  # Of two that start together, the one that wrote last goes on.
     now = read()
@@ -96,15 +100,6 @@ def _heartbeat(path: Path, flag_name: str, hosts: Hosts) -> Iterator[None]:
         with contextlib.suppress(UserError):
             if read().get("id") == own["id"]:
                 remove(path)
-
-
-def is_alive(pid: int) -> bool:
-    with contextlib.suppress(PermissionError):
-        try:
-            os.kill(pid, 0)
-        except ProcessLookupError:
-            return False
-    return True
 
 
 def _taken(folder: Path, flag_name: str, holder: str) -> UserError:

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import psutil
+
 from gzero_jax.errors import UserError
 from gzero_jax.io.progress import Progress
 from gzero_jax.runs.folder import RunFolder, StageFolder
-from gzero_jax.runs.lock import is_alive
 from gzero_jax.runs.tracking.callback import Callback
 
 _SECONDS_BETWEEN_WRITES = 5.0
@@ -57,4 +58,5 @@ def running_status(folder: RunFolder) -> Mapping[str, Any] | None:
     if not status:
         return None
     is_here = status["host"] == socket.gethostname()
-    return status if (is_alive(status["pid"]) if is_here else time.time() - status["time"] < _LONGEST_SILENCE) else None
+    is_running = psutil.pid_exists(status["pid"]) if is_here else time.time() - status["time"] < _LONGEST_SILENCE
+    return status if is_running else None
