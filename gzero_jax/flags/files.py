@@ -13,7 +13,6 @@ from gzero_jax.flags.declare import spell
 from gzero_jax.io.files import as_path, in_bucket, read_text
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_FLAGFILE = ("--flagfile", "-flagfile")
 _LINE = re.compile(r"(--?[^\s=]+)(.*)")
 _OPENS_QUOTE = re.compile(r"""\$?"|'""")
 _QUOTED = re.compile(
@@ -32,26 +31,19 @@ _NAMES = {name for name, default in Config().flags().items() if isinstance(defau
 
 
 def expand(arguments: Iterable[str], within: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The arguments, with each `--flagfile` replaced by its flags. `within` is the chain of open files."""
-    rest = iter(arguments)
-    for argument in rest:
-        name, has_value, value = argument.partition("=")
-        if name not in _FLAGFILE:
+    """The arguments, with each `--flagfile=FILE` replaced by its flags. `within` is the chain of open files."""
+    for argument in arguments:
+        if not is_flag_file(argument):
             yield argument
             continue
-        path = _locate(value if has_value else next(rest, ""), within)
+        path = _locate(argument.partition("=")[2], within)
         if path in within:
             raise UserError(f"{path} includes itself through --flagfile.")
         yield from expand(_read(path), (*within, path))
 
 
-def without_flag_files(arguments: Iterable[str]) -> Iterator[str]:
-    rest = iter(arguments)
-    for argument in rest:
-        if argument in _FLAGFILE:
-            next(rest, "")
-        elif argument.partition("=")[0] not in _FLAGFILE:
-            yield argument
+def is_flag_file(argument: str) -> bool:
+    return argument.partition("=")[0] in ("--flagfile", "-flagfile")
 
 
 def render(groups: Iterable[Any]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -37,9 +38,10 @@ def parse_with(arguments: Sequence[str], more: Sequence[Any]) -> tuple[Config, l
     """As `parse`, for a program with more groups of flags. They come back with their values."""
     values = _define(more)
     own = _define(more)
+    joined = list(_join_values(arguments, values))
     try:
-        _, *words = values(["gzero", *_join_booleans(files.expand(arguments), values)])
-        own(["gzero", *_join_booleans(files.without_flag_files(arguments), own)])
+        _, *words = values(["gzero", *files.expand(joined)])
+        own(["gzero", *itertools.filterfalse(files.is_flag_file, joined)])
     except flags.UnrecognizedFlagError as error:
         close = difflib.get_close_matches(error.flagname, list(values), n=1)
         advice = f"Did you mean --{close[0]}?" if close else "`gzero COMMAND --help` lists the flags."
@@ -68,8 +70,8 @@ def _define(more: Sequence[Any]) -> flags.FlagValues:
     return values
 
 
-def _join_booleans(arguments: Iterable[str], values: flags.FlagValues) -> Iterator[str]:
-    """Joins `--run_phase1 false` into one argument, as the authors' code reads it.
+def _join_values(arguments: Iterable[str], values: flags.FlagValues) -> Iterator[str]:
+    """Joins `--flagfile FILE` into one argument, and so `--run_phase1 false`, as the authors' code reads it.
 
     absl would read true and a stray word.
     """
@@ -77,6 +79,7 @@ def _join_booleans(arguments: Iterable[str], values: flags.FlagValues) -> Iterat
     rest = list(arguments)
     while rest:
         argument = rest.pop(0)
-        if argument in switches and rest and rest[0].lower() in _BOOLEAN_WORDS:
+        names_a_file = files.is_flag_file(argument) and "=" not in argument
+        if rest and (names_a_file or (argument in switches and rest[0].lower() in _BOOLEAN_WORDS)):
             argument += "=" + rest.pop(0)
         yield argument
