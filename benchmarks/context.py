@@ -15,7 +15,7 @@ from gzero_jax.session.model import open_model
 
 
 def load_context(config: Config) -> RoundContext:
-    plugin = Plugin.load(config, Hosts())
+    plugin = Plugin.load(config.rollouts.plugin, config.functions, Hosts())
     model = open_model(config, trains=True)
     material, _ = UserFiles.read(config.rollouts).encode(model.chat)
     plan = model.plan_execution(run_limits(config, model.chat.context_length, material.longest_prompt), Hosts())

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gzero_jax.config import Config
 from gzero_jax.errors import PluginError, first_line
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import as_path, in_bucket, read_text
@@ -58,19 +57,18 @@ class Plugin:
     """For the file's functions, the working folder that it chose as it ran. Nothing else runs there."""
 
     @classmethod
-    def load(cls, config: Config, hosts: Hosts) -> "Plugin":
-        """Runs the file. A function from Python replaces the file's of that name."""
-        name = config.rollouts.plugin
+    def load(cls, name: str, given: Mapping[str, Callable[..., Any]], hosts: Hosts) -> "Plugin":
+        """Runs the file, if one is named. A function that is `given` from Python replaces the file's of that name."""
         source = read_text(as_path(name)) if name else ""
         file_digest = digest(source)[:32] if name else ""
         hosts.check_same({"the text of --plugin": file_digest})
         own, folder = _run_file(source, name) if name else ({}, Path())
-        functions = {**own, **config.functions}
-        folders = dict.fromkeys(own.keys() - config.functions.keys(), folder)
+        functions = {**own, **given}
+        folders = dict.fromkeys(own.keys() - given.keys(), folder)
         for role, function in functions.items():
             _check_signature(role, function)
-        grader_digest = _digest_of(config.functions["grade"]) if "grade" in config.functions else file_digest
-        return cls(hosts, functions, None if config.functions else file_digest, grader_digest, folders)
+        grader_digest = _digest_of(given["grade"]) if "grade" in given else file_digest
+        return cls(hosts, functions, None if given else file_digest, grader_digest, folders)
 
     @property
     def reward(self) -> Reward | None:
@@ -161,9 +159,8 @@ def _digest_of(function: Callable[..., Any]) -> str:
     if not inspect.isfunction(function):
         return digest(function)[:32]
     code, read = function.__code__, inspect.getclosurevars(function)
-    return digest((code.co_code, code.co_consts, code.co_names, function.__defaults__, read.nonlocals, read.globals))[
-        :32
-    ]
+    parts = code.co_code, code.co_consts, code.co_names, function.__defaults__, read.nonlocals, read.globals
+    return digest(parts)[:32]
 
 
 def _spelled(role: str) -> str:

@@ -85,9 +85,10 @@ def _check_data(command: str, model: "ModelSource") -> None:
         for row in input_rows(config.io, PoolEntry.keys()) if config.io.input else ():
             PoolEntry.from_row(row)
     elif command == "eval":
-        load_and_encode_tasks(config, model.chat, Plugin.load(config, Hosts()))
+        load_and_encode_tasks(config, model.chat, Plugin.load(config.rollouts.plugin, config.functions, Hosts()))
     else:
-        plugin, files = Plugin.load(config, Hosts()), material.UserFiles.read(config.rollouts)
+        plugin = Plugin.load(config.rollouts.plugin, config.functions, Hosts())
+        files = material.UserFiles.read(config.rollouts)
         preflight.try_out(plugin, files.questions)
         _, own_rows = files.encode(model.chat)
         controls = [config.pool.control, *config.sweep.sweep_controls]

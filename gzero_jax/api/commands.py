@@ -115,7 +115,7 @@ def compare(
         For each task, the figures of `runs`, those of the `other` side, and the `change` with its interval.
         `summary` has the flags that differ.
     """
-    from gzero_jax.commands.compare import compare_runs
+    from gzero_jax.commands.compare import compare_runs  # Its statistics would slow every other call's start.
 
     with from_python():
         config = config_from({"round": round, "plugin": plugin})

@@ -27,4 +27,4 @@ def compare_runs(names: Sequence[str], others: Sequence[str], config: Config, ho
         raise UserError("A comparison needs two sides. Name a run, or its seeds, in both --tag and --compare.")
     sides = (runs_named(*side, config, hosts) for side in ((names, "--tag"), (others, "--compare")))
     ours, theirs = ([Contender.read(run, config.io.round) for run in side] for side in sides)
-    return compare(ours, theirs, Plugin.load(config, hosts).grade)
+    return compare(ours, theirs, Plugin.load(config.rollouts.plugin, config.functions, hosts).grade)

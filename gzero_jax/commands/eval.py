@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
+from gzero_jax.evals.benchmarks.alpaca import is_judged
 from gzero_jax.evals.evaluator import Evaluator, Grader
-from gzero_jax.evals.judges.pairwise import is_judged
 from gzero_jax.evals.loading import load_tasks, task_names
 from gzero_jax.evals.responses import given_responses
 from gzero_jax.evals.summary import Evaluation, describe_evaluation, summarise
@@ -67,7 +67,7 @@ def _grade_responses(config: Config, hosts: Hosts) -> Result:
     names = task_names(config.eval, config.typed)
     if len(names) != 1:
         raise UserError("--responses are graded on one task. Name it in --eval_tasks.")
-    plugin = Plugin.load(config, hosts)
+    plugin = Plugin.load(config.rollouts.plugin, config.functions, hosts)
     (task,) = load_tasks(names, config.eval, config.judge, plugin, _questions_in(config.rollouts.questions))
     note_unused_graders(config, plugin, [task])
     if task.benchmark.needs_base:
@@ -86,7 +86,7 @@ def _grade_responses(config: Config, hosts: Hosts) -> Result:
 
 def _evaluate_model(config: Config, hosts: Hosts) -> Result:
     """Where a task is judged against the base model, that is the model without its adapter."""
-    plugin = Plugin.load(config, hosts)
+    plugin = Plugin.load(config.rollouts.plugin, config.functions, hosts)
     model = open_model(config)
     tasks = load_and_encode_tasks(model.config, model.chat, plugin, _questions_in(config.rollouts.questions))
     model = _with_a_dtype(model, hosts)
@@ -124,7 +124,7 @@ def _evaluate_run(config: Config, hosts: Hosts) -> Result:
     chosen = choose_round(run, config.io.round)
     model = open_model(run.config, run)
     run.check_inputs(model.identity)
-    plugin = Plugin.load(config, hosts)
+    plugin = Plugin.load(config.rollouts.plugin, config.functions, hosts)
     questions = [*_questions_of(run), *_questions_in(config.rollouts.questions)]
     tasks = load_and_encode_tasks(model.config, model.chat, plugin, questions)
     model = _with_a_dtype(model.with_dtype(run.dtype()), hosts)

@@ -22,7 +22,7 @@ from gzero_jax.session.data.rows import input_path, input_rows, output_file
 def execute(config: Config, hosts: Hosts) -> Result:
     source = input_path(config.io)
     output = output_file(config.io, hosts)
-    keep = Plugin.load(config, hosts).keep
+    keep = Plugin.load(config.rollouts.plugin, config.functions, hosts).keep
     with _rereadable(source) as readable:
 
         def pool() -> Iterator[PoolEntry]:

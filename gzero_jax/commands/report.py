@@ -33,7 +33,8 @@ def execute(config: Config, hosts: Hosts) -> Result:
     if output.suffix in (".json", ".jsonl", ".flags"):
         raise UserError(f"--output={output} looks like a record, which the page would replace. Name an .html file.")
     runs = [RunRecord.read(name, folder, PAGE_BYTES // len(folders)) for name, folder in folders.items()]
-    write_text(output, render_page(runs, _comparisons(sides, Plugin.load(config, hosts).grade)))
+    grade = Plugin.load(config.rollouts.plugin, config.functions, hosts).grade
+    write_text(output, render_page(runs, _comparisons(sides, grade)))
     return Result({"output": str(output), "runs": list(folders)}, f"Wrote {output}")
 
 

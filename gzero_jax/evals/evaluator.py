@@ -9,7 +9,6 @@ from typing import Any
 from gzero_jax.evals.benchmarks.final_answer import answer_fields
 from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.evals.judges.judge import Judge
-from gzero_jax.evals.judges.pairwise import PairwiseJudge
 from gzero_jax.evals.kept import GRADER, PROBLEMS, SEEN, add_to_summary
 from gzero_jax.evals.responses import ResponseSampler, Solver
 from gzero_jax.evals.summary import Evaluation, Graded, Scores, summarise
@@ -61,8 +60,8 @@ class Grader:
         """The grades of the task's problems at these indices."""
         if not any(responses[index] for index in indices):
             return Grades({}, [])
-        part = dataclasses.replace(task, problems=[task.problems[index] for index in indices])
-        judge = PairwiseJudge(CachedJudge(self.judge, folder), self.seed) if self.judge and folder else None
+        part = dataclasses.replace(task, problems=[task.problems[index] for index in indices], seed=self.seed)
+        judge = CachedJudge(self.judge, folder) if self.judge and folder else None
         return task.benchmark.grade(part, [list(map(as_graded, responses[index])) for index in indices], judge)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gzero_jax.config import EvalConfig
 from gzero_jax.evals.intervals import Score
-from gzero_jax.evals.judges.pairwise import PairwiseJudge
+from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.io.rows import Row
 from gzero_jax.policy import Tokens
 from gzero_jax.text.turns import Turn, Turns, as_messages
@@ -84,7 +84,7 @@ class Benchmark:
     title: str
     source: Source | None
     """None for a user's own test."""
-    grade: Callable[["Task", Responses, PairwiseJudge | None], Grades]
+    grade: Callable[["Task", Responses, CachedJudge | None], Grades]
     check: Callable[[Problem], object]
     """Raises a `UserError` if a problem could not be graded. It runs before any weights are loaded."""
     system_prompt: Callable[[Problem], str] = lambda _: ""
@@ -123,6 +123,8 @@ class Task:
     """What `Benchmark.prepare` loaded."""
     base_responses: Mapping[int, str] = field(default_factory=dict)
     """By problem number, where the benchmark `needs_base`. There are none while the base itself is graded."""
+    seed: int = 0
+    """For what grading draws at random."""
 
     def turns(self, problem: Problem, system_prompt: str = "") -> list[Turn]:
         """The conversation that the model is asked.

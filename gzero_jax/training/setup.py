@@ -47,7 +47,7 @@ def prepare_self_play(config: Config, hosts: Hosts, command: Literal["run", "swe
     folders = [_folder_of_seed(job, int(seed)) for seed in config.rounds.seeds] if has_seeds else [job]
 
     files = UserFiles.read(config.rollouts, folders[0])
-    plugin = Plugin.load(config, hosts)
+    plugin = Plugin.load(config.rollouts.plugin, config.functions, hosts)
     try_out(plugin, files.questions)
     # A new seed begins as the job did.
     eldest = max((*folders, *job.seed_folders()), key=lambda run: (bool(run.recorded_inputs()), bool(run.manifest())))

@@ -1,6 +1,7 @@
 """AlpacaEval 2: each answer against the baseline's, before a judge."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 from gzero_jax.errors import UserError
 from gzero_jax.evals.benchmarks.length_control import LengthControl
 from gzero_jax.evals.intervals import Bootstrap
-from gzero_jax.evals.judges.pairwise import Contest, PairwiseJudge, is_judged
+from gzero_jax.evals.judges.cached import CachedJudge
+from gzero_jax.evals.judges.judge import Comparison
 from gzero_jax.evals.sources import side_file
 from gzero_jax.evals.task import UNFINISHED, Benchmark, Grades, Problem, Responses, Sampling, Source, Task
 from gzero_jax.io.rows import Row, read_rows
+from gzero_jax.policy import RngKey
 from gzero_jax.text.thinking import without_thinking
 
 _REPOSITORY = "tatsu-lab/alpaca_eval"
@@ -21,26 +24,22 @@ _LOSS = 1.0
 _TIE = 1.5
 
 
-def grade(task: Task, responses: Responses, judge: PairwiseJudge | None) -> Grades:
+def grade(task: Task, responses: Responses, judge: CachedJudge | None) -> Grades:
     """Grades the responses. One that comes with its `preference` needs no judge."""
     answered = {index: (task.problems[index], rows[0]) for index, rows in enumerate(responses) if rows}
     preferences: dict[int, float | None] = {i: _LOSS for i, (_, row) in answered.items() if UNFINISHED in row.fields}
     preferences |= {index: _given_preference(row) for index, (_, row) in answered.items() if is_judged(row)}
-    unjudged = {
-        index: Contest(problem.number, problem.as_request, _baseline(problem), row.text("response"))
-        for index, (problem, row) in answered.items()
-        if index not in preferences
-    }
+    unjudged = {index: both for index, both in answered.items() if index not in preferences}
     if unjudged:
         if not judge:
             raise UserError("AlpacaEval needs a judge: set --judge_url or --judge_model.")
-        preferences |= zip(unjudged, judge.preferences(list(unjudged.values())), strict=True)
+        preferences |= zip(unjudged, _preferences(judge, list(unjudged.values()), task.seed), strict=True)
 
     verdicts = {index: _verdict(*both, preferences[index]) for index, both in answered.items()}
     counted = np.array([preferences.get(index) is not None for index in range(len(responses))])
     notes: dict[str, Any] = {"unreadable": len(answered) - int(counted.sum()), "gamed_rows": len(task.extra_rows)}
     if judge and unjudged:
-        notes |= judge.judge.description
+        notes |= judge.description
     if not counted.any():
         return Grades({}, list(verdicts.values()), notes)
 
@@ -58,6 +57,23 @@ def grade(task: Task, responses: Responses, judge: PairwiseJudge | None) -> Grad
         "lc_win_rate": bootstrap.score(*control.win_rates(bootstrap.weights[:, counted]), counted),
     }
     return Grades(scores, list(verdicts.values()), notes | {"difficulty": bool(column("instruction_difficulty").any())})
+
+
+def is_judged(response: Row) -> bool:
+    """Whether a given response brings its own preference."""
+    return "preference" in response.fields
+
+
+def _preferences(judge: CachedJudge, answered: Sequence[tuple[Problem, Row]], seed: int) -> list[float | None]:
+    """From 1, where the baseline is better, to 2. None where the judge's reply is unreadable."""
+    comparisons, swapped = [], []
+    for problem, row in answered:
+        # The order is drawn by the problem's number, so that every round meets the same one.
+        swapped.append(RngKey(seed, 0, "judge", problem.number).entropy().generate_state(1)[0] % 2 == 1)
+        comparison = Comparison(problem.as_request, _baseline(problem), row.text("response"))
+        comparisons.append(comparison.swapped if swapped[-1] else comparison)
+    chances = judge.first_wins(comparisons)
+    return [None if p is None else 1 + p if swap else 2 - p for p, swap in zip(chances, swapped, strict=True)]
 
 
 def _baseline(problem: Problem) -> str:

@@ -14,7 +14,7 @@ from gzero_jax.evals.grading.extraction import declared_answer, last_boxed
 from gzero_jax.evals.grading.rules import Grade, grade_aime, grade_answer, rule_for
 from gzero_jax.evals.grading.spelling import undressed
 from gzero_jax.evals.intervals import Bootstrap
-from gzero_jax.evals.judges.pairwise import PairwiseJudge
+from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.evals.task import WHOLE_TEXT, Benchmark, Grades, Problem, Responses, Task
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row
@@ -58,7 +58,7 @@ def by_final_answer(match: str) -> Benchmark:
     )
 
 
-def grade_as_aime(task: Task, responses: Responses, _: PairwiseJudge | None) -> Grades:
+def grade_as_aime(task: Task, responses: Responses, _: CachedJudge | None) -> Grades:
     grades = _grade_by(_by_aimes_rule, task, responses, None)
     from_thinking = sum(_box_before_the_cut(row) is not None for rows in responses for row in rows)
     return dataclasses.replace(grades, notes={**grades.notes, **_if_any(boxes_from_thinking=from_thinking)})
@@ -90,7 +90,7 @@ def _box_before_the_cut(row: Row) -> str | None:
     return last_boxed(row.text(WHOLE_TEXT))
 
 
-def _grade_by(rule: _Rule, task: Task, responses: Responses, judge: PairwiseJudge | None) -> Grades:
+def _grade_by(rule: _Rule, task: Task, responses: Responses, judge: CachedJudge | None) -> Grades:
     verdicts: list[list[dict[str, Any]]] = []
     undecided = []
     for problem, rows in zip(task.problems, responses, strict=True):
@@ -104,7 +104,7 @@ def _grade_by(rule: _Rule, task: Task, responses: Responses, judge: PairwiseJudg
             if correct is None:
                 question = _FOR_THE_JUDGE.format(problem.as_request, "\n".join(accepted), row.text("response"))
                 undecided.append((verdict, question))
-    chances = judge.judge.chances_of_a([question for _, question in undecided]) if judge else [None] * len(undecided)
+    chances = judge.chances_of_a([question for _, question in undecided]) if judge else [None] * len(undecided)
     for (verdict, _), chance in zip(undecided, chances, strict=True):
         verdict |= {"undecided": True} if chance is None else {"correct": chance > 0.5, "judged": True}
 
@@ -116,7 +116,7 @@ def _grade_by(rule: _Rule, task: Task, responses: Responses, judge: PairwiseJudg
     if "undecided" in notes:
         notes["accuracy_with_undecided"] = 100 * sum(shares("correct", "undecided")) / sum(answered)
     if judge and "judged" in notes:
-        notes |= judge.judge.description
+        notes |= judge.description
     accuracy = Bootstrap(task.name, len(answered)).share(shares("correct"), answered)
     return Grades({"accuracy": accuracy}, [each for rows in verdicts for each in rows], notes)
 

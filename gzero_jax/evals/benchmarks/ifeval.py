@@ -10,7 +10,7 @@ from typing import Any
 from gzero_jax.dependencies import require_extra
 from gzero_jax.errors import UserError
 from gzero_jax.evals.intervals import Bootstrap
-from gzero_jax.evals.judges.pairwise import PairwiseJudge
+from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.evals.task import Benchmark, Grades, Problem, Responses, Source, Task
 from gzero_jax.io import process
 from gzero_jax.io.files import in_bucket
@@ -18,7 +18,7 @@ from gzero_jax.io.files import in_bucket
 _SYSTEM_PROMPT = "Do exactly what the user's instructions say."
 
 
-def grade(task: Task, responses: Responses, _: PairwiseJudge | None) -> Grades:
+def grade(task: Task, responses: Responses, _: CachedJudge | None) -> Grades:
     checked: list[dict[str, list[bool]]] = [
         follows(problem, rows[0].text("response")) if rows else {"strict": [], "loose": []}
         for problem, rows in zip(task.problems, responses, strict=True)

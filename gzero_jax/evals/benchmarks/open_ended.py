@@ -7,8 +7,8 @@ from statistics import fmean
 from gzero_jax.errors import UserError
 from gzero_jax.evals.benchmarks.final_answer import BY_FINAL_ANSWER
 from gzero_jax.evals.intervals import Bootstrap
+from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.evals.judges.judge import OVERALL, Comparison
-from gzero_jax.evals.judges.pairwise import PairwiseJudge
 from gzero_jax.evals.task import UNFINISHED, Benchmark, Grades, Responses, Task
 from gzero_jax.plugin import TRIAL_ANSWER, Grade
 
@@ -39,7 +39,7 @@ def by_judge(rubric: str) -> Benchmark:
     )
 
 
-def _score(grade: Grade, task: Task, responses: Responses, _: PairwiseJudge | None) -> Grades:
+def _score(grade: Grade, task: Task, responses: Responses, _: CachedJudge | None) -> Grades:
     answered = [(problem, row) for problem, rows in zip(task.problems, responses, strict=True) for row in rows]
     finished = [(problem.prompt, row.text("response")) for problem, row in answered if UNFINISHED not in row.fields]
     given = iter(grade(finished))
@@ -50,7 +50,7 @@ def _score(grade: Grade, task: Task, responses: Responses, _: PairwiseJudge | No
     return Grades({"score": Bootstrap(task.name, len(means)).share(means, list(map(bool, responses)))}, verdicts)
 
 
-def _judge(rubric: str, task: Task, responses: Responses, judge: PairwiseJudge | None) -> Grades:
+def _judge(rubric: str, task: Task, responses: Responses, judge: CachedJudge | None) -> Grades:
     """The base model's own answers tie with themselves, so it scores 50 and the judge is not asked."""
     if not judge:
         raise UserError(f"{task.name} needs a judge: set --judge_url or --judge_model.")
@@ -59,12 +59,12 @@ def _judge(rubric: str, task: Task, responses: Responses, judge: PairwiseJudge |
     comparisons = [
         Comparison(each.as_request, answers[each.number], of_the_base[each.number], rubric) for each in task.problems
     ]
-    wins = [fmean(both) if both else None for both in judge.judge.in_both_orders(comparisons)]
+    wins = [fmean(both) if both else None for both in judge.in_both_orders(comparisons)]
     for index, (comparison, (row,)) in enumerate(zip(comparisons, responses, strict=True)):
         if UNFINISHED in row.fields and comparison.second:
             wins[index] = 0.0
     verdicts = [{"prompt": each.recorded_prompt, "wins": won} for each, won in zip(task.problems, wins, strict=True)]
     counted = [won is not None for won in wins]
     share = Bootstrap(task.name, len(wins)).share([won or 0 for won in wins], counted) if any(counted) else None
-    notes = {"unreadable": counted.count(False), **judge.judge.description}
+    notes = {"unreadable": counted.count(False), **judge.description}
     return Grades({"win_rate": share} if share else {}, verdicts, notes)

@@ -42,7 +42,7 @@ class CachedJudge:
 
     def in_both_orders(self, comparisons: Sequence[Comparison]) -> list[list[float] | None]:
         """The chance of each first answer when it is shown first, and second. None unless both replies can be read."""
-        both = [order for each in comparisons for order in (each, each._replace(first=each.second, second=each.first))]
+        both = [order for each in comparisons for order in (each, each.swapped)]
         chances = self.first_wins(both)
         return [
             None if a is None or b is None else [a, 1 - b] for a, b in zip(chances[::2], chances[1::2], strict=True)

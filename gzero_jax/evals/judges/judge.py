@@ -49,5 +49,9 @@ class Comparison(NamedTuple):
     criterion: str = OVERALL
 
     @property
+    def swapped(self) -> "Comparison":
+        return self._replace(first=self.second, second=self.first)
+
+    @property
     def question(self) -> str:
         return _QUESTION.format(self.criterion, self.request, self.first, self.second)
