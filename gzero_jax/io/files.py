@@ -35,7 +35,7 @@ def as_path(name: str) -> Path:
             raise UserError(f"{name!r} starts with the home folder of a user who is not known here.") from None
     if not name.startswith(_BUCKET) or not name.removeprefix(_BUCKET).partition("/")[0]:
         raise UserError(f"{name!r} must be a local path, or look like gs://bucket/folder.")
-    import fsspec.config
+    import fsspec.config  # The bucket's libraries would slow `--help`.
     from etils import epath
 
     # Other hosts write there too, so a remembered listing would be wrong.

@@ -37,6 +37,10 @@ def fair(text, _=None):
     return "A" if first > second else "**B**"
 
 
+def number_in(text):
+    return int(re.search(r"q(\d+)", text)[1])
+
+
 def test_a_judge_that_always_picks_the_first_gives_about_half(server, judged):
     server.judge = lambda *_: "A"
     result = judged(400, server.flag).data["alpaca"]
@@ -45,7 +49,7 @@ def test_a_judge_that_always_picks_the_first_gives_about_half(server, judged):
 
 def test_a_fair_judge_is_heard_through_every_kind_of_failure_and_paid_once(server, judged, tmp_path):
     def flaky(text, attempt):
-        number = int(re.search(r"q(\d+)", text)[1])
+        number = number_in(text)
         if number < 4:
             return "As a language model I enjoy both."
         if attempt > 1:
@@ -132,15 +136,14 @@ def test_prose_that_was_cut_off_is_asked_for_whole(most_tokens, server, judged):
     assert judged(8, server.flag, "--eval_concurrency=1").data["alpaca"]["win_rate"] == 75
 
 
-@pytest.mark.parametrize(
-    "failure",
-    [{"error": {"code": 502}}, completion("A", finish_reason="error"), completion(None), b"<html>Sign in</html>"],
-    ids=["error", "late error", "no content", "page"],
-)
-def test_a_failure_inside_a_200_is_never_kept_as_a_verdict(failure, server, judged, tmp_path):
-    server.judge = lambda text, _: failure if "q1\n" in text else fair(text)
-    assert judged(8, server.flag).data["alpaca"]["unreadable"] == 1
-    assert len(cli.read_rows(tmp_path / "kept/judge_replies.jsonl")) == 7
+def test_a_failure_inside_a_200_is_never_kept_as_a_verdict(server, judged, tmp_path):
+    failures = {"error": {"code": 502}}, completion("A", finish_reason="error"), completion(None), b"<html>Sign in"
+    server.judge = lambda text, _: failures[number_in(text)] if number_in(text) < 4 else fair(text)
+    assert judged(8, server.flag, "--eval_concurrency=8").data["alpaca"]["unreadable"] == 4
+    assert len(cli.read_rows(tmp_path / "kept/judge_replies.jsonl")) == 4
+    assert [len(times) for text, times in server.times.items() if "q2\n" in text] == [
+        3
+    ]  # Then twice with room to think.
     server.judge = fair
     assert judged(8, server.flag).data["alpaca"]["win_rate"] == 75
 
@@ -185,18 +188,14 @@ def test_a_urls_query_is_sent_and_may_hold_no_secret(server, judged):
     assert outcome.is_refusal("holds a key") and KEY not in outcome.err
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
+def test_a_reply_in_parts_is_read_without_its_reasoning(server, judged):
+    shapes = [
         lambda letter: [{"type": "thinking", "thinking": [{"type": "text", "text": "A wins."}]}, as_part(letter)],
         lambda letter: [{"type": "reasoning", "text": "B wins."}, as_part("Verdict: "), as_part(letter)],
         lambda letter: ["Verdict: ", letter],
-        lambda letter: as_part(letter),
-    ],
-    ids=["thinking", "reasoning", "texts", "one part"],
-)
-def test_a_reply_in_parts_is_read_without_its_reasoning(content, server, judged):
-    server.judge = lambda text, _: completion(content(fair(text)))
+        as_part,
+    ]
+    server.judge = lambda text, _: completion(shapes[number_in(text) // 2](fair(text)))
     result = judged(8, server.flag).data["alpaca"]
     assert (result["win_rate"], result["unreadable"]) == (75, 0)
 

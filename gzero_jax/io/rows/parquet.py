@@ -12,7 +12,7 @@ _ROWS_AT_ONCE = 256
 
 
 def from_parquet(file: IO[bytes], name: str) -> Iterator[Row]:
-    import pyarrow.parquet
+    import pyarrow.parquet  # It would slow `--help`.
 
     try:
         # The table of contents is at the end, which a pipe reaches only by reading all of it.
