@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from gzero_jax.errors import PluginError, Stopped, UserError
@@ -21,28 +22,19 @@ from gzero_jax.runs.tracking.callback import Callback
 _T = TypeVar("_T")
 
 
+@dataclass
 class StageRunner:
-    def __init__(
-        self,
-        folder: RunFolder,
-        policy: ResumablePolicy,
-        checkpoints: Checkpoints,
-        progress: Progress,
-        budget: Budget,
-        start_entry: LedgerEntry | None,
-        callbacks: Sequence[Callback] = (),
-    ) -> None:
-        self._rounds = 0
-        self._callbacks = callbacks
-        self.policy = policy
-        self._folder = folder
-        self._checkpoints = checkpoints
-        self._progress = progress
-        self._budget = budget
-        self._start_entry = start_entry
-        """The command's start-up, which enters the ledger once there is work to do."""
-        self._unrestored: StageFolder | None = None
-        """The newest training stage that was skipped. Its checkpoint is restored once there is work to do."""
+    folder: RunFolder
+    policy: ResumablePolicy
+    checkpoints: Checkpoints
+    progress: Progress
+    budget: Budget
+    callbacks: Sequence[Callback]
+    start_entry: LedgerEntry | None
+    """The command's start-up, which enters the ledger once there is work to do."""
+    _rounds: int = field(default=0, init=False)
+    _unrestored: StageFolder | None = field(default=None, init=False)
+    """The newest training stage that was skipped. Its checkpoint is restored once there is work to do."""
 
     def resume(self, stages: Sequence[StageFolder], unmeasured: Collection[int] = ()) -> None:
         """Comes before these stages are played. One whose checkpoint is needed, and damaged, will be trained again.
@@ -56,7 +48,7 @@ class StageRunner:
             if not stage.record():
                 is_needed = True
             elif is_needed and stage.stage.role:
-                if damage := self._checkpoints.damage(stage.checkpoint.path):
+                if damage := self.checkpoints.damage(stage.checkpoint.path):
                     say(f"{damage} Falling back to the one before, and training {stage} again.")
                     stage.discard()
                 is_needed = bool(damage)
@@ -64,24 +56,24 @@ class StageRunner:
     def restore(self) -> None:
         """Brings the policy up to the stages that were skipped."""
         if self._unrestored:
-            self._checkpoints.restore(self._unrestored.checkpoint.path)
+            self.checkpoints.restore(self._unrestored.checkpoint.path)
         self._unrestored = None
 
     def end_round(self, number: int) -> None:
         """Says that a round has been measured too."""
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             callback.on_round_end(number)
 
     def train(self, number: int, stage: Stage, trainer: Trainer, validate: Callable[[], Record] | None = None) -> None:
         """Takes the trainer's steps. They are undone if `validate` then says that they are not `kept`."""
         assert stage.role
-        folder = self._folder.stage(number, stage)
+        folder = self.folder.stage(number, stage)
         if self._skip_if_finished(folder):
             self._unrestored = folder
             return
         flags = folder.flag_values()
-        with self._saving(folder, flags) as cache, self._progress.task("step", trainer.num_steps) as task:
-            steps = TrainingSteps(folder, self._checkpoints, self.policy, cache)
+        with self._saving(folder, flags) as cache, self.progress.task("step", trainer.num_steps) as task:
+            steps = TrainingSteps(folder, self.checkpoints, self.policy, cache)
             try:
                 trainer.prepare()
                 undo = self.policy.snapshot(stage.role) if validate else None
@@ -90,7 +82,7 @@ class StageRunner:
                     metrics = trainer.step(index)
                     steps.add(metrics, trainer.num_steps)
                     task.advance()
-                    for callback in self._callbacks:
+                    for callback in self.callbacks:
                         callback.on_step(folder, metrics)
                     say(f"{task.line()}: {describe_step(metrics)}")
                 validation = validate() if validate and trainer.num_steps else None
@@ -110,13 +102,13 @@ class StageRunner:
         load: Callable[[RunFolder, int], _T],
     ) -> _T:
         """The result of a stage that trains nothing."""
-        folder = self._folder.stage(number, stage)
+        folder = self.folder.stage(number, stage)
         if self._skip_if_finished(folder):
-            return load(self._folder, number)
-        with self._saving(folder, stage.sample_flag_values(self._folder.config)):
+            return load(self.folder, number)
+        with self._saving(folder, stage.sample_flag_values(self.folder.config)):
             result = function()
             self._record_usage(folder)
-            self._finish(folder, save(self._folder, number, result))
+            self._finish(folder, save(self.folder, number, result))
         return result
 
     @contextlib.contextmanager
@@ -125,9 +117,9 @@ class StageRunner:
 
         By then its tokens are in the ledger, and its samples are still saved, so a kill loses neither.
         """
-        with self._saving(self._folder.stage(number, stage), {}):
+        with self._saving(self.folder.stage(number, stage), {}):
             result = measure(self.policy)
-            self._folder.ledger.record(self.policy.ledger_entry(number, stage.name))
+            self.folder.ledger.record(self.policy.ledger_entry(number, stage.name))
             yield result
 
     def sampling(
@@ -135,10 +127,6 @@ class StageRunner:
     ) -> contextlib.AbstractContextManager[list[Sample]]:
         """`measuring`, for a result that is only samples."""
         return self.measuring(number, stage, lambda policy: sample_all(policy, requests))
-
-    def for_folder(self, folder: RunFolder) -> "StageRunner":
-        """A runner for another folder, on the same policy and the same budget and callbacks."""
-        return StageRunner(folder, self.policy, self._checkpoints, self._progress, self._budget, None, self._callbacks)
 
     def _skip_if_finished(self, folder: StageFolder) -> bool:
         if folder.record() is None:
@@ -151,27 +139,27 @@ class StageRunner:
     @contextlib.contextmanager
     def _saving(self, folder: StageFolder, flags: dict[str, str]) -> Iterator[ResultCache]:
         self.restore()
-        self._progress.stage = folder.heading(max(self._rounds, folder.round))
-        if self._start_entry:
-            self._folder.ledger.record(self._start_entry)
-            self._start_entry = None
+        self.progress.stage = folder.heading(max(self._rounds, folder.round))
+        if self.start_entry:
+            self.folder.ledger.record(self.start_entry)
+            self.start_entry = None
         try:
             with self.policy.saving_to(folder.unfinished, flags, self._on_work, str(folder)) as cache:
-                for callback in self._callbacks:
+                for callback in self.callbacks:
                     callback.on_stage_begin(folder, cache.stopwatch.working_seconds)
                 yield cache
         finally:
             with contextlib.suppress(UserError):  # It would hide why the stage ended.
-                self._budget.save()
+                self.budget.save()
 
     def _on_work(self) -> None:
-        self._budget.check()
-        for callback in self._callbacks:
+        self.budget.check()
+        for callback in self.callbacks:
             callback.on_work()
 
     def _record_usage(self, folder: StageFolder) -> None:
         """Enters a stage's tokens before its files are written: after that, a new try finds some of its work done."""
-        ledger = self._folder.ledger
+        ledger = self.folder.ledger
         earlier = ledger.entry(folder.round, folder.stage.name)
         if earlier and earlier.usage.tokens.total() > self.policy.usage.tokens.total():
             self.policy.usage = earlier.usage
@@ -179,5 +167,5 @@ class StageRunner:
 
     def _finish(self, folder: StageFolder, record: Record) -> None:
         entry = self.policy.ledger_entry(folder.round, folder.stage.name)
-        self._folder.ledger.record(entry)
+        self.folder.ledger.record(entry)
         folder.finish(record | {"seconds": round(sum(entry.seconds.values()), 2), "tokens": entry.usage.tokens})

@@ -82,7 +82,8 @@ class TrainingRun:
         setup = dataclasses.replace(self.setup, inputs=inputs)
         _begin(setup, folder, _check_resumable(setup, folder))
         set_adapters(self.backend, _starting_adapters(setup, folder))
-        return dataclasses.replace(self, setup=setup, folder=folder, runner=self.runner.for_folder(folder))
+        runner = dataclasses.replace(self.runner, folder=folder, start_entry=None)
+        return dataclasses.replace(self, setup=setup, folder=folder, runner=runner)
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def open_job(setup: Setup) -> Iterator[Job]:
             _begin(setup, folder, stale[index])
             policy = ResumablePolicy(interleaver.backends[index] if interleaver else backend, progress, config.run)
             its_callbacks = [*callbacks[index], status]
-            runner = StageRunner(folder, policy, Checkpoints(backend), progress, budget, start_entry, its_callbacks)
+            runner = StageRunner(folder, policy, Checkpoints(backend), progress, budget, its_callbacks, start_entry)
             evaluator = setup.tests.evaluators[index] if setup.tests.evaluators else None
             runs.append(TrainingRun(setup, folder, runner, backend, evaluator))
         try:

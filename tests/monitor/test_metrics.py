@@ -4,7 +4,7 @@ import pytest
 from gzero_jax.config import Config, FilterConfig
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.pool.filter import with_length_floor
-from gzero_jax.method.proposer.penalties import shortness
+from gzero_jax.method.proposer.reward import shortness
 from gzero_jax.monitor.metrics import (
     kl_divergence,
     probe_requests,

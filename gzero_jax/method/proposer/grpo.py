@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from gzero_jax.config import GrpoConfig
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.placebo import mismatched_logps
-from gzero_jax.method.proposer.penalties import needs_hinted_answers
-from gzero_jax.method.proposer.reward import compute_advantages, compute_rewards, length_penalty
+from gzero_jax.method.proposer.reward import compute_advantages, compute_rewards, length_penalty, needs_hinted_answers
 from gzero_jax.method.rollouts import Rollout, collect_rollouts
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.policy import Example, OptimizerStep, Role, SequenceGroup, UpdateResult

@@ -18,7 +18,7 @@ from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.method.objectives.dpo import count_steps, pairs_needed
 from gzero_jax.method.placebo import PLACEBO_ROWS
 from gzero_jax.method.pool.build import proposals_for
-from gzero_jax.method.proposer.penalties import needs_hinted_answers
+from gzero_jax.method.proposer.reward import needs_hinted_answers
 from gzero_jax.policy import Role
 from gzero_jax.runs.accounting.usage import Kind
 from gzero_jax.runs.stages import DPO, EVAL, GRPO, PAIRS, POOL, WATCH
