@@ -2,11 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Packages are compiled as they are first imported. Not keeping the result would slow every start.
 unexport PYTHONDONTWRITEBYTECODE
-# Most of the quick tests' time goes into compiling tiny programs. Newer JAX lacks the last flag, and aborts on it.
-QUICK_COMPILING := --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true
+# Most of the tests' time goes into compiling tiny programs. Newer JAX lacks the last flag, and aborts on it.
+QUICK_COMPILING := --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true \
+	--xla_cpu_parallel_codegen_split_count=1
 OLD_EMITTERS := --xla_cpu_use_fusion_emitters=false
+# A worker takes neighbouring files, which share their compiled programs, and then helps the other one.
+WORKERS := --numprocesses=2 --dist=worksteal
+PYTEST := XLA_FLAGS="$(QUICK_COMPILING) $(OLD_EMITTERS)" $(BIN)/pytest $(WORKERS)
 
-.PHONY: quickstart install check lint test test-slow test-cuda test-installs test-versions docs
+.PHONY: quickstart install check lint test test-quick test-slow test-cuda test-installs test-versions docs
 
 quickstart: install
 	$(BIN)/python -m gzero_jax.main --flagfile=configs/quickstart.flags
@@ -19,15 +23,17 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 check: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not (integration or slow or install)"
+	$(PYTEST) -m "not (integration or slow or install)"
 
-# Three workers keep two cores busy, because some tests wait for other processes.
-# Sorted by their number of tests, the slowest files would come last and leave a core idle.
-test: lint .venv/installed-libtpu
-	XLA_FLAGS="$(QUICK_COMPILING) $(OLD_EMITTERS)" $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
+# Lint runs beside the tests, some of which wait for other processes.
+test: .venv/installed-dev .venv/installed-libtpu
+	@$(MAKE) --no-print-directory --jobs=2 test-quick lint
+
+test-quick: .venv/installed-dev
+	$(PYTEST)
 
 test-slow: .venv/installed-dev .venv/installed-libtpu
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow --durations=20
 
 # XLA's CUDA compiler needs no card, but 5 GB of NVIDIA's libraries. They get an environment of their own.
 test-cuda: .venv/installed-dev
@@ -49,7 +55,7 @@ define test-with
 	$(BIN)/uv pip compile --quiet --python=.venv/$(2) --resolution=$(2) --extra=ifeval pyproject.toml > .venv/$(2)/resolved.txt
 	grep --invert-match '^-r' requirements-dev.txt >> .venv/$(2)/resolved.txt
 	$(BIN)/uv pip install --quiet --python=.venv/$(2) --requirement .venv/$(2)/resolved.txt --editable .
-	XLA_FLAGS="$(QUICK_COMPILING) $(3)" .venv/$(2)/bin/pytest --numprocesses=2 --dist=loadfile
+	XLA_FLAGS="$(QUICK_COMPILING) $(3)" .venv/$(2)/bin/pytest $(WORKERS)
 endef
 
 docs: install

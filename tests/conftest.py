@@ -53,7 +53,7 @@ def _bounded_memory():
 @pytest.fixture(autouse=True)
 def _optimised_programs(request):
     """Compiles as users do, in the tests that run their programs for long."""
-    wanted = any(request.node.get_closest_marker(name) for name in ("optimised", "slow", "install"))
+    wanted = any(request.node.get_closest_marker(name) for name in ("optimised", "install"))
     with mock.patch.dict(os.environ, JAX_DISABLE_MOST_OPTIMIZATIONS=str(int(not wanted))):
         jax.config.update("jax_disable_most_optimizations", not wanted)
         yield

@@ -8,13 +8,9 @@ import os
 import pkgutil
 import signal
 import sys
-from importlib.machinery import PathFinder
 
-# transformers would import torch, which takes seconds. A None in `sys.modules` would trip SciPy up.
-_find = PathFinder.find_spec
-PathFinder.find_spec = lambda name, *rest: None if name == "torch" else _find(name, *rest)
-
-from gzero_jax.main import main  # noqa: E402
+import tests.without_torch  # noqa: F401
+from gzero_jax.main import main
 
 
 def signal_at(target, count, name):

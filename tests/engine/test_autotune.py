@@ -149,6 +149,7 @@ def test_the_slowest_host_and_any_hosts_failure_decide_for_all(choose):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_run_leaves_out_a_wrong_kernel_and_one_that_raises_and_is_right(talker, tmp_path, monkeypatch):
     def raises(*_, **__):
         raise NotImplementedError("Mosaic failed to compile\nand pages of detail")

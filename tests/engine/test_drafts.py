@@ -137,6 +137,7 @@ def test_the_background_goes_on_from_call_to_call_and_samples_no_token_twice(fla
 
 @pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.optimised
 def test_the_real_model_gives_the_same_tokens_in_fewer_steps(temperature, real_model):
     chat = Chat(PretrainedModel.open(real_model), "auto")
     texts = "Write the word 'tea' twenty times.", "List five rivers. Begin each line with 'A long river is'."

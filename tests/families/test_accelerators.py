@@ -35,9 +35,14 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "accelerator"),
     [
-        pytest.param(model, accelerator, marks=() if (model, accelerator) == ("qwen3_5_35b_a3b", "v6e-8") else slow)
-        for model in ("qwen3_30b_a3b", "qwen3_5_9b", "qwen3_5_35b_a3b")
-        for accelerator in ("v4-32", "v5litepod-16", "v5p-8", "v6e-8", "h100-2")
+        ("qwen3_5_35b_a3b", "v6e-8"),
+        # That model has the layers of both others, which are tried on one TPU and one GPU.
+        *(pytest.param("qwen3_5_35b_a3b", name, marks=slow) for name in ("v4-32", "v5litepod-16", "v5p-8", "h100-2")),
+        *(
+            pytest.param(model, name, marks=slow)
+            for model in ("qwen3_30b_a3b", "qwen3_5_9b")
+            for name in ("v5litepod-16", "h100-2")
+        ),
     ],
 )
 def test_every_program_lowers_with_its_kernels(model, accelerator):
@@ -181,6 +186,7 @@ def test_a_gpus_kernel_gets_one_layer_of_a_stack_that_its_offsets_cannot_span():
         ("h100-1", "float32", ("xla", "xla", "xla")),
     ],
 )
+@pytest.mark.optimised
 def test_an_emulated_chip_samples_scores_and_trains_as_float32_does(random_of, chip, dtype, kernels):
     model, _ = random_of("qwen3_5_moe")
     policy = test_emulation.load(model, f"--emulate={chip}", f"--dtype={dtype}", "--max_prompt_tokens=160")

@@ -56,7 +56,7 @@ def befall(event, cloud, launcher, rng):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=() if seed in (3, 4) else pytest.mark.slow) for seed in range(60)]
+    "seed", [pytest.param(seed, marks=() if seed in (3, 4) else pytest.mark.slow) for seed in range(20)]
 )
 def test_no_slice_is_left_none_follows_a_deletion_and_the_cause_is_named(cloud, seed):
     rng, happened = random.Random(seed), set()

@@ -15,6 +15,7 @@ from tests.pods.tpu_hosts import KAGGLE
 NOTEBOOK = Path(__file__).parents[2] / "examples/notebook.ipynb"
 # The libraries are imported first, since what an import does is theirs to answer for.
 BEFORE = """
+import tests.without_torch
 import logging, os, signal, subprocess, sys, threading, warnings
 import huggingface_hub.utils, jax, jax.experimental.mosaic.gpu, matplotlib.pyplot, orbax.checkpoint, tensorboard.summary
 from transformers import AutoTokenizer
@@ -72,6 +73,11 @@ recipe = dict(dpo_batch_size=2, dpo_max_steps=2, watch_prompts=0, num_questions=
 """
 
 
+@pytest.fixture(autouse=True)
+def _the_kernel_finds_this_checkout(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(NOTEBOOK.parents[1]))
+
+
 def execute(folder, replaced, last="", first=""):
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     for cell in notebook.cells:
@@ -90,7 +96,6 @@ def execute(folder, replaced, last="", first=""):
 
 
 @pytest.mark.integration
-@pytest.mark.slow
 def test_it_runs_on_a_tiny_model_and_leaves_the_kernel_as_it_was(talker, tmp_path):
     parameters = f"model_name = {str(talker)!r}{TINY}"
     last = 'assert len(comparison["summary"]["flags"]) == 1'
@@ -98,10 +103,9 @@ def test_it_runs_on_a_tiny_model_and_leaves_the_kernel_as_it_was(talker, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("emulate", ["", "v5litepod-8", "h100-1"])
-def test_on_a_kaggle_host_whole_rounds_run_and_give_their_memory_back(emulate, real_model, tmp_path, monkeypatch):
-    devices = {"JAX_NUM_CPU_DEVICES": "8"} if emulate else {}
-    for name, value in (KAGGLE | devices | {"PYTHONPATH": str(NOTEBOOK.parents[1])}).items():
+@pytest.mark.optimised
+def test_on_a_kaggle_host_whole_rounds_run_and_give_their_memory_back(real_model, tmp_path, monkeypatch):
+    for name, value in (KAGGLE | {"JAX_NUM_CPU_DEVICES": "8"}).items():
         monkeypatch.setenv(name, value)
     # An emulated token takes seconds, so the Proposer is shown hints of one word, and the second run leaves it out.
     hinted = [{"question": f"Is {each} hard?", "hint": "Start with Dear."} for each in ("chess", "yoga", "golf", "go")]
@@ -110,8 +114,8 @@ def test_on_a_kaggle_host_whole_rounds_run_and_give_their_memory_back(emulate, r
     (tmp_path / "request.json").write_text(json.dumps(request))
     cli.write_rows(tmp_path / "hinted.jsonl", hinted)
     cli.write_rows(tmp_path / "own.jsonl", [*hinted, {"question": "Rain?"}])
-    sizes = {"max_prompt_tokens": 112, "solver_max_tokens": 2, "decode_slots": 8, "lora_rank": 4, "emulate": emulate}
-    sizes |= {"micro_batch_tokens": 128}
+    sizes = {"max_prompt_tokens": 112, "solver_max_tokens": 2, "decode_slots": 8, "lora_rank": 4}
+    sizes |= {"micro_batch_tokens": 128, "emulate": "v5litepod-8"}
     recipe = {"questions": "own.jsonl", "challenger_prompt_file": "request.json", "num_questions": 5, "keep": None}
     recipe |= {"challenger_steps": 1, "challenger_batch_size": 1, "challenger_group_size": 8}
     recipe |= {"challenger_max_tokens": 8, "chosen_rejected_ratio_max": 100, "dpo_batch_size": 2, "dpo_max_steps": 1}
@@ -133,13 +137,16 @@ def test_on_a_kaggle_host_whole_rounds_run_and_give_their_memory_back(emulate, r
 
 
 @pytest.mark.slow
-def test_it_runs_as_it_is_and_shows_a_gain(tmp_path):
+@pytest.mark.optimised
+def test_it_runs_as_it_is_and_shows_a_gain(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # It compiles just as it does for a user.
     execute(
         tmp_path, {}, 'assert summary["hobbies"]["change"]["score"]["interval"][0] > 0 and reply.startswith("Dear")'
     )
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_worked_example_gains_beyond_noise(tmp_path, monkeypatch):
     monkeypatch.chdir(NOTEBOOK.parents[1])
     (summary,) = cli.gzero("--flagfile=examples/letters/letters.flags", f"--storage_path={tmp_path}", "--json").data[

@@ -38,22 +38,21 @@ def assert_matches(folder, alone):
 
 
 @SLOW
-@pytest.mark.parametrize("count", [2, 4])
-def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does(count, talker, alone, tmp_path):
-    flags, last = cli.run_flags(talker, tmp_path, *FLAGS), count - 1
-    outcomes, _ = on_hosts(count, *flags, faults={last: "engine.policy:JaxPolicy.update:3:SIGTERM"})
-    assert statuses(outcomes) == [75] * count
-    assert f"in {count} sampling replicas" in outcomes[0].err
+def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does(talker, alone, tmp_path):
+    flags = cli.run_flags(talker, tmp_path, *FLAGS)
+    outcomes, _ = on_hosts(2, *flags, faults={1: "engine.policy:JaxPolicy.update:3:SIGTERM"})
+    assert statuses(outcomes) == [75, 75]
+    assert "in 2 sampling replicas" in outcomes[0].err
     assert len(cli.read_rows(tmp_path / "round_1/solver/metrics.jsonl")) == 1
     shards = tmp_path / "round_1/unfinished/solver/step_000001/adapters"
     assert len(list(shards.glob("ocdbt.process_*"))) > 1
 
-    outcomes, seconds = on_hosts(count, *flags, faults={last: "engine.sampling.replica:Replica.advance:9:SIGKILL"})
+    outcomes, seconds = on_hosts(2, *flags, faults={1: "engine.sampling.replica:Replica.advance:9:SIGKILL"})
     assert 0 not in statuses(outcomes) and seconds < 60
     assert "round 1 solver: going on after step 1" in outcomes[0].err
 
-    outcomes, _ = on_hosts(count, *flags)
-    assert statuses(outcomes) == [0] * count and "round 1 solver: already finished" in outcomes[0].err
+    outcomes, _ = on_hosts(2, *flags)
+    assert statuses(outcomes) == [0, 0] and "round 1 solver: already finished" in outcomes[0].err
     assert_matches(tmp_path, alone)
 
     (tmp_path / "round_2/stages/solver.json").unlink()
@@ -61,12 +60,13 @@ def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does
     assert_matches(tmp_path, alone)
 
 
-@SLOW
-def test_a_checkpoint_of_one_process_resumes_on_four_whose_replicas_span_two(talker, alone, tmp_path):
+@pytest.mark.parametrize(("count", "mesh"), [(2, "2,1,2"), pytest.param(4, "2,2,2", marks=SLOW)])
+def test_hosts_go_on_from_a_checkpoint_and_train_a_round_as_one_process_does(count, mesh, talker, alone, tmp_path):
+    """There are two replicas. On four hosts, each spans two."""
     folder = shutil.copytree(alone, tmp_path / "run")
     shutil.rmtree(folder / "round_2")
-    outcomes, _ = on_hosts(4, *cli.run_flags(talker, folder, *FLAGS, "--mesh=2,2,2"))
-    assert statuses(outcomes) == [0] * 4
+    outcomes, _ = on_hosts(count, *cli.run_flags(talker, folder, *FLAGS, f"--mesh={mesh}"))
+    assert statuses(outcomes) == [0] * count and "in 2 sampling replicas" in outcomes[0].err
     assert_matches(folder, alone)
 
 
@@ -148,6 +148,7 @@ def test_check_passes_on_two_hosts(random_model, tmp_path):
 
 
 @SLOW
+@pytest.mark.optimised
 def test_two_emulated_tpu_hosts_choose_alike_and_sample_as_one_replica(talker, tmp_path):
     outcomes, _ = on_hosts(2, *cli.run_flags(talker, tmp_path, "--emulate=v4-16", "--dtype=auto", "--decode_slots=4"))
     assert statuses(outcomes) == [0, 0]

@@ -71,6 +71,7 @@ def test_seeds_side_by_side_take_fewer_steps_and_each_equals_its_run_alone(talke
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_at_the_papers_proportions_the_levers_save_a_fifth_of_the_steps_and_four_seeds_three_tenths(talker, tmp_path):
     of = Hardware.of
     with mock.patch.object(

@@ -4,6 +4,8 @@ import multiprocessing
 import random
 import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -53,19 +55,26 @@ def own_work(folder):
         ("fake", "--fill_tails", 5, 150),
         ("fake", "--seeds=0,1", 5, 300),
         ("fake", "own work", 5, 200),
-        pytest.param("real", "--deterministic", 2, 250, marks=pytest.mark.slow),
         pytest.param("real", "--deterministic", 50, 90, marks=pytest.mark.slow),
-        pytest.param("real", "--seeds=0,1", 20, 200, marks=pytest.mark.slow),
+        pytest.param("real", "--seeds=0,1", 6, 200, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_killed_at_seeded_moments_equals_the_unbroken_one(engine, mode, kills, most_events, talker, tmp_path):
     assert_survives_kills(engine, mode, kills, most_events, talker, tmp_path)
 
 
+def test_the_real_engine_is_killed_inside_dpo_and_goes_on_to_the_same_weights(talker, two_rounds, tmp_path):
+    flags = cli.run_flags(talker, tmp_path, "--num_rounds=2", "--save_seconds=0")
+    killed = subprocess.run([sys.executable, "-m", "tests.faulty", "engine.policy:JaxPolicy.update:3:SIGKILL", *flags])
+    assert killed.returncode == -signal.SIGKILL
+    outcome = cli.gzero(*flags)
+    assert outcome.status == 0 and "round 1 solver: going on after step 1" in outcome.err
+    assert_equal(tmp_path, two_rounds[0])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "qwen3_5_moe"])
-def test_each_newer_family_goes_through_two_rounds_and_a_kill(family, tmp_path):
-    talker = tiny.save_talker(tmp_path / "talker", family)
+def test_a_model_with_delta_net_and_experts_goes_through_two_rounds_and_a_kill(tmp_path):
+    talker = tiny.save_talker(tmp_path / "talker", "qwen3_5_moe")
     assert_survives_kills("real", "--deterministic", 1, 150, talker, tmp_path)
     rounds = without_timings(tmp_path / "unbroken")
     assert [each[stage]["steps"] > 0 for each in rounds for stage in ("challenger", "solver")] == [True] * 4

@@ -94,7 +94,9 @@ def test_a_run_of_0_4_is_bound_to_its_models_files_from_its_next_command_on(unpa
     assert cli.gzero(*evaluate).is_refusal("another config.json")
 
 
-@pytest.mark.parametrize("model", ["base", "trained", pytest.param("real", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "model", ["base", "trained", pytest.param("real", marks=[pytest.mark.slow, pytest.mark.optimised])]
+)
 def test_the_samples_and_deltas_of_0_4_are_reproduced(model, unpack, tmp_path):
     unpack("0.4.0")
     stored = json.loads(Path("results.json").read_text())[model]
