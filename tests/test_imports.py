@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -42,19 +43,38 @@ MAY_IMPORT["commands"] = MAY_IMPORT["training"] | {"training", "check", "cost"}
 SOURCES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 
-def imported_parts(path):
+def imported_names(path):
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), "a relative import would escape this check"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names = [prefix + alias.name for alias in node.names]
-            yield from (name.split(".")[1] for name in names if name.startswith("gzero_jax."))
+            yield from (name.removeprefix("gzero_jax.") for name in names if name.startswith("gzero_jax."))
 
 
 @pytest.mark.parametrize("module", SOURCES)
 def test_imports_point_one_way(module):
     part = module.partition(".")[0]
-    assert set(imported_parts(SOURCES[module])) <= {part} | BASICS | MAY_IMPORT[part]
+    assert {name.partition(".")[0] for name in imported_names(SOURCES[module])} <= {part} | BASICS | MAY_IMPORT[part]
+
+
+def module_of(name):
+    """The module that holds a name, or is it."""
+    while name and not (found := {name, f"{name}.__init__"} & SOURCES.keys()):
+        name = name.rpartition(".")[0]
+    return min(found) if name else None
+
+
+@pytest.mark.parametrize("depth", [1, 2, 9], ids=["parts", "folders", "modules"])
+def test_no_imports_run_in_a_circle(depth):
+    """Those in functions and under TYPE_CHECKING count too."""
+    graph = {}
+    for module, path in SOURCES.items():
+        own, *others = (
+            tuple(each.split(".")[:depth]) for each in (module, *filter(None, map(module_of, imported_names(path))))
+        )
+        graph.setdefault(own, set()).update(set(others) - {own})
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.integration
