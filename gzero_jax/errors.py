@@ -1,12 +1,18 @@
 """The failures that reach people as a message instead of a traceback."""
 
 import contextlib
+import re
 from collections.abc import Iterator
-
-from gzero_jax.io.progress import printable
 
 STOPPED_STATUS = 75
 _ADVICE_ON_MEMORY = "Try --quantize=int8, a lower --lora_rank or a smaller model. `gzero plan` says what fits."
+# A terminal would obey these: control codes, marks that reverse text, and surrogates, which can stand for raw bytes.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with its terminal codes spelled out, as `\\x1b`. Any text may come from a file, a run or a model."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 class UserError(Exception):

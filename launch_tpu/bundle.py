@@ -12,9 +12,9 @@ from typing import Any
 import huggingface_hub
 
 from gzero_jax.config import BENCHMARKS, Config
+from gzero_jax.config.declare import spell
 from gzero_jax.errors import UserError
 from gzero_jax.evals.judges.keys import is_on_this_machine, key_variable
-from gzero_jax.flags.declare import spell
 from gzero_jax.flags.files import render_values
 from gzero_jax.io.documents import text_files
 from gzero_jax.io.files import as_path

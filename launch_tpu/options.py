@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gzero_jax.config import CHECK_MODEL, Config
+from gzero_jax.config.declare import flag
 from gzero_jax.errors import UserError
 from gzero_jax.evals.judges.keys import refuse_key_in
-from gzero_jax.flags.declare import flag
 from gzero_jax.flags.describe import group_help
 from gzero_jax.flags.parse import parse_with
 from gzero_jax.hardware.slices import Slice

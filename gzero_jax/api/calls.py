@@ -10,9 +10,9 @@ from typing import Any
 
 from gzero_jax.commands import COMMANDS, dispatch
 from gzero_jax.config import Config
+from gzero_jax.config.declare import spell
 from gzero_jax.dependencies import explaining_import_errors
 from gzero_jax.errors import UserError, explaining_memory_errors
-from gzero_jax.flags.declare import spell
 from gzero_jax.flags.parse import parse
 from gzero_jax.io import process
 from gzero_jax.io.files import as_path, in_bucket

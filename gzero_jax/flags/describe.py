@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from gzero_jax.config import Config
-from gzero_jax.flags.declare import Spec, declared, spell
+from gzero_jax.config.declare import Spec, declared, spell
 
 
 def as_help(names: Iterable[str]) -> str:
@@ -25,7 +25,7 @@ def group_help(group: Any, wanted: Container[str]) -> str:
 
 
 def as_markdown(*more: Any) -> str:
-    lines = ["# Flags", "", "`make docs` writes this page from `gzero_jax/config.py` and `launch_tpu/options.py`."]
+    lines = ["# Flags", "", "`make docs` writes this page from `gzero_jax/config/` and `launch_tpu/options.py`."]
     for group in (*Config().groups().values(), *more):
         lines += ["", f"## {group.__doc__}", "", "| flag | default | meaning |", "|---|---|---|"]
         for name, default, spec in declared(group):

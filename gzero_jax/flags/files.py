@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gzero_jax.config import Config
+from gzero_jax.config.declare import spell
 from gzero_jax.errors import UserError
-from gzero_jax.flags.declare import spell
 from gzero_jax.io.files import as_path, in_bucket, read_text
 
 _PACKAGE = Path(__file__).resolve().parents[1]

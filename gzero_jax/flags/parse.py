@@ -10,9 +10,9 @@ from typing import Any
 from absl import flags
 
 from gzero_jax.config import Config
+from gzero_jax.config.declare import check_ranges, declared
 from gzero_jax.errors import UserError
 from gzero_jax.flags import files
-from gzero_jax.flags.declare import check_ranges, declared
 
 _FROM_ENVIRONMENT = {"storage_path": "G_ZERO_STORAGE", "compilation_cache": "G_ZERO_CACHE"}
 _BOOLEAN_WORDS = ("true", "false", "t", "f", "1", "0")

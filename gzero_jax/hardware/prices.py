@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gzero_jax.config import CostConfig, RunConfig
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import CARDS, Card
 from gzero_jax.hardware.machine import Machine
@@ -66,20 +65,6 @@ class Prices:
         except UserError as error:
             raise UserError(f"--prices: {error}") from None
         return cls(chip_prices, tables["hosted"], tables["assumed"])
-
-
-def hourly_price(config: CostConfig, budget: RunConfig, machine: Machine) -> float:
-    """The dollars for an hour of the whole machine. An unknown price is 0, unless `--max_cost` needs it."""
-    chip_prices = (
-        chip_price for chip_price in Prices.load(config.prices).chip_prices.values() if chip_price.runs(machine)
-    )
-    listed = next(
-        (max(chip_price.prices["on_demand"]) for chip_price in chip_prices if "on_demand" in chip_price.prices), 0.0
-    )
-    price = config.price_per_hour or listed * machine.chips
-    if not price and budget.max_cost:
-        raise UserError(f"--max_cost needs a price, and none is known for {machine.kind}. Set --price_per_hour.")
-    return price
 
 
 def read_toml(path: Path) -> dict[str, Any]:

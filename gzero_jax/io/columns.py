@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TextIO
 
-from gzero_jax.io.progress import printable
+from gzero_jax.errors import printable
 
 _GUTTER = " | "
 

@@ -1,7 +1,6 @@
 """What people read in a terminal: results, messages, and progress as bars or plain lines. It also counts the tokens."""
 
 import contextlib
-import re
 import sys
 import time
 from collections import Counter
@@ -10,17 +9,12 @@ from typing import Literal
 
 from tqdm import tqdm
 
+from gzero_jax.errors import printable
+
 _SECONDS_BETWEEN_LINES = 10.0
 _BAR = "{desc} {bar:24} {n_fmt}/{total_fmt}{postfix}"
-# A terminal would obey these: control codes, marks that reverse text, and surrogates, which can stand for raw bytes.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 TokenKind = Literal["prefilled", "sampled", "scored", "trained"]
-
-
-def printable(text: str) -> str:
-    """The text with its terminal codes spelled out, as `\\x1b`. Any text may come from a file, a run or a model."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def say(message: str) -> None:

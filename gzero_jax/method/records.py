@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from gzero_jax.config import FAMILIES
 from gzero_jax.io.rows import Row
-from gzero_jax.method.pool.task_families import family_of
 from gzero_jax.method.proposals import Proposal
+from gzero_jax.method.task_families import family_of
 from gzero_jax.policy import Tokens
 
 _PER_TOKEN = ("_ids", "_chars", "_deltas")

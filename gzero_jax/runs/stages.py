@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gzero_jax.config import ANSWER_FLAGS, ROLLOUT_FLAGS, VALIDATION_FLAGS, Config
-from gzero_jax.flags.declare import spell
+from gzero_jax.config.declare import spell
 from gzero_jax.policy import Role
 from gzero_jax.runs.describe import describe_pool, describe_selection, describe_training
 

@@ -8,9 +8,9 @@ from typing import Any
 from gzero_jax.errors import UserError
 from gzero_jax.io.files import read_json
 from gzero_jax.runs.describe import describe_control, describe_families, describe_metrics, describe_placebo
+from gzero_jax.runs.events import update_events
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import DPO, PAIRS, POOL, STAGES, Record
-from gzero_jax.runs.tracking.events import update_events
 
 _WATCH_FORMATS = {
     "answer_chars": "answers of {:.0f} characters",

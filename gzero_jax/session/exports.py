@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gzero_jax.config import EngineConfig, ModelConfig
+from gzero_jax.config.declare import check_ranges
 from gzero_jax.errors import UserError
-from gzero_jax.flags.declare import check_ranges
 from gzero_jax.io.files import as_path, exists, read_object
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text import templates

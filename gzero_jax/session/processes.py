@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gzero_jax.config import Config, EngineConfig, HostsConfig
+from gzero_jax.config.declare import spell
 from gzero_jax.errors import UserError
-from gzero_jax.flags.declare import spell
 from gzero_jax.hardware.accelerators import GPU_MEMORY_FRACTION
 from gzero_jax.io import process
 from gzero_jax.io.hosts import Hosts

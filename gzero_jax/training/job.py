@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, TypeVar
 from gzero_jax.config import Config
 from gzero_jax.errors import Stopped
 from gzero_jax.evals.evaluator import Evaluator
-from gzero_jax.hardware.prices import hourly_price
 from gzero_jax.io.progress import Progress
 from gzero_jax.method.context import RoundContext
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.peft import PeftAdapter
-from gzero_jax.runs.accounting.budget import Budget
+from gzero_jax.runs.accounting.budget import Budget, hourly_price
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.lock import lock_folder

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gzero_jax.method.pool.task_families import family_of
+from gzero_jax.method.task_families import family_of
 
 ROOT = Path(__file__).parents[2]
 

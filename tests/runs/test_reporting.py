@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.shared_path import SharedPath
-from gzero_jax.runs.tracking.events import update_events
+from gzero_jax.runs.events import update_events
 from tests.commands import cli
 
 

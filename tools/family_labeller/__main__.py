@@ -14,7 +14,7 @@ from scipy import linalg, sparse
 
 from gzero_jax.config import FAMILIES
 from gzero_jax.io.rows import read_rows
-from gzero_jax.method.pool.task_families import OPENS, WEIGHTS, features
+from gzero_jax.method.task_families import OPENS, WEIGHTS, features
 from gzero_jax.pretrained.architecture import EMBEDDING
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat

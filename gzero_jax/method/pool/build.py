@@ -22,9 +22,9 @@ from gzero_jax.method.pool.filter import (
     select_pairs,
     with_length_floor,
 )
-from gzero_jax.method.pool.task_families import family_of
 from gzero_jax.method.records import Pool, PoolEntry
 from gzero_jax.method.rollouts import ScoredProposal, collect_rollouts
+from gzero_jax.method.task_families import family_of
 from gzero_jax.policy import Request, Role, Sample
 from gzero_jax.text.chat import Chat
 

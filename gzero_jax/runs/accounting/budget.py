@@ -4,8 +4,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from gzero_jax.config import RunConfig
+from gzero_jax.config import CostConfig, RunConfig
 from gzero_jax.errors import Outage, UserError
+from gzero_jax.hardware.machine import Machine
+from gzero_jax.hardware.prices import Prices
 from gzero_jax.io.files import exists, read_object
 from gzero_jax.io.shared_path import SharedPath
 
@@ -32,6 +34,16 @@ class Spent(NamedTuple):
             raise
         except (UserError, KeyError, TypeError, ValueError):
             raise UserError(f"{path} is damaged. Restore it, or delete it to count from zero.") from None
+
+
+def hourly_price(config: CostConfig, run: RunConfig, machine: Machine) -> float:
+    """The dollars for an hour of the whole machine. An unknown price is 0, unless `--max_cost` needs it."""
+    chips = (chip for chip in Prices.load(config.prices).chip_prices.values() if chip.runs(machine))
+    listed = next((max(chip.prices["on_demand"]) for chip in chips if "on_demand" in chip.prices), 0.0)
+    price = config.price_per_hour or listed * machine.chips
+    if not price and run.max_cost:
+        raise UserError(f"--max_cost needs a price, and none is known for {machine.kind}. Set --price_per_hour.")
+    return price
 
 
 class Budget:

@@ -11,11 +11,11 @@ from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.policy import Role
 from gzero_jax.runs.accounting.usage import TokenUsage
+from gzero_jax.runs.events import update_events
 from gzero_jax.runs.folder import StageFolder
 from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.stages import Record
-from gzero_jax.runs.tracking.events import update_events
 
 _CHECKPOINTS_KEPT = 2
 

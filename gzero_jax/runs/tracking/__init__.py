@@ -1,1 +1,1 @@
-"""What follows a run without changing it: its status file, TensorBoard, and Weights & Biases."""
+"""What follows a run without changing it: its status file, its time left, and Weights & Biases."""

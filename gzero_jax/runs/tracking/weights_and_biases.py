@@ -8,11 +8,11 @@ from typing import Any
 from gzero_jax.dependencies import require_extra
 from gzero_jax.errors import UserError, first_line
 from gzero_jax.method.trainer import Metrics
+from gzero_jax.runs.events import numbers_in
 from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.stages import DPO, GRPO
 from gzero_jax.runs.summary import base_summary, summarise_rounds
 from gzero_jax.runs.tracking.callback import Callback
-from gzero_jax.runs.tracking.events import numbers_in
 
 _COLUMNS = ("prompt", "chosen", "rejected", "delta", "family")
 _MOST_PAIRS = 1000

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
+from gzero_jax.config.declare import check_ranges, flag
 from gzero_jax.errors import UserError
-from gzero_jax.flags.declare import check_ranges, flag
 from gzero_jax.hardware.accelerators import accelerator_named
 from gzero_jax.io.files import as_path
 
