@@ -27,7 +27,9 @@ def _recording(group_type):
         if name in _FLAGS:
             caller = sys._getframe(1)
             module = caller.f_globals["__name__"]
-            checks_it = caller.f_code.co_name in _CHECKS or module.startswith("gzero_jax.flags")
+            checks_it = caller.f_code.co_name in _CHECKS or module.startswith(
+                ("gzero_jax.flags", "gzero_jax.config.declare")
+            )
             if module.startswith("gzero_jax.") and not checks_it:
                 _reads.add(name)
         return object.__getattribute__(self, name)
