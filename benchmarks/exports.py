@@ -29,7 +29,7 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.policy import Role, SequenceGroup, TokenLimits
 from gzero_jax.session.card import CACHE_IN_FLOAT32
 from gzero_jax.session.inference import BASE_ROLE, load_policy
-from gzero_jax.session.trained import open_model_or_run
+from gzero_jax.session.model import open_model_or_run
 
 QUESTIONS = [
     "How do I brew coffee?",

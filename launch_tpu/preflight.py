@@ -71,8 +71,8 @@ def _check_inputs(options: Options, config: Config) -> None:
 def _check_data(command: str, model: "ModelSource") -> None:
     from gzero_jax.method.records import PoolEntry
     from gzero_jax.plugin import Plugin
-    from gzero_jax.session.data import material, pairs
-    from gzero_jax.session.data.rows import input_rows
+    from gzero_jax.session.data import material
+    from gzero_jax.session.data.rows import encode_pairs, input_rows
     from gzero_jax.session.evaluation import check_held_out, load_and_encode_tasks, load_tests_and_validation
     from gzero_jax.text.pairs import PAIR_KEYS, read_pair
     from gzero_jax.training import preflight
@@ -80,7 +80,7 @@ def _check_data(command: str, model: "ModelSource") -> None:
     config = model.config
     if command == "dpo":
         rows = list(input_rows(config.io, PAIR_KEYS))
-        pairs.encode_pairs(model.chat, rows, list(map(read_pair, rows)))
+        encode_pairs(model.chat, rows, list(map(read_pair, rows)))
     elif command == "calibrate":
         for row in input_rows(config.io, PoolEntry.keys()) if config.io.input else ():
             PoolEntry.from_row(row)

@@ -9,9 +9,9 @@ from gzero_jax.analysis.seeds import Difference, between_groups, over_seeds
 from gzero_jax.config import ROUND_FLAGS
 from gzero_jax.config.declare import spell
 from gzero_jax.errors import UserError
+from gzero_jax.evals.evaluator import regraded
 from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.kept import SEEN, Resamples
-from gzero_jax.evals.regrading import regraded
 from gzero_jax.evals.summary import PAPER_FIGURES, as_change, meaning_of
 from gzero_jax.io.progress import counted
 from gzero_jax.io.shared_path import SharedPath

@@ -15,8 +15,8 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.rows import Row
 from gzero_jax.policy import Policy, Role, TokenLimits, sample_all
 from gzero_jax.session.inference import BASE_ROLE, is_on_an_accelerator, load_policy, raise_limits
+from gzero_jax.session.model import open_model_or_run
 from gzero_jax.session.processes import start_processes
-from gzero_jax.session.trained import open_model_or_run
 
 Prompt = str | Sequence[Mapping[str, str]]
 

@@ -80,7 +80,7 @@ def _from_run(config: Config, hosts: Hosts) -> _Source:
     run = existing_run(config, hosts)
     note_unread(
         config,
-        ("renderer_name", "system_prompt", "max_prompt_tokens", "seed", "answers"),
+        ("renderer_name", "system_prompt", "max_prompt_tokens", "seed", *ANSWER_FLAGS),
         "a run's pool is answered with its own",
     )
     finished = run.rounds_with(POOL)
@@ -128,9 +128,9 @@ def _hinted_answers(source: _Source, indices: Sequence[int]) -> list[str]:
     limit = config.model.max_prompt_tokens
     if not all(model.chat.fits(source.pool[index].proposal.hinted_question) for index in indices):
         raise UserError(f"A question with its hint is longer than --max_prompt_tokens={limit}. Raise the flag.")
-    checkpoint = run.solver_checkpoint(source.round - 1) if run else None
     unfinished = source.folder / "unfinished" / digest(model.weights if run else model.identity_as_computed)[:12]
-    with resumable_solver(model, "calibrate", config.rollouts.solver_max_tokens, unfinished, checkpoint) as policy:
+    solver = model.after_round(run, source.round - 1) if run else model
+    with resumable_solver(solver, "calibrate", config.rollouts.solver_max_tokens, unfinished) as policy:
         context = RoundContext(policy, model.chat, config.rollouts, Material(()), config.model.seed, source.round)
         samples = sample_all(policy, (hinted_request(context, source.pool, index) for index in indices))
     return [model.chat.answer_text(sample.token_ids) for sample in samples]

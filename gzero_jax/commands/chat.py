@@ -1,6 +1,7 @@
 """`chat`: a conversation in the terminal."""
 
 import contextlib
+import dataclasses
 import io
 import shutil
 import sys
@@ -8,18 +9,17 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from gzero_jax.commands import Result
-from gzero_jax.commands.sample import sampling_limits
+from gzero_jax.commands.sample import request_for, sampling_limits
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.io.columns import Columns
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.io.rows import Row
-from gzero_jax.policy import Policy, Request, RngKey, Role, Tokens
+from gzero_jax.policy import Policy, Request, Role, Tokens
 from gzero_jax.session.data.rows import encode_prompt
 from gzero_jax.session.inference import BASE_ROLE, load_policy
-from gzero_jax.session.model import ModelSource
-from gzero_jax.session.trained import open_model_or_run
+from gzero_jax.session.model import ModelSource, open_model_or_run
 from gzero_jax.text.thinking import without_thinking
 from gzero_jax.text.tokenizer import as_valid
 from gzero_jax.text.turns import Turn, as_messages
@@ -39,22 +39,18 @@ def execute(config: Config, hosts: Hosts) -> Result:
         if message == "/clear":
             histories = {role: [] for role in histories}
             continue
+        if refusal := _why_unanswerable(model, message):
+            say(refusal)
+            continue
         try:
-            _check(model, message)
             prompts = {role: _prompt_for(model, [*turns, Turn("user", message)]) for role, turns in histories.items()}
             for role, answer in _stream_answers(model, policy, prompts, number).items():
                 histories[role] += [Turn("user", message), Turn("assistant", answer)]
-        except _Unanswerable as error:
-            say(str(error))
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
             say("\nThat answer was cut short, and is forgotten.")
     return Result({"messages": as_messages(histories[Role.SOLVER])}, "")
-
-
-class _Unanswerable(Exception):
-    """A message that is passed over, after which the conversation goes on."""
 
 
 def _messages() -> Iterator[str]:
@@ -70,13 +66,14 @@ def _messages() -> Iterator[str]:
                 yield message
 
 
-def _check(model: ModelSource, message: str) -> None:
+def _why_unanswerable(model: ModelSource, message: str) -> str:
     if as_valid(message) != message:
-        raise _Unanswerable(f"That message was not sent: it is not {sys.stdin.encoding} text.")
+        return f"That message was not sent: it is not {sys.stdin.encoding} text."
     try:
         encode_prompt(model.chat, Row({}, "That message was not sent"), [Turn("user", message)])
     except UserError as error:
-        raise _Unanswerable(str(error)) from None
+        return str(error)
+    return ""
 
 
 def _prompt_for(model: ModelSource, turns: Sequence[Turn]) -> Tokens:
@@ -96,18 +93,14 @@ def _stream_answers(model: ModelSource, policy: Policy, prompts: Mapping[Role, T
     stream = sys.stderr if config.io.json else sys.stdout
     columns = Columns([_SPEAKERS[role] for role in roles], shutil.get_terminal_size().columns, stream)
 
-    def request_for(role: Role) -> Request:
-        return Request(
-            role,
-            prompts[role],
-            min(config.rollouts.solver_max_tokens, chat.context_length - len(prompts[role])),
-            config.rollouts.solver_sample_temperature,
-            RngKey(config.model.seed, 0, "sample", number),
+    def streamed(role: Role) -> Request:
+        return dataclasses.replace(
+            request_for(model, role, prompts[role], number),
             on_tokens=lambda so_far: columns.update(roles.index(role), chat.settled_text(so_far)),
         )
 
     answers, was_cut_off = {}, False
-    for request, sample in policy.sample(deque(map(request_for, roles)), roles):
+    for request, sample in policy.sample(deque(map(streamed, roles)), roles):
         text = chat.answer_text(sample.token_ids)
         columns.update(roles.index(request.role), text, has_ended=True)
         answers[request.role] = without_thinking(text, chat.opens_thinking) or ""

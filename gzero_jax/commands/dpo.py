@@ -12,8 +12,7 @@ from gzero_jax.plugin import Plugin
 from gzero_jax.runs.opening import folder_for_training
 from gzero_jax.runs.stages import DPO
 from gzero_jax.runs.summary import describe_round, summarise_rounds
-from gzero_jax.session.data.pairs import encode_pairs
-from gzero_jax.session.data.rows import input_rows
+from gzero_jax.session.data.rows import encode_pairs, input_rows
 from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import open_model
 from gzero_jax.text.overlap import user_text

@@ -29,16 +29,12 @@ from gzero_jax.runs.opening import RECORDED_FLAGS, existing_run, folder_at
 from gzero_jax.runs.stages import DPO, EVAL, POOL
 from gzero_jax.runs.summary import summarise_rounds
 from gzero_jax.session.data.material import read_questions
-from gzero_jax.session.evaluation import (
-    load_and_encode_tasks,
-    note_unused_graders,
-    prepare_evaluators,
-    prepare_judge,
-)
+from gzero_jax.session.evaluation import load_and_encode_tasks, note_unused_graders, prepare_evaluators, prepare_judge
 from gzero_jax.session.inference import resumable_solver
 from gzero_jax.session.model import ModelSource, open_model
 from gzero_jax.upgrade.inputs import questions_not_kept
 
+_WHICH_MODEL = ("model_name", "adapter", "renderer_name", "system_prompt", "tag", "round")
 _SAMPLING = ("eval_max_tokens", "aime_samples", "aime_temperature", "eval_cache")
 
 
@@ -59,11 +55,7 @@ def means_a_run(config: Config, hosts: Hosts) -> bool:
 
 
 def _grade_responses(config: Config, hosts: Hosts) -> Result:
-    note_unread(
-        config,
-        ("model_name", "adapter", "renderer_name", "system_prompt", "tag", "round", *_SAMPLING),
-        "--responses are given",
-    )
+    note_unread(config, (*_WHICH_MODEL, *_SAMPLING), "--responses are given")
     names = task_names(config.eval, config.typed)
     if len(names) != 1:
         raise UserError("--responses are graded on one task. Name it in --eval_tasks.")
@@ -100,11 +92,9 @@ def _evaluate_model(config: Config, hosts: Hosts) -> Result:
     folder = _output_folder(config, hosts, digest(model.identity_as_computed)[:12])
 
     def evaluate(model: ModelSource, evaluator: Evaluator, folder: SharedPath, base: Evaluation | None) -> Evaluation:
-        unfinished = _unfinished(folder, model)
-
         @contextlib.contextmanager
         def solver(requests: Sequence[Request]) -> Iterator[list[Sample]]:
-            with resumable_solver(model, EVAL.name, config.eval.eval_max_tokens, unfinished) as policy:
+            with resumable_solver(model, EVAL.name, config.eval.eval_max_tokens, _unfinished(folder, model)) as policy:
                 yield sample_all(policy, requests)
 
         (folder / "summary.json").remove()  # It may be another model's, and nothing is to be added to it.
@@ -134,8 +124,9 @@ def _evaluate_run(config: Config, hosts: Hosts) -> Result:
     def solver_of(number: int, requests: Sequence[Request]) -> Iterator[list[Sample]]:
         is_as_the_run = model.arithmetic == {"--dtype": run.dtype()}
         unfinished = run.stage(number, EVAL).unfinished if is_as_the_run else _unfinished(run.evaluation(number), model)
-        checkpoint = run.solver_checkpoint(number)
-        with resumable_solver(model, EVAL.name, config.eval.eval_max_tokens, unfinished, checkpoint) as policy:
+        with resumable_solver(
+            model.after_round(run, number), EVAL.name, config.eval.eval_max_tokens, unfinished
+        ) as policy:
             samples = sample_all(policy, requests)
             run.ledger.record(policy.ledger_entry(number, EVAL.name))
             yield samples

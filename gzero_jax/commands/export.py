@@ -15,9 +15,8 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 from gzero_jax.io.replace import replacing
 from gzero_jax.io.shared_path import SharedPath
-from gzero_jax.pretrained.merge import write_merged
 from gzero_jax.pretrained.tensors import TensorFiles
-from gzero_jax.pretrained.tokenizer_files import write_tokenizer
+from gzero_jax.pretrained.writing import write_merged, write_tokenizer
 from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.describe import describe_control
 from gzero_jax.runs.folder import RunFolder
@@ -25,8 +24,7 @@ from gzero_jax.runs.lock import LEASE, lock_folder
 from gzero_jax.runs.opening import existing_run
 from gzero_jax.session.card import model_card
 from gzero_jax.session.exports import EXPORT_MANIFEST
-from gzero_jax.session.model import ModelSource
-from gzero_jax.session.trained import open_trained
+from gzero_jax.session.model import ModelSource, open_trained
 from gzero_jax.upgrade.records import exported_files
 
 _WEIGHTS = re.compile(r"(adapter_model|model(-\d{5}-of-\d{5})?)\.safetensors")

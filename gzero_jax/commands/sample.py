@@ -9,12 +9,10 @@ from gzero_jax.io.digest import digest
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import counted
 from gzero_jax.io.rows import Row
-from gzero_jax.policy import Request, RngKey, Role, Sample, TokenLimits, sample_all
+from gzero_jax.policy import Request, RngKey, Role, Sample, TokenLimits, Tokens, sample_all
 from gzero_jax.session.data.rows import encode_prompt, input_rows, output_file
 from gzero_jax.session.inference import load_policy
-from gzero_jax.session.limits import answer_limits
-from gzero_jax.session.model import ModelSource
-from gzero_jax.session.trained import open_model_or_run
+from gzero_jax.session.model import ModelSource, open_model_or_run
 from gzero_jax.text.pairs import PAIR_KEYS, read_prompt_or_pair
 
 
@@ -37,23 +35,19 @@ def execute(config: Config, hosts: Hosts) -> Result:
 
 
 def sampling_limits(model: ModelSource) -> TokenLimits:
-    return answer_limits(model.config.model, model.chat.context_length, model.config.rollouts.solver_max_tokens)
+    return model.answer_limits(model.config.rollouts.solver_max_tokens)
 
 
 def requests_for(model: ModelSource, rows: Sequence[Row], role: Role = Role.SOLVER) -> list[Request]:
     """A request for each row. It refuses a bad row, so it comes before the weights are loaded."""
-    config, chat = model.config, model.chat
-    max_tokens = config.rollouts.solver_max_tokens
-    return [
-        Request(
-            role,
-            prompt,
-            min(max_tokens, chat.context_length - len(prompt)),
-            config.rollouts.solver_sample_temperature,
-            RngKey(config.model.seed, 0, "sample", item),
-        )
-        for item, prompt in enumerate(encode_prompt(model.chat, row, read_prompt_or_pair(row)) for row in rows)
-    ]
+    prompts = (encode_prompt(model.chat, row, read_prompt_or_pair(row)) for row in rows)
+    return [request_for(model, role, prompt, item) for item, prompt in enumerate(prompts)]
+
+
+def request_for(model: ModelSource, role: Role, prompt: Tokens, item: int) -> Request:
+    rollouts, key = model.config.rollouts, RngKey(model.config.model.seed, 0, "sample", item)
+    max_tokens = min(rollouts.solver_max_tokens, model.chat.context_length - len(prompt))
+    return Request(role, prompt, max_tokens, rollouts.solver_sample_temperature, key)
 
 
 def answer_rows(model: ModelSource, rows: Sequence[Row], samples: Sequence[Sample]) -> list[dict[str, Any]]:

@@ -17,8 +17,7 @@ from gzero_jax.policy import Policy, SequenceGroup, TokenLimits
 from gzero_jax.session.data.rows import check_answer_ids, check_answer_text, encode_prompt, input_rows, output_file
 from gzero_jax.session.inference import load_policy
 from gzero_jax.session.limits import limits_for
-from gzero_jax.session.model import ModelSource
-from gzero_jax.session.trained import open_model_or_run
+from gzero_jax.session.model import ModelSource, open_model_or_run
 from gzero_jax.text.conversations import PROMPT_KEYS, read_prompt
 from gzero_jax.text.turns import Turn, Turns
 

@@ -6,16 +6,20 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gzero_jax.errors import UserError
 from gzero_jax.evals.benchmarks.final_answer import answer_fields
+from gzero_jax.evals.benchmarks.open_ended import by_grader
 from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.evals.judges.judge import Judge
-from gzero_jax.evals.kept import GRADER, PROBLEMS, SEEN, add_to_summary
+from gzero_jax.evals.kept import GRADER, PROBLEMS, SEEN, Resamples, add_to_summary
 from gzero_jax.evals.responses import ResponseSampler, Solver
 from gzero_jax.evals.summary import Evaluation, Graded, Scores, summarise
-from gzero_jax.evals.task import UNFINISHED, WHOLE_TEXT, Grades, Responses, Task
+from gzero_jax.evals.task import UNFINISHED, WHOLE_TEXT, Grades, Problem, Responses, Sampling, Task
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row
 from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.plugin import Grade
+from gzero_jax.text.conversations import read_prompt
 from gzero_jax.text.overlap import seen_among
 from gzero_jax.text.thinking import is_marked, without_thinking
 
@@ -144,6 +148,18 @@ class Evaluator:
         if seen := [each.number for each in task.problems if each.number in task.seen]:
             parts[SEEN] = seen
         return {name: digest(part)[:16] for name, part in parts.items()}
+
+
+def regraded(resamples: Resamples, name: str, folder: SharedPath, grade: Grade) -> Resamples:
+    """The figures, with a task's kept responses scored by the plugin's `grade` as it is now. Nothing is written."""
+    rows, verdicts = (list((folder / f"{name}_{kind}.jsonl").read_rows()) for kind in ("responses", "verdicts"))
+    if not rows or len(rows) != len(verdicts):
+        raise UserError(f"{folder} lacks responses to {name}. Run `gzero eval` on that run first.")
+    problems = [Problem(number, read_prompt(row), row) for number, row in enumerate(rows)]
+    seen = frozenset(number for number, verdict in enumerate(verdicts) if verdict.has("seen_in_training"))
+    task = Task(name, by_grader(grade, ""), problems, Sampling(0), seen=seen)
+    figures = summarise({name: Grader(None, 0).grade(task, [[row] for row in rows], None)}).figures
+    return Resamples({**resamples.figures, **figures}, {**resamples.tests, name: {**resamples.tests[name], GRADER: ""}})
 
 
 def as_graded(row: Row) -> Row:

@@ -4,7 +4,6 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gzero_jax.config import Config, FilterConfig
@@ -14,7 +13,7 @@ from gzero_jax.io.rows import read_rows
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.runs.accounting.ledger import Ledger
-from gzero_jax.runs.stages import DPO, PAIRS, POOL, STAGES, Record, Stage
+from gzero_jax.runs.stages import PAIRS, POOL, STAGES, Record, Stage
 from gzero_jax.upgrade.records import FIRST_DEFAULTS, dtype_of, upgrade_config, upgrade_manifest, upgrade_watch_record
 
 FORMAT_VERSION = 1
@@ -127,10 +126,6 @@ class RunFolder:
     def control(self) -> str | None:
         """The control that the run's pairs were made by, if any. Its flags may name one that its command never read."""
         return (self.stage(1, PAIRS).record() or {}).get("control")
-
-    def solver_checkpoint(self, number: int) -> Path | None:
-        """The checkpoint with the Solver as a round left it. The base model, round 0, has none."""
-        return self.stage(number, DPO).checkpoint.path if number else None
 
     def pool_file(self, number: int) -> SharedPath:
         return self.round(number) / "raw_pool.jsonl"

@@ -27,7 +27,7 @@ from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import ModelSource, open_model
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.overlap import seen_among, user_text
-from gzero_jax.upgrade.evaluations import former_identity, validates_on_all_prompts
+from gzero_jax.upgrade.records import former_identity, validates_on_all_prompts
 
 
 class RunTests(NamedTuple):
@@ -52,19 +52,16 @@ def prepare_run_tests(
     sampler = ResponseSampler(held_out, model.chat, 0, model.weights)
     validation = Evaluator(held_out, sampler, Grader(_judge_for(config, hosts, held_out), 0))
 
-    prompts = digest([(task.name, [each.turns for each in task.problems], tuple(task.sampling)) for task in held_out])[
-        :32
-    ]
+    asked = [(task.name, [each.turns for each in task.problems], tuple(task.sampling)) for task in held_out]
+    prompts, match = digest(asked)[:32], config.eval.eval_match
     problems = {task.name: validation.test_of(task)[PROBLEMS] for task in held_out}
     graded = {name: test[PROBLEMS] for name, test in Resamples.read(runs[0].round(0) / VALIDATION.name).tests.items()}
     recorded = runs[0].manifest().get("contents", {}).get("validation_tasks")
-    if validates_on_all_prompts(recorded, prompts, config.eval.eval_match, graded, problems):
+    if validates_on_all_prompts(recorded, prompts, match, graded, problems):
         whole = [dataclasses.replace(task, seen=frozenset()) for task in held_out]
         return RunTests(evaluators, dataclasses.replace(validation, tasks=whole), {"validation_tasks": prompts})
     check_held_out(held_out)
-    return RunTests(
-        evaluators, validation, {"validation_tasks": digest((prompts, problems, config.eval.eval_match))[:32]}
-    )
+    return RunTests(evaluators, validation, {"validation_tasks": digest((prompts, problems, match))[:32]})
 
 
 def check_held_out(tasks: Sequence[Task]) -> None:

@@ -2,16 +2,18 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import Gpus
 from gzero_jax.hardware.slices import GIB, Slice
+from gzero_jax.io.files import read_object
 from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.pretrained.families import FAMILIES, text_config
+from gzero_jax.pretrained.families.family import SHAPE_KEYS
 from gzero_jax.pretrained.model import PretrainedModel
-from gzero_jax.pretrained.smaller import smaller_models
 from gzero_jax.session.limits import run_limits
 
 if TYPE_CHECKING:
@@ -108,6 +110,25 @@ def flags_that_would_fit(
         for change in first_to_fit(changes, architecture):
             yield _spelled({"model_name": name} | change)
             changes = [{}] if change else []
+
+
+def smaller_models(model: PretrainedModel) -> dict[str, Architecture]:
+    """The smaller dense models of its series, by their names on the hub, the largest first."""
+    config = text_config(read_object(model.folder / "config.json"))
+    family = FAMILIES[config["model_type"].removesuffix("_moe")]
+    siblings = {}
+    for series in (series for series in family.series if config["vocab_size"] in series.vocab_sizes):
+        suffix = series.suffix if series.suffix.lower() in model.name.lower() else ""
+        for name, shape in series.shapes.items():
+            if not (suffix and name in series.without_suffix):
+                siblings[name + suffix] = architecture_of(family.model_type, shape, config)
+    return {name: each for name, each in siblings.items() if each.parameters < model.architecture.parameters}
+
+
+def architecture_of(model_type: str, shape: tuple[int, ...], like: Mapping[str, Any]) -> Architecture:
+    """A published model's, with the settings of the config `like` that all sizes share."""
+    shared = {key: value for key, value in like.items() if key.startswith(("linear_", "max_position", "vocab"))}
+    return Architecture.from_config(shared | dict(zip(SHAPE_KEYS, shape, strict=False)) | {"model_type": model_type})
 
 
 def _spelled(flags: dict[str, Any]) -> str:

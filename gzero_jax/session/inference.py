@@ -1,18 +1,15 @@
 """Loading a model's weights to sample and score with it."""
 
 import contextlib
-import dataclasses
 import gc
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.policy import Backend, Role, TokenLimits
 from gzero_jax.runs.resume.policy import ResumablePolicy
-from gzero_jax.session.limits import answer_limits
 from gzero_jax.session.model import ModelSource
 
 BASE_ROLE = Role.PROPOSER
@@ -62,16 +59,12 @@ def give_memory_back() -> None:
 
 @contextlib.contextmanager
 def resumable_solver(
-    model: ModelSource, label: str, max_tokens: int, unfinished: SharedPath, checkpoint: Path | None = None
+    model: ModelSource, label: str, max_tokens: int, unfinished: SharedPath
 ) -> Iterator[ResumablePolicy]:
-    """Loads the Solver, from a run's `checkpoint` if one is given, and saves its samples until the block ends."""
-    if checkpoint:
-        from gzero_jax.engine.checkpoints import read_solver
-
-        model = dataclasses.replace(model, adapter=read_solver(checkpoint))
+    """Loads the Solver, and saves its samples until the block ends."""
     progress = Progress()
     progress.stage = label
-    limits = answer_limits(model.config.model, model.chat.context_length, max_tokens)
+    limits = model.answer_limits(max_tokens)
     policy = ResumablePolicy(load_policy(model, unfinished.hosts, limits, progress), progress, model.config.run)
     with policy.saving_to(unfinished, {}):
         yield policy

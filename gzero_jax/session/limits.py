@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gzero_jax.config import Config, ModelConfig
+from gzero_jax.config import Config
 from gzero_jax.policy import SequenceGroup, TokenLimits
 
 
@@ -16,11 +16,6 @@ def run_limits(config: Config, context_length: int, request: int = 0, runs: int 
     evaluated = min(prompt + config.eval.eval_max_tokens, context_length) if has_tests else 0
     sampled, scored = max(proposal, answered, evaluated), max(proposal, answered)
     return TokenLimits(sampled, scored, max(proposal, answered + answer), runs, trains=True)
-
-
-def answer_limits(config: ModelConfig, context_length: int, max_tokens: int) -> TokenLimits:
-    """The limits for answering prompts. They follow the flags and not the rows, so the next file compiles nothing."""
-    return TokenLimits(sampled=min(config.max_prompt_tokens + max_tokens, context_length))
 
 
 def limits_for(groups: Sequence[SequenceGroup], trains: bool = False) -> TokenLimits:

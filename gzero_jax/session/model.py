@@ -1,4 +1,7 @@
-"""Opening a model: its config, tokenizer and adapter. Every check that needs no weights happens here."""
+"""Opening a model, or a run's trained Solver: its config, tokenizer and adapter.
+
+Every check that needs no weights happens here.
+"""
 
 import dataclasses
 import functools
@@ -13,11 +16,14 @@ from gzero_jax.errors import UserError
 from gzero_jax.io.files import as_path, exists
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
+from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.policy import TokenLimits
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
+from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.folder import RunFolder
+from gzero_jax.runs.stages import DPO
 from gzero_jax.session.exports import AS_TRAINED, how_it_was_trained
 from gzero_jax.session.fit import refuse_if_too_large
 from gzero_jax.text.chat import Chat
@@ -74,6 +80,18 @@ class ModelSource:
         """The model with the dtype that it will compute in, where `--dtype` left that open."""
         return self if self.arithmetic else dataclasses.replace(self, config=self.config.with_flags(dtype=dtype))
 
+    def after_round(self, run: RunFolder, number: int) -> "ModelSource":
+        """The model with the Solver that a round of the run left. Round 0 is the model that the run began with."""
+        if not number:
+            return self
+        from gzero_jax.engine.checkpoints import read_solver
+
+        return dataclasses.replace(self, adapter=read_solver(run.stage(number, DPO).checkpoint.path))
+
+    def answer_limits(self, max_tokens: int) -> TokenLimits:
+        """The limits for answering prompts. They follow the flags, not the rows, so the next file compiles nothing."""
+        return TokenLimits(sampled=min(self.chat.max_prompt_tokens + max_tokens, self.chat.context_length))
+
     def plan_execution(self, limits: TokenLimits, hosts: Hosts) -> "ExecutionPlan":
         """Starts JAX, and plans for this model with room for its adapter, whose rank may be above `--lora_rank`."""
         from gzero_jax.engine.start import plan_execution
@@ -89,7 +107,7 @@ def open_model(config: Config, run: RunFolder | None = None, trains: bool = Fals
     """Opens `--model_name`. For a `run`, that is at the hub commit and with the chat template that it began with."""
     _check_backend(config.engine, trains)
     opened_at = time.monotonic()
-    if is_run_folder(config.model.model_name):
+    if _is_run_folder(config.model.model_name):
         raise UserError(
             f"--model_name={config.model.model_name} is a run, which only sample, score and chat take as a model. "
             "Name it in --storage_path and --tag; or to train on from it, export it and give that in --adapter."
@@ -114,7 +132,30 @@ def open_model(config: Config, run: RunFolder | None = None, trains: bool = Fals
     return ModelSource(config, pretrained, adapter, chat, opened_at)
 
 
-def is_run_folder(name: str) -> bool:
+def open_model_or_run(config: Config, hosts: Hosts) -> ModelSource:
+    """Opens `--model_name`, which may be a run's folder."""
+    name = config.model.model_name
+    if not _is_run_folder(name):
+        if config.io.round and "round" in config.typed:
+            raise UserError(f"--round chooses among a run's rounds, and --model_name={name} is no run's folder.")
+        return open_model(config)
+    if config.model.adapter and "adapter" in config.typed:
+        raise UserError(f"--model_name={name} is a run, which brings its own adapter. Leave --adapter out.")
+    run = RunFolder(SharedPath(as_path(name), hosts), config)
+    # Only the command line itself can ask for another way to use the Solver than it was trained for.
+    recorded = run.recorded_config().flags("model_name", "lora", *(set(AS_TRAINED) - config.typed))
+    run = dataclasses.replace(run, config=config.with_flags(**recorded))
+    return open_trained(run, choose_round(run, config.io.round))
+
+
+def open_trained(run: RunFolder, number: int) -> ModelSource:
+    """The Solver as a round left it. The adapter that the run began with is in that, and need not be there."""
+    base = open_model(run.config.with_flags(adapter=""), run)
+    run.check_inputs({"model or revision": base.pretrained.revision} | base.pretrained.digests)
+    return base.after_round(run, number)
+
+
+def _is_run_folder(name: str) -> bool:
     return exists(as_path(name) / "run.json") and not exists(as_path(name) / "config.json")
 
 

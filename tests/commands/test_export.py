@@ -19,7 +19,7 @@ import gzero_jax
 from benchmarks.exports import blocks_under
 from gzero_jax.engine.checkpoints import read_solver
 from gzero_jax.policy import Role, SequenceGroup
-from gzero_jax.pretrained import merge
+from gzero_jax.pretrained import writing
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.tensors import TensorFiles
 from gzero_jax.text import templates
@@ -43,7 +43,7 @@ def trained(model, folder, *flags):
 
 @pytest.mark.parametrize("tied", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_both_exports_of_a_bfloat16_base_trained_at_the_papers_rate_match_ours(tied, tmp_path, monkeypatch):
-    monkeypatch.setattr(merge, "SHARD_BYTES", 200_000 if tied else 10**9)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 200_000 if tied else 10**9)
     base = tiny.save_model(tmp_path / "base", "llama", tie_word_embeddings=tied)
     tiny.load_torch(base).to(torch.bfloat16).save_pretrained(base)
     export = trained(base, tmp_path / "run", "--dtype=bfloat16", WITH_THE_HEAD)
@@ -109,7 +109,7 @@ def test_an_export_deletes_nothing_of_the_users_and_a_failed_one_changes_nothing
         (tmp_path / name).write_text(f"my {name}")
     before = cli.contents(tmp_path)
     with monkeypatch.context() as patches:
-        patches.setattr(merge, "write_json", mock.Mock(side_effect=KeyboardInterrupt))
+        patches.setattr(writing, "write_json", mock.Mock(side_effect=KeyboardInterrupt))
         assert export("--merge").status == 75 and cli.contents(tmp_path) == before
 
     assert "kept as README.md.1.bak" in export("--merge").err
@@ -221,13 +221,13 @@ def test_of_two_exports_at_once_one_is_whole_and_the_other_refused(two_rounds, t
     def export(name, *flags):
         return cli.gzero("export", *cli.stored_in(two_rounds[0]), f"--output={tmp_path / name}", *flags)
 
-    def write_json(*arguments, write=merge.write_json):
+    def write_json(*arguments, write=writing.write_json):
         outcomes.append(export("both", "--round=1"))
         write(*arguments)
 
     outcomes = []
     assert export("alone", "--merge").status == 0
-    monkeypatch.setattr(merge, "write_json", write_json)
+    monkeypatch.setattr(writing, "write_json", write_json)
     assert export("both", "--merge").status == 0 and outcomes[0].is_refusal("in use", "--output")
     assert cli.contents(tmp_path / "both") == cli.contents(tmp_path / "alone")
 

@@ -12,8 +12,7 @@ from gzero_jax.hardware.slices import GIB
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.families import FAMILIES
 from gzero_jax.pretrained.model import PretrainedModel
-from gzero_jax.pretrained.smaller import architecture_of
-from gzero_jax.session.fit import plan_for
+from gzero_jax.session.fit import architecture_of, plan_for
 from tests import shapes
 from tests.commands import cli
 

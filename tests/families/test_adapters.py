@@ -16,9 +16,9 @@ from gzero_jax.errors import UserError
 from gzero_jax.io.progress import Progress
 from gzero_jax.policy import Example, OptimizerStep, Role, SequenceGroup, sample_all
 from gzero_jax.policy.losses import GrpoLoss
-from gzero_jax.pretrained.merge import write_merged
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
+from gzero_jax.pretrained.writing import write_merged
 from tests import engines, tiny
 from tests.families.test_files import ANSWER, PROMPT, assert_gives, ours, with_vision
 from tests.model.test_parity import assert_match

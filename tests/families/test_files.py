@@ -13,9 +13,9 @@ import transformers
 from gzero_jax.errors import UserError
 from gzero_jax.policy import Role, SequenceGroup
 from gzero_jax.pretrained.architecture import Architecture
-from gzero_jax.pretrained.merge import write_merged
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
+from gzero_jax.pretrained.writing import write_merged
 from tests import engines, shapes, tiny
 
 FAMILIES = ["qwen3_moe", "qwen3_5", "qwen3_5_moe"]

@@ -10,7 +10,7 @@ import pytest
 from gzero_jax.errors import UserError
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row, read_rows
-from gzero_jax.session.data.pairs import encode_pairs
+from gzero_jax.session.data.rows import encode_pairs
 from gzero_jax.text.pairs import PAIR_KEYS, read_pair, read_prompt_or_pair
 from gzero_jax.text.turns import Turn
 from gzero_jax.upgrade.inputs import pairs_as_begun

@@ -9,7 +9,7 @@ from gzero_jax.evals.judges.judge import Comparison, Judge
 from gzero_jax.evals.judges.replies import read_letter
 from gzero_jax.io.digest import digest
 from gzero_jax.io.shared_path import SharedPath
-from gzero_jax.upgrade.evaluations import upgrade_replies
+from gzero_jax.upgrade.records import upgrade_replies
 
 _SAVE_SECONDS = 2.0
 

@@ -1,4 +1,4 @@
-"""A user's files, and the checks on their rows. Text that is too long is refused, and never cut."""
+"""A user's rows: reading them, and encoding their prompts and pairs. Text that is too long is refused, never cut."""
 
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -9,13 +9,15 @@ from gzero_jax.io.files import as_path, read_json, read_text
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.io.shared_path import SharedPath
-from gzero_jax.policy import Tokens
+from gzero_jax.policy import SequenceGroup, Tokens
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.formats import TemplateRefusal
+from gzero_jax.text.pairs import PreferencePair
 from gzero_jax.text.turns import Turn, as_turns
 
 # No tokenizer's text comes near this average. Past it, a text is refused without being tokenised.
 MOST_CHARACTERS_PER_TOKEN = 64
+_ANSWERS = ("chosen", "rejected")
 
 
 def input_path(config: IoConfig) -> Path:
@@ -87,3 +89,37 @@ def load_request(file_name: str) -> tuple[Turn, ...]:
     if turns[-1].role != "user":
         raise UserError(f"{path}: the last turn must be the user's.")
     return turns
+
+
+def encode_pairs(chat: Chat, rows: Sequence[Row], pairs: Sequence[PreferencePair]) -> list[SequenceGroup]:
+    """Preference pairs as token ids, written as the model's chat format writes a conversation."""
+    # The authors' files spell the stop token of each answer that reached one. There, the others were cut off.
+    spells_stops = any(chat.spelled_stop(text) for pair in pairs for text in (pair.chosen, pair.rejected))
+    return [_encode_pair(chat, row, pair, not spells_stops) for row, pair in zip(rows, pairs, strict=True)]
+
+
+def _encode_pair(chat: Chat, row: Row, pair: PreferencePair, finished: bool) -> SequenceGroup:
+    texts = dict(zip(_ANSWERS, (pair.chosen, pair.rejected), strict=True))
+    for key, text in texts.items():
+        check_answer_text(chat, row, key, text)
+    kept = {key: row.token_ids(f"{key}_ids") for key in _ANSWERS if row.has(f"{key}_ids")}
+    sampled = {key: ids for key, ids in kept.items() if chat.spells(ids, texts[key])}
+
+    stops = [chat.spelled_stop(text) for text in texts.values()]
+    replies: Sequence[Turn | str] = [
+        turn._replace(content=turn.content.removesuffix(stop)) for turn, stop in zip(pair.replies, stops, strict=False)
+    ] or [text.removesuffix(stop) for text, stop in zip(texts.values(), stops, strict=True)]
+    # Sampled ids follow the prompt that they were sampled for, which has the format's own opening.
+    opening, written = chat.write_replies(replies, keep_opening=bool(sampled))
+    for index, key in enumerate(_ANSWERS):
+        is_turn = not isinstance(row.fields.get(key), str)
+        written[index] += stops[index] or chat.stop * (finished or is_turn)
+    prompt = encode_prompt(chat, row, pair.prompt, opening)
+    if sampled:
+        answers = (sampled.get(key) or chat.reply_ids(text) for key, text in zip(_ANSWERS, written, strict=True))
+        group = SequenceGroup(prompt, tuple(answers))
+    else:
+        group = chat.encode_replies(pair.prompt, opening, written)
+    for key, answer in zip(_ANSWERS, group.answers, strict=True):
+        check_answer_ids(chat, row, key, group.prompt, answer if texts[key] or key in sampled else ())
+    return group

@@ -1,4 +1,4 @@
-"""A model with an adapter added to its weights, written a shard at a time."""
+"""A model's files, written for other programs: its weights with an adapter added, and its tokenizer."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from gzero_jax.errors import UserError
-from gzero_jax.io.files import read_object, write_bytes, write_json
+from gzero_jax.io.files import read_object, write_bytes, write_json, write_text
 from gzero_jax.pretrained.architecture import EMBEDDING, HEAD, Shape
 from gzero_jax.pretrained.layout import is_unused, parts_of
 from gzero_jax.pretrained.model import PROCESSOR_FILES, PretrainedModel
@@ -17,6 +17,7 @@ from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.pretrained.quantization import as_computed
 
 SHARD_BYTES = 2_000_000_000
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _KEPT_IN_FLOAT32 = ("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight")
 
 
@@ -82,6 +83,25 @@ def write_merged(
         config = _with_old_rope_keys(config)
     write_json(folder / "config.json", config | changed)
     return math.sqrt(squares["error"] / squares["update"]) if squares["update"] else 0.0
+
+
+def write_tokenizer(model: PretrainedModel, chat_template: str, folder: Path) -> None:
+    """Copies the base model's own files, with another chat template.
+
+    `save_pretrained` would write what only transformers 5 reads. Where the base was saved so, that is undone.
+    """
+    for path in model.tokenizer_files:
+        if path.name != _TOKENIZER_CONFIG and path.stem != "chat_template":
+            write_bytes(folder / path.name, path.read_bytes())
+    config = read_object(model.folder / _TOKENIZER_CONFIG) if (model.folder / _TOKENIZER_CONFIG).exists() else {}
+    config.pop("auto_map", None)  # It names code, and none is exported.
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    # Newer programs read the template from its own file, and older ones from the config.
+    write_json(folder / _TOKENIZER_CONFIG, config | {"chat_template": chat_template})
+    write_text(folder / "chat_template.jinja", chat_template)
 
 
 def _with_old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
