@@ -16,10 +16,8 @@ from typing import Any
 import numpy as np
 
 from gzero_jax.cost.assumptions import Assumptions
-from gzero_jax.cost.calibration import PublishedSpeeds
-from gzero_jax.cost.comparison import CostEstimate
-from gzero_jax.cost.sizing import catalogue_for
-from gzero_jax.cost.workload import Workload
+from gzero_jax.cost.calibration import left_out_errors, published_points
+from gzero_jax.cost.catalogue import Catalogue
 from gzero_jax.flags.parse import parse
 from gzero_jax.hardware.prices import Prices
 from gzero_jax.main import main
@@ -53,14 +51,14 @@ def priced(*flags: str) -> dict[str, Any]:
 
 
 def spot_dollars(*flags: str, with_loops: bool = False) -> np.ndarray:
-    """The bill on each of `MACHINES`. It replays only those, which `gzero cost --accelerator` would show too."""
+    """The bill on each of `MACHINES`. `gzero cost --accelerator` would show the same."""
     config, prices = parse(flags)[0], Prices.load()
     architecture = PretrainedModel.open(config.model.model_name).architecture
-    workload = Workload.assumed(Assumptions(config, prices.assumed, architecture.context_length, with_loops))
+    workload = Assumptions(config, prices.assumed, architecture.context_length, with_loops).workload()
     bills = []
     for chip, name in MACHINES.items():
-        options = catalogue_for(config, architecture, prices, name).options(prices.chip_prices[chip])
-        bills.append(CostEstimate(next(each for each in options if each.name == name), workload).bill("spot"))
+        estimates = Catalogue(config, architecture, prices, workload, name).on(prices.chip_prices[chip])
+        bills.append(next(each for each in estimates if each.name == name).bill("spot"))
     return np.array(bills)
 
 
@@ -83,17 +81,17 @@ def levers(model: str) -> None:
 
 
 def published() -> None:
-    errors = (speeds := PublishedSpeeds.load()).left_out_errors()
-    for point, error in zip(speeds.points, errors, strict=True):
-        figure = point.get("tokens_per_second") or f"{point['share_of_peak']:.1%} of peak"
-        print(f"{point['name']} on {point.get('chips', 1)} x {point['chip']}: {figure}, predicted {error:+.0%}")
+    points = published_points()
+    errors = left_out_errors(points)
+    for point, error in zip(points, errors, strict=True):
+        print(f"{point.name} on {point.chip}: predicted {error:+.0%}")
     print(f"median error {statistics.median(map(abs, errors)):.0%}")
 
 
 def from_a_pilot(pilot: str, run: Path) -> None:
     options = priced(f"--storage_path={run.parent}", f"--tag={run.name}", f"--pilot={pilot}")["options"]
     steps = sum(entry["decode_steps"] for entry in json.loads((run / "ledger.json").read_text()))
-    print(f"decode steps: {steps:,}, replayed {options[0]['decode_steps']:,}")
+    print(f"decode steps: {steps:,}, estimated {options[0]['decode_steps']:,}")
     measured, predicted = (option["hours"] for option in options[:2])
     for name in measured:
         real, guess = (3600 * lines[name]["value"] for lines in (measured, predicted))

@@ -113,7 +113,7 @@ def _check_fit(options: Options, config: Config) -> None:
 
 
 def _describe_other(command: str, plan: Mapping[str, Any]) -> str:
-    from gzero_jax.cost.describe import describe_run
+    from gzero_jax.commands.cost import describe_run
 
     if command == "eval" and "eval" in plan.get("hours", ()):
         return f"It fits. Estimated for each model that is evaluated: {describe_run(plan, 'eval')}"

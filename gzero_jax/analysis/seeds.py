@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from gzero_jax.evals.intervals import BootstrapEstimate
 
@@ -24,7 +24,8 @@ def over_seeds(changes: Sequence[BootstrapEstimate]) -> Difference:
     """The mean of one change for each seed."""
     between = 0.0
     if len(changes) > 1:
-        between = stats.t.ppf(0.975, len(changes) - 1) * stats.sem([change.value for change in changes])
+        error = np.std([change.value for change in changes], ddof=1) / math.sqrt(len(changes))
+        between = special.stdtrit(len(changes) - 1, 0.975) * error
     return _widened(BootstrapEstimate.mean(changes), between)
 
 
@@ -39,7 +40,7 @@ def between_groups(ours: Sequence[BootstrapEstimate], theirs: Sequence[Bootstrap
     if any(variances):
         errors = np.resize(variances, 2) / sizes
         freedom = errors.sum() ** 2 / (errors**2 / (sizes - 1)).sum() if len(variances) == 2 else sizes.max() - 1
-        between = stats.t.ppf(0.975, freedom) * math.sqrt(errors.sum())
+        between = special.stdtrit(freedom, 0.975) * math.sqrt(errors.sum())
     return _widened(BootstrapEstimate.mean(ours).change_from(BootstrapEstimate.mean(theirs)), between)
 
 

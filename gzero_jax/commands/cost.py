@@ -1,29 +1,31 @@
 """`cost`: one workload, priced on TPUs, GPUs and the hosted service."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
 from gzero_jax.cost.assumptions import Assumptions
-from gzero_jax.cost.catalogue import Pilot
-from gzero_jax.cost.comparison import Variants, compare
-from gzero_jax.cost.describe import describe_comparison
-from gzero_jax.cost.sizing import catalogue_for
+from gzero_jax.cost.catalogue import Catalogue, Pilot
+from gzero_jax.cost.comparison import compare
 from gzero_jax.cost.workload import Workload
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
 from gzero_jax.hardware.prices import Prices
 from gzero_jax.io.hosts import Hosts
-from gzero_jax.io.progress import say
+from gzero_jax.io.progress import as_table, counted, say
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.opening import folder_at, run_named
-from gzero_jax.runs.stages import DPO, EVAL, POOL, STAGES, WATCH
+from gzero_jax.runs.stages import DPO, EVAL, STAGES, WATCH
 
+Json = Mapping[str, Any]
+
+_TIERS = {"on_demand": "on demand", "spot": "spot"}
+_VLLM = " with vLLM and PEFT"
 # These say which run to price, and how. Any other flag describes a workload.
 _ABOUT_A_RUN = {"storage_path", "tag", "model_name", "accelerator", "prices", "price_per_hour", "pilot", "json"}
 
@@ -34,36 +36,29 @@ def execute(config: Config, hosts: Hosts) -> Result:
     named = wanted and accelerator_named(wanted, "--accelerator", prices.cards).name
     run = folder_at(config, hosts)
     entries = list[LedgerEntry]()
+    pilots = list[Pilot]()
     if _means_the_run(run):
-        config = _with_recorded_flags(run)
-        entries = _recorded_work(run, may_predate=True)
-    model = PretrainedModel.open(config.model.model_name)
-    assumptions = Assumptions(config, prices.assumed, model.architecture.context_length)
-    with_loops = rest = None
-    if entries:
-        workload = Workload.recorded(entries)
-        rest = _rest(run, workload, assumptions)
-    else:
-        workload = Workload.assumed(assumptions)
-        if workload.evaluations:
-            with_loops = Workload.assumed(dataclasses.replace(assumptions, with_loops=True))
-
-    pilots = _pilots(run, entries, is_the_workload=True) if entries else []
+        config, entries = _with_recorded_flags(run), _recorded_work(run)
+        pilots += _pilots(run, entries, is_the_workload=True)
     if config.cost.pilot:
         pilot = run_named(config.cost.pilot, "--pilot", config, hosts, or_check=True)
         pilots += _pilots(pilot, _recorded_work(pilot), is_the_workload=False)
-    catalogue = catalogue_for(config, model.architecture, prices, named, pilots)
+    model = PretrainedModel.open(config.model.model_name)
+    assumptions = Assumptions(config, prices.assumed, model.architecture.context_length)
+    workload = Workload.recorded(entries) if entries else assumptions.workload()
+    rest = _rest(run, workload, assumptions) if entries else None
+    may_loop = workload.evaluations and not entries
+    with_loops = dataclasses.replace(assumptions, with_loops=True).workload() if may_loop else None
+
     data: dict[str, Any] = {"model": model.name, "source": "ledger" if entries else "flags"}
     data["parameters"] = model.architecture.count_parameters()
-    data |= compare(catalogue, workload, named, Variants(with_loops, rest, reference_everywhere=config.io.json))
-    data["assumed"] = (
-        {} if entries else {key: prices.assumed[key] for key in ("aime_looping_share", "greedy_looping_share")}
-    )
+    data |= compare(Catalogue(config, model.architecture, prices, workload, named, pilots), with_loops, rest)
+    data["assumed"] = {key: prices.assumed[key] for key in prices.assumed if "looping" in key and not entries}
     if config.eval.eval_cache and not entries:
         say("Note: the base model's evaluation is taken to be in --eval_cache already.")
     if named and all(option["name"] != named for option in data["options"]):
         say(f"Note: the run does not fit {named}, so that is left out. `gzero plan` says what would fit it.")
-    return Result(data, describe_comparison(data))
+    return Result(data, _describe(data))
 
 
 def _rest(run: RunFolder, done: Workload, assumptions: Assumptions) -> Workload | None:
@@ -77,7 +72,7 @@ def _rest(run: RunFolder, done: Workload, assumptions: Assumptions) -> Workload 
             return bool(run.stage(number, STAGES[stage]).record())
         return bool({WATCH.name: run.watch_record, EVAL.name: run.evaluation_summary}[stage](number))
 
-    rest = done.rest(assumptions, len(run.rounds_with(DPO)) + 1, is_done)
+    rest = assumptions.rest_of(done, len(run.rounds_with(DPO)) + 1, is_done)
     return rest if rest.stages else None
 
 
@@ -109,19 +104,110 @@ def _with_recorded_flags(run: RunFolder) -> Config:
     return dataclasses.replace(recorded.with_flags(**own), cost=config.cost)
 
 
-def _recorded_work(run: RunFolder, may_predate: bool = False) -> list[LedgerEntry]:
+def _recorded_work(run: RunFolder) -> list[LedgerEntry]:
     entries = run.ledger.entries()
-    if any(entry.usage.batches for entry in entries):
-        return entries
-    if may_predate and not run.ledger.file.exists() and run.stage(1, POOL).record():
-        say(f"Note: the run in {run.path} was made without a ledger, so its flags are priced.")
-        return []
-    raise UserError(
-        f"The ledger of {run.path} is empty: no stage has finished. Go on with the run, or add --from_flags."
-    )
+    if not any(entry.usage.batches for entry in entries):
+        raise UserError(
+            f"The ledger of {run.path} is empty: no stage has finished. Go on with the run, or add --from_flags."
+        )
+    return entries
 
 
-def _pilots(run: RunFolder, entries: Sequence[LedgerEntry], is_the_workload: bool) -> list[Pilot]:
-    if not (sizes := run.manifest()["model"].get("sizes")):  # As when only `eval` has added to an old run.
-        return []
-    return Pilot.all_in(entries, Sizes(**sizes), is_the_workload)
+def _pilots(run: RunFolder, entries: Sequence[LedgerEntry], is_the_workload: bool) -> Iterator[Pilot]:
+    """One for each kind of chip, at the latest count of chips that did any work."""
+    for kind, machine in {e.machine.kind: e.machine for e in entries if e.machine and e.usage.batches}.items():
+        alike = [e for e in entries if e.machine and (e.machine.kind, e.machine.chips) == (kind, machine.chips)]
+        yield Pilot(machine, alike, Sizes(**run.manifest()["model"]["sizes"]), is_the_workload)
+
+
+def _describe(data: Json) -> str:
+    work = f"{counted(data['rounds'], 'round')} and {counted(data['evaluations'], 'evaluation')}"
+    source = "the run's ledger" if data["source"] == "ledger" else "flags, with assumed lengths"
+    head = f"{data['model']}: {work}, from {source}\n{describe_parameters(data['parameters'])}"
+    paragraphs = [head, "\n".join(_verdict(data))]
+    options = data["options"]
+    machines = {_label(each): each for each in options} | {_label(each, _VLLM): each for each in data["vllm_and_peft"]}
+    if options:
+        paragraphs.append(_table("Hours", {label: each["hours"] for label, each in machines.items()}, _hours))
+    for tier, words in _TIERS.items():
+        rows = {label: each["dollars"][tier] for label, each in machines.items() if tier in each["dollars"]}
+        rows |= {"hosted": data["hosted"]["dollars"]} if data["hosted"] and tier == "on_demand" else {}
+        if rows := dict(sorted(rows.items(), key=lambda row: row[1]["run"]["value"])):
+            paragraphs.append(_table(f"US dollars, {words}", rows, _dollars))
+    if left := [f"  {each['name']}: {describe_run(each['rest'])}" for each in options if "rest" in each]:
+        paragraphs.append("\n".join(["The run is not finished. The rest, with another start:", *left]))
+    return "\n\n".join([*paragraphs, "\n".join(_key(data))])
+
+
+def describe_run(estimate: Json, part: str = "run") -> str:
+    bills = (f"${_with_range(lines[part], _dollars)} {_TIERS[tier]}" for tier, lines in estimate["dollars"].items())
+    return f"{_with_range(estimate['hours'][part], _hours)} hours; {' or '.join(bills)}".removesuffix("; ")
+
+
+def _hours(value: float) -> str:
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.3f}"
+
+
+def _dollars(value: float) -> str:
+    return f"{value:,.2f}"
+
+
+def _with_range(amount: Json, spell: Callable[[float], str]) -> str:
+    value, low, high = (spell(amount[end]) for end in ("value", "low", "high"))
+    return value if low == high else f"{value} ({low} to {high})"
+
+
+def _label(option: Json, stack: str = "") -> str:
+    return option["name"] + stack + (" *" if option["uncalibrated"] else "")
+
+
+def _table(title: str, rows: Mapping[str, Json], spell: Callable[[float], str]) -> str:
+    names = list(max(rows.values(), key=len))
+    cells: list[Sequence[str]] = [(title, *names, "range of the run")]
+    for label, lines in rows.items():
+        spelled = {name: "~" * (each["basis"] == "estimated") + spell(each["value"]) for name, each in lines.items()}
+        amounts = (spelled.get(name, "") for name in names)
+        low, high = (spell(lines["run"][end]) for end in ("low", "high"))
+        cells.append((f"  {label}", *amounts, f"{low} to {high}" if low != high else lines["run"]["basis"]))
+    return as_table(cells)
+
+
+def _key(data: Json) -> Iterator[str]:
+    yield "~ is estimated; all else is measured. Stages are those of a mean round. start includes all compilation."
+    yield "Rows are this engine's unless they name another. Work in idle slots counts in the stage that lends them."
+    yield "A judge's fee is not counted."
+    for work in ("decoding", "training"):
+        if names := [option["name"] for option in data["options"] if work in option["uncalibrated"]]:
+            yield f"* Uncalibrated: no published speed covers {work} on {', '.join(names)}."
+    if data["do_not_fit"]:
+        yield f"It fits no size of {', '.join(data['do_not_fit'])}."
+    if data["hosted"]:
+        yield "The hosted service retired the paper's models on 2026-06-12. Its row has the prices of Qwen3-8B."
+    else:
+        yield "The hosted service is left out: its prices are for 8B models."
+
+
+def _verdict(data: Json) -> Iterator[str]:
+    options = {option["name"]: option for option in data["options"]}
+    for tier, name in data["cheapest"].items():
+        bill = data["hosted"]["dollars"] if name == "hosted" else options[name]["dollars"][tier]
+        yield f"Cheapest, {_TIERS[tier]}: {name}, ${_with_range(bill['run'], _dollars)}"
+        if looping := options.get(name, {}).get("with_loops"):
+            aime, greedy = (data["assumed"][f"{kind}_looping_share"] for kind in ("aime", "greedy"))
+            dollars = _dollars(looping["dollars"][tier]["run"]["value"])
+            yield f"  ${dollars} if {aime:.0%} of AIME's answers and {greedy:.0%} of greedy ones loop to their limit"
+    if name := data["fastest"]:
+        yield f"Fastest: {name}, {_with_range(options[name]['hours']['run'], _hours)} hours"
+    for tier, saving in data["savings"].items():
+        before, algorithm, hardware = (saving[key] for key in ("reference_on_gpu", "by_algorithm", "by_hardware"))
+        moving = f"saves ${_dollars(hardware)} more" if hardware > 0 else f"costs ${_dollars(-hardware)} more: GPUs win"
+        yield (
+            f"Savings, {_TIERS[tier]}: the authors' algorithm on {saving['gpu']} costs ${_dollars(before)}. "
+            f"Ours saves ${_dollars(algorithm)} there. Moving to {saving['tpu']} {moving}."
+        )
+
+
+def describe_parameters(counts: Mapping[str, int]) -> str:
+    resident, active = (f"{counts[key] / 1e9:,.2f} billion" for key in ("resident", "active"))
+    of_which = f" resident, of which {active} are active for a token" * (counts["active"] != counts["resident"])
+    return f"Parameters: {resident}{of_which}"

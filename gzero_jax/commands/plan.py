@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gzero_jax.commands import Result
+from gzero_jax.commands.cost import describe_parameters, describe_run
 from gzero_jax.config import Config, EngineConfig, LoraConfig
 from gzero_jax.cost.assumptions import Assumptions
-from gzero_jax.cost.comparison import CostEstimate, smallest_as_fast
-from gzero_jax.cost.describe import describe_parameters, describe_run
-from gzero_jax.cost.sizing import catalogue_for
-from gzero_jax.cost.workload import Workload
+from gzero_jax.cost.catalogue import Catalogue
+from gzero_jax.cost.comparison import smallest_as_fast
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import CARDS, Gpus, accelerator_named
 from gzero_jax.hardware.prices import Prices
@@ -70,15 +69,15 @@ def execute(config: Config, _: Hosts) -> Result:
 
 
 def _price(config: Config, architecture: Architecture, wanted: Slice | Gpus, prices: Prices) -> dict[str, Any]:
-    catalogue = catalogue_for(config, architecture, prices, wanted.name, fits=True)
-    workload = Workload.assumed(Assumptions(config, prices.assumed, architecture.context_length))
-    chip_price = prices.chip_prices[wanted.chip.name if isinstance(wanted, Slice) else wanted.card.name]
-    estimates = [CostEstimate(option, workload) for option in catalogue.options(chip_price)]
-    estimate = next(estimate for estimate in estimates if estimate.option.name == wanted.name)
+    workload = Assumptions(config, prices.assumed, architecture.context_length).workload()
+    catalogue = Catalogue(config, architecture, prices, workload, wanted.name, named_fits=True)
+    chip = prices.chip_prices[wanted.chip.name if isinstance(wanted, Slice) else wanted.card.name]
+    estimates = list(catalogue.on(chip))
+    estimate = next(estimate for estimate in estimates if estimate.name == wanted.name)
     smaller = smallest_as_fast(estimates, estimate)
     return estimate.as_json() | {
-        "uncalibrated": estimate.option.uncalibrated,
-        "smaller_slice": None if smaller is estimate else {"accelerator": smaller.option.name, **smaller.as_json()},
+        "uncalibrated": estimate.uncalibrated,
+        "smaller_slice": None if smaller is estimate else {"accelerator": smaller.name, **smaller.as_json()},
     }
 
 

@@ -1,1 +1,1 @@
-"""A workload, priced on many machines."""
+"""The cost model: a workload's hours and dollars on each machine. Only `plan` and `cost` import it."""

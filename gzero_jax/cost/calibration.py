@@ -1,11 +1,9 @@
 """The speeds that chips reach: fitted to published figures, or to a ledger."""
 
-import dataclasses
 import functools
-import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +11,9 @@ import numpy as np
 from scipy import optimize
 
 from gzero_jax.cost.assumptions import log_normal
-from gzero_jax.cost.replay import Trace, replay
-from gzero_jax.cost.roofline import Roofline, Speeds
-from gzero_jax.cost.work import StageWork
-from gzero_jax.cost.workload import Workload
+from gzero_jax.cost.decoding import histograms
+from gzero_jax.cost.roofline import BFLOAT16, Roofline, Speeds
+from gzero_jax.cost.workload import StageWork, Workload
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.hardware.prices import ChipPrice, Prices, read_toml
 from gzero_jax.policy import Role
@@ -24,13 +21,12 @@ from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.accounting.usage import Batch
 
+PUBLISHED = Path(__file__).with_name("published.toml")
 # How hard a chip's own efficiency is pulled towards that of all chips, against the pull of one point.
 _SHRINKAGE = 0.5
 # Where a ledger's activities leave a speed open, it stays at its first guess.
 _PULL_OF_THE_GUESS = 0.01
 _A_CPU = Speeds(bandwidth=1e10, flops=1e11, training_flops=1e11, overlaps=False)
-
-Point = Mapping[str, Any]
 
 
 class Efficiency(NamedTuple):
@@ -39,110 +35,96 @@ class Efficiency(NamedTuple):
     memory: float
     compute: float
 
-    def speeds(self, chip_price: ChipPrice, prices: Prices) -> Speeds:
-        flops = self.compute * chip_price.flops
-        hop = prices.assumed["hop_microseconds"] * 1e-6
-        return Speeds(
-            self.memory * chip_price.bandwidth, flops, flops, chip_price.link, hop, reads_int8=chip_price.is_tpu
-        )
+    def speeds(self, chip: ChipPrice, assumed: Mapping[str, float]) -> Speeds:
+        flops, hop = self.compute * chip.flops, assumed["hop_microseconds"] * 1e-6
+        return Speeds(self.memory * chip.bandwidth, flops, flops, chip.link, hop, reads_int8=chip.is_tpu)
 
 
-@dataclass(frozen=True)
-class PublishedSpeeds:
-    points: Sequence[Point]
-    models: Mapping[str, Sizes]
-    prices: Prices
-    """The shipped specifications. The points were measured on those chips, whatever a user overrides."""
-    unsold: Mapping[str, ChipPrice]
-    """The chips that have a published speed and no entry among the prices."""
+class Point(NamedTuple):
+    """A published speed."""
 
-    @classmethod
-    @functools.cache
-    def load(cls) -> "PublishedSpeeds":
-        tables = read_toml(Path(__file__).with_name("published.toml"))
-        models = {name: Sizes(*sizes) for name, sizes in tables["models"].items()}
-        unsold = {name: ChipPrice(name, name, card=None, prices={}, **each) for name, each in tables["chips"].items()}
-        return cls(tables["points"], models, Prices.load(), unsold)
-
-    def efficiency(self, chip: str) -> Efficiency:
-        return self._efficiencies.get(chip, self._efficiencies[""])
-
-    def uncalibrated(self, chip: str) -> list[str]:
-        covered = {"decoding" if "batch" in point else "training" for point in self.points if point["chip"] == chip}
-        return [work for work in ("decoding", "training") if work not in covered]
-
-    def left_out_errors(self) -> list[float]:
-        """Each published speed's relative error, when it is predicted from a fit to the others."""
-        rests = (dataclasses.replace(self, points=[p for p in self.points if p is not out]) for out in self.points)
-        return [rest._ratio(p, rest.efficiency(p["chip"])) - 1 for p, rest in zip(self.points, rests, strict=True)]
-
-    @functools.cached_property
-    def _efficiencies(self) -> dict[str, Efficiency]:
-        """The fitted efficiencies, keyed by chip. The key "" is for a chip with no published speed."""
-        chips = ["", *sorted({point["chip"] for point in self.points})]
-
-        def unpack(logs: np.ndarray) -> dict[str, Efficiency]:
-            common, *offsets = logs.reshape(-1, 2)
-            return {chip: Efficiency(*np.exp(common + own)) for chip, own in zip(chips, [0, *offsets], strict=True)}
-
-        def misses(logs: np.ndarray) -> list[float]:
-            fitted = unpack(logs)
-            return [
-                *(math.log(self._ratio(point, fitted[point["chip"]])) for point in self.points),
-                *_SHRINKAGE * logs[2:],
-            ]
-
-        return unpack(optimize.least_squares(misses, np.zeros(2 * len(chips))).x)
-
-    def _ratio(self, point: Point, efficiency: Efficiency) -> float:
-        if "share_of_peak" in point:
-            return efficiency.compute / point["share_of_peak"]
-        speeds = efficiency.speeds({**self.prices.chip_prices, **self.unsold}[point["chip"]], self.prices)
-        machine, work, trace = _replayed(json.dumps(point), self.models[point["model"]])
-        speeds = speeds._replace(flops=speeds.flops * 2 / point.get("weight_bytes", 2))
-        seconds = sum(Roofline(self.models[point["model"]], machine, speeds).seconds(work, trace).values())
-        return float(np.sum(work.batches[0].answers)) / seconds / point["tokens_per_second"]
+    name: str
+    chip: str
+    work: str
+    """`decoding` or `training`."""
+    ratio: Callable[[Efficiency], float]
+    """What the roofline predicts, over what was published."""
 
 
 @functools.cache
-def _replayed(point_as_json: str, sizes: Sizes) -> tuple[Machine, StageWork, Trace]:
-    point = json.loads(point_as_json)
-    chips = point.get("chips", 1)
-    if "batch" in point:
-        prompt, answer = point["lengths"]
-        count = point.get("requests", point["batch"])
-        answers = log_normal(count, answer, point.get("log_deviation", 0), point.get("most_tokens", answer))
-        batch = Batch("sampled", Role.SOLVER, np.full(count, prompt), answers, count * prompt)
-        machine = Machine("", chips, 1, chips, point["batch"], None, 1, point.get("weight_bytes", 2), 2)
+def published_points() -> list[Point]:
+    """They were measured on chips as the shipped prices specify them, whatever a user overrides."""
+    tables, prices = read_toml(PUBLISHED), Prices.load()
+    unsold = {name: ChipPrice(name, name, card=None, prices={}, **each) for name, each in tables["chips"].items()}
+    return [_point(each, tables["models"], {**prices.chip_prices, **unsold}, prices) for each in tables["points"]]
+
+
+def _point(fields: Mapping[str, Any], models: Mapping[str, Any], chips: Mapping[str, Any], prices: Prices) -> Point:
+    point = functools.partial(Point, fields["name"], fields["chip"], "decoding" if "batch" in fields else "training")
+    if "share_of_peak" in fields:
+        return point(lambda efficiency: efficiency.compute / fields["share_of_peak"])
+    sizes, count, weight_bytes = Sizes(*models[fields["model"]]), fields.get("chips", 1), fields.get("weight_bytes", 2)
+    if "batch" in fields:
+        (prompt, answer), requests = fields["lengths"], fields.get("requests", fields["batch"])
+        answers = log_normal(requests, answer, fields.get("log_deviation", 0), fields.get("most_tokens", answer))
+        batch = Batch("sampled", Role.SOLVER, np.full(requests, prompt), answers, requests * prompt)
+        machine = Machine("", count, 1, count, fields["batch"], None, 1, weight_bytes, BFLOAT16)
     else:
-        batch = Batch("trained", Role.SOLVER, [0] * chips, [point["sequence"]] * chips, 0)
-        machine = Machine("", chips, copies=chips)
+        batch = Batch("trained", Role.SOLVER, [0] * count, [fields["sequence"]] * count, 0)
+        machine = Machine("", count, copies=count)
     work = StageWork("", [batch])
-    return machine, work, replay([work], machine, sizes)[0]
+    (histogram,) = histograms(Workload([work], 1, is_assumed=False), machine, sizes)
+    published_seconds = float(np.sum(batch.answers)) / fields["tokens_per_second"]
+
+    def ratio(efficiency: Efficiency) -> float:
+        speeds = efficiency.speeds(chips[fields["chip"]], prices.assumed)
+        roofline = Roofline(sizes, machine, speeds._replace(flops=speeds.flops * BFLOAT16 / weight_bytes))
+        return published_seconds / sum(roofline.seconds(work, histogram).values())
+
+    return point(ratio)
 
 
-def fit_speeds(entries: Sequence[LedgerEntry], sizes: Sizes, guess: Speeds | None) -> Speeds:
-    """The speeds at which the roofline gives these stages' seconds of sampling, scoring and training."""
-    start = guess or _A_CPU
-    stages = Workload.recorded(entries).stages
-    traces = {machine: replay(stages, machine, sizes) for machine in {entry.machine for entry in entries} if machine}
-    replayed = [
-        (work.entry, machine, work, traces[machine][index])
-        for index, work in enumerate(stages)
-        if work.entry and (machine := work.entry.machine)
-    ]
+def fit_efficiencies(points: Sequence[Point]) -> Mapping[str, Efficiency]:
+    """Each chip's efficiency. One with no point has that which is common to all."""
+    chips = sorted({point.chip for point in points})
 
-    def scaled(logs: np.ndarray) -> Speeds:
-        bandwidth, flops, training_flops = np.exp(logs) * start[:3]
-        return start._replace(bandwidth=bandwidth, flops=flops, training_flops=training_flops)
+    def unpack(logs: np.ndarray) -> Mapping[str, Efficiency]:
+        common, *offsets = logs.reshape(-1, 2)
+        own = {chip: Efficiency(*np.exp(common + offset)) for chip, offset in zip(chips, offsets, strict=True)}
+        return defaultdict(lambda: Efficiency(*np.exp(common)), own)
 
     def misses(logs: np.ndarray) -> list[float]:
-        both = [
-            (predicted, entry.seconds[activity])
-            for entry, machine, work, trace in replayed
-            for activity, predicted in Roofline(sizes, machine, scaled(logs)).seconds(work, trace).items()
-            if predicted and entry.seconds[activity]
-        ]
+        fitted = unpack(logs)
+        return [*(math.log(point.ratio(fitted[point.chip])) for point in points), *_SHRINKAGE * logs[2:]]
+
+    return unpack(optimize.least_squares(misses, np.zeros(2 * len(chips) + 2)).x)
+
+
+def left_out_errors(points: Sequence[Point]) -> list[float]:
+    """Each published speed's relative error, when it is predicted from a fit to the others."""
+    return [out.ratio(fit_efficiencies([each for each in points if each is not out])[out.chip]) - 1 for out in points]
+
+
+def uncalibrated(chip: str) -> list[str]:
+    covered = {point.work for point in published_points() if point.chip == chip}
+    return [work for work in ("decoding", "training") if work not in covered]
+
+
+def fit_speeds(entries: Sequence[LedgerEntry], sizes: Sizes, guess: Speeds = _A_CPU) -> Speeds:
+    """The speeds at which the roofline gives these stages' seconds of sampling, scoring and training."""
+    workload = Workload.recorded(entries)
+
+    def scaled(logs: np.ndarray) -> Speeds:
+        bandwidth, flops, training_flops = np.exp(logs) * guess[:3]
+        return guess._replace(bandwidth=bandwidth, flops=flops, training_flops=training_flops)
+
+    def misses(logs: np.ndarray) -> list[float]:
+        both = []
+        for index, work in enumerate(workload.stages):
+            if (entry := work.entry) and entry.machine:
+                histogram = histograms(workload, entry.machine, sizes)[index]
+                seconds = Roofline(sizes, entry.machine, scaled(logs)).seconds(work, histogram)
+                both += [(seconds[key], entry.seconds[key]) for key in seconds if seconds[key] and entry.seconds[key]]
         total = sum(measured for _, measured in both)
         weighted = (math.log(predicted / measured) * math.sqrt(measured / total) for predicted, measured in both)
         return [*weighted, *_PULL_OF_THE_GUESS * logs]

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from gzero_jax.errors import UserError
-from gzero_jax.hardware.accelerators import CARDS, Card
+from gzero_jax.hardware.accelerators import CARDS, Card, Gpus
 from gzero_jax.hardware.machine import Machine
-from gzero_jax.hardware.slices import CHIPS, GIB
+from gzero_jax.hardware.slices import CHIPS, GIB, Slice
 from gzero_jax.io.files import as_path, read_text
 
 TIERS = ("on_demand", "spot")
 _SPEEDS = ("tflop_s", "memory_tb_s", "link_gb_s")
-_TPUS = {chip.name for chip in CHIPS}
+_TPUS = {chip.name: chip for chip in CHIPS}
 _BYTES_PER_GB = 0.99 * GIB
 """What CUDA reports for each gigabyte on a GPU's box."""
 
@@ -40,6 +40,17 @@ class ChipPrice:
     @property
     def is_tpu(self) -> bool:
         return self.chip in _TPUS
+
+    @property
+    def accelerators(self) -> Mapping[str, Slice | Gpus]:
+        """The machines of this chip, smallest first, keyed by names that tell this seller's from another's."""
+        if self.card:
+            return {each.name: each for each in Gpus.all_of(self.card)}
+        seller = "" if self.name == self.chip else f" ({self.name})"
+        return {each.name + seller: each for each in Slice.all_of(_TPUS[self.chip])}
+
+    def prices_of(self, machine: Slice | Gpus) -> dict[str, tuple[float, float]]:
+        return {tier: (low * machine.chips, high * machine.chips) for tier, (low, high) in self.prices.items()}
 
     def runs(self, machine: Machine) -> bool:
         is_this_card = self.card is not None and self.card.kind == machine.kind

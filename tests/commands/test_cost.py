@@ -21,7 +21,7 @@ def recipe(qwen):
 
 @pytest.fixture(scope="module")
 def small(qwen):
-    """Flags for little work, which is quick to replay."""
+    """Flags for little work."""
     little = "--num_questions=40", "--challenger_steps=1", "--challenger_batch_size=1", "--dpo_max_steps=2"
     return qwen, *little, "--solver_max_tokens=256", "--eval_max_tokens=256", "--eval_limit=4", "--watch_prompts=2"
 
@@ -68,9 +68,18 @@ def test_the_cheapest_and_the_fastest_are_named_and_the_savings_add_up(recipe):
     assert recipe["fastest"] == min(options, key=lambda name: options[name]["hours"]["run"]["value"])
 
 
+def test_the_cheapest_comes_first(recipe, small):
+    bills = [min(lines["run"]["value"] for lines in option["dollars"].values()) for option in recipe["options"]]
+    assert bills == sorted(bills)
+    _, verdict, _, on_demand, *_ = cli.gzero("cost", *small).out.split("\n\n")
+    assert verdict.startswith("Cheapest, on demand: ")
+    bills = [float(row.split()[-4].lstrip("~")) for row in on_demand.splitlines()[1:]]
+    assert bills == sorted(bills) and len(bills) > 10
+
+
 def test_vllm_and_peft_have_rows_of_their_own_and_loops_cost_more(recipe):
-    assert [each["name"] for each in recipe["vllm_and_peft"]] == ["a100-1", "h100-1", "h100_lambda-1"]
-    assert recipe["vllm_and_peft"][1]["hours"] != by_name(recipe)["h100-1"]["hours"]
+    assert [each["name"] for each in recipe["vllm_and_peft"]] == ["h100-1", "h100_lambda-1", "a100-1"]
+    assert recipe["vllm_and_peft"][0]["hours"] != by_name(recipe)["h100-1"]["hours"]
     cheapest = by_name(recipe)[recipe["cheapest"]["spot"]]
     assert cheapest["with_loops"]["hours"]["run"]["value"] > 1.5 * cheapest["hours"]["run"]["value"]
 
@@ -84,7 +93,6 @@ def test_only_what_will_run_is_priced(small):
     assert fewer["run"] == pytest.approx(hours["run"] - hours["eval"], rel=0.01)
 
 
-@pytest.mark.slow
 def test_seeds_share_their_tails_and_a_sweep_its_pool(small):
     one = on_a_v5e(*small)[1]
     seeds, three = on_a_v5e(*small, "--seeds=1,2,3")
@@ -117,7 +125,6 @@ def test_the_hosted_service_bills_the_references_tokens(small, tmp_path):
     assert bills["pairs"]["value"] == pytest.approx(40 * (120 + 100 * 256) / 1e6)
 
 
-@pytest.mark.slow
 def test_the_authors_code_scores_no_hinted_answer_that_a_penalty_needs(small, tmp_path):
     fixed = "[assumed]\nlog_deviation = 0\nvalid_share = 1\n[hosted]\nprefilled = 1\nsampled = 0\ntrained = 0"
     plain, remedied = (
@@ -127,7 +134,6 @@ def test_the_authors_code_scores_no_hinted_answer_that_a_penalty_needs(small, tm
     assert remedied - plain == pytest.approx(16 * 80 / 1e6)  # Only their prompts are added.
 
 
-@pytest.mark.slow
 def test_own_prices_change_the_winner_and_may_add_a_gpu(small, tmp_path):
     assert "GPUs win" in with_prices(tmp_path, "[chips.a100]\non_demand = 0.01", *small).out
     new = "[chips.b200]\ntflop_s = 2250\nmemory_tb_s = 8\nlink_gb_s = 900\nmemory_gb = 180\non_demand = 50"

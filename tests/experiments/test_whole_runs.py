@@ -9,7 +9,6 @@ from gzero_jax.analysis import power
 from gzero_jax.analysis.seeds import over_seeds
 from gzero_jax.analysis.sweep import Arm, Outcome, sweep_verdict, tabulate
 from gzero_jax.cost.assumptions import Assumptions
-from gzero_jax.cost.workload import Workload
 from gzero_jax.evals.intervals import Bootstrap, BootstrapEstimate
 from gzero_jax.evals.task import Sampling, Task
 from gzero_jax.flags.parse import parse
@@ -87,7 +86,7 @@ def test_the_gain_that_is_said_to_be_detectable_is_detected_about_four_times_in_
 
 def test_the_shipped_experiment_is_priced_as_its_twelve_arms(tmp_path):
     config = parse(["--flagfile=configs/qwen3_8b_base_placebos.flags"])[0]
-    stages = Workload.assumed(Assumptions(config, Prices.load("").assumed, 32768)).stages
+    stages = Assumptions(config, Prices.load("").assumed, 32768).workload().stages
     done = {
         name: sum(w.repeats * w.passes for w in stages if w.stage == name) for name in ("challenger", "solver", "eval")
     }

@@ -39,6 +39,8 @@ class ExpectedBatch(NamedTuple):
     answers_per_prompt: int = 1
     overlaps: bool = False
     """Whether it shares one call of the sampler with the batch before."""
+    follows: int = 0
+    """If each of its answers waits for one of that batch's to end, how many that batch has."""
     looping_share: float = 0.0
     """The share of the answers that repeat themselves up to their limit, in a model that does so."""
 
@@ -65,7 +67,8 @@ class ExpectedRound:
         if not config.run_phase1 or self._has_all_hints:
             return []
         proposals, answers, scores = self._rollouts(config.challenger_batch_size * config.challenger_group_size)
-        answers = answers._replace(answers=answers.answers * (1 + needs_hinted_answers(config)), overlaps=True)
+        count = answers.answers * (1 + needs_hinted_answers(config))
+        answers = answers._replace(answers=count, overlaps=True, follows=proposals.answers)
         step = [proposals, answers, *[scores] * (1 + config.reward_over_placebo), proposals._replace(kind="trained")]
         return [ExpectedWork(GRPO.name, step, config.challenger_steps)]
 

@@ -5,14 +5,14 @@ import statistics
 import numpy as np
 import pytest
 
-from gzero_jax.cost import replay as replaying
-from gzero_jax.cost import waves
-from gzero_jax.cost.calibration import PublishedSpeeds, fit_speeds
-from gzero_jax.cost.replay import replay
+from gzero_jax.cost.calibration import PUBLISHED, fit_speeds, left_out_errors, published_points
+from gzero_jax.cost.decoding import histograms
 from gzero_jax.cost.roofline import Roofline, Speeds
-from gzero_jax.cost.work import AssumedBatch, StageWork
+from gzero_jax.cost.workload import StageWork, Workload
 from gzero_jax.hardware.machine import Machine
+from gzero_jax.hardware.prices import read_toml
 from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.accounting.usage import Batch, TokenUsage
 from tests import shapes
@@ -24,29 +24,30 @@ CHIP = Speeds(bandwidth=1e12, flops=2e14, training_flops=1e14, link=1e11)
 
 
 def batch(kind, answers, prompt=100, **more):
-    return AssumedBatch(kind, "solver", [prompt] * len(answers), list(answers), prompt * len(answers), **more)
+    return Batch(kind, "solver", [prompt] * len(answers), list(answers), prompt * len(answers), **more)
+
+
+def steps_of_each(stages, machine):
+    found = histograms(Workload(stages, 1, is_assumed=False), machine, SIZES)
+    return [sum(decoding.steps for decoding in histogram.values()) for histogram in found]
 
 
 def steps(slots, *batches, **machine):
-    return replay([StageWork("pool", batches)], Machine("", slots=slots, **machine), SIZES)[0].decode_steps
+    return steps_of_each([StageWork("pool", batches)], Machine("", slots=slots, **machine))[0]
 
 
-def seconds(machine, *batches, speeds=CHIP, round=1):
-    work = StageWork("pool", batches, round=round)
-    return Roofline(SIZES, machine, speeds).seconds(work, replay([work], machine, SIZES)[0])
+def seconds(machine, *batches, sizes=SIZES, **more):
+    work = StageWork("pool", batches, **more)
+    (histogram,) = histograms(Workload([work], 1, is_assumed=False), machine, sizes)
+    return Roofline(sizes, machine, CHIP).seconds(work, histogram)
 
 
-def test_each_published_speed_is_predicted_from_the_others():
-    assert statistics.median(map(abs, PublishedSpeeds.load().left_out_errors())) < 0.3
-
-
-def test_a_point_that_is_left_out_has_no_say_in_its_prediction():
-    published = PublishedSpeeds.load()
-    first, *rest = published.points
-    doubled = dataclasses.replace(
-        published, points=[first | {"tokens_per_second": 2 * first["tokens_per_second"]}, *rest]
-    )
-    assert 1 + doubled.left_out_errors()[0] == pytest.approx((1 + published.left_out_errors()[0]) / 2)
+def test_each_published_speed_is_predicted_from_the_others_and_has_no_say_in_that():
+    first, *rest = points = published_points()
+    errors = left_out_errors(points)
+    assert statistics.median(map(abs, errors)) < 0.3
+    doubled = first._replace(ratio=lambda efficiency: first.ratio(efficiency) / 2)
+    assert 1 + left_out_errors([doubled, *rest])[0] == pytest.approx((1 + errors[0]) / 2)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_a_point_that_is_left_out_has_no_say_in_its_prediction():
     [("qwen3_8b", "qwen3_8b_base"), ("llama_8b", "llama3_1_8b_instruct"), ("llama_70b", "llama3_1_70b_instruct")],
 )
 def test_the_published_models_have_the_sizes_of_their_configs(name, model):
-    assert PublishedSpeeds.load().models[name] == Architecture.from_config(shapes.MODELS[model]).sizes
+    assert Sizes(*read_toml(PUBLISHED)["models"][name]) == Architecture.from_config(shapes.MODELS[model]).sizes
 
 
 @pytest.mark.parametrize(("count", "slots"), [(20, 64), (200, 64), (2000, 64), (100, 1)])
@@ -66,37 +67,33 @@ def test_the_wait_for_the_longest_sample_matches_a_simulated_queue(count, slots)
     assert steps(slots, batch("sampled", lengths, after=[-1] * count)) == pytest.approx(max(free_at), rel=0.03)
 
 
-@pytest.mark.parametrize("cache_tokens", [None, 12_000])
-def test_skipping_the_middle_of_a_long_queue_changes_little(cache_tokens, monkeypatch):
-    work = batch("sampled", np.random.default_rng(0).lognormal(5.5, 1, 1000).astype(int) + 1, hit_rates=0.2)
-    machine = Machine("", slots=32, cache_tokens=cache_tokens, draft_tokens=15)
-    skipping = seconds(machine, work)
-    monkeypatch.setattr(waves, "_BATCHES_PLAYED", 1000)
-    replaying._replay_stages.cache_clear()
-    replaying._sample_alone.cache_clear()
-    assert skipping != seconds(machine, work) == pytest.approx(skipping, rel=0.05)
+def test_drafts_shorten_a_loop_as_far_as_they_were_accepted():
+    loop = batch("sampled", [8192], accepted_drafts=[8191])
+    assert steps(16, loop, draft_tokens=15) == pytest.approx(512, rel=0.01)
+    assert steps(16, loop) == 8192
+    assert steps(16, batch("sampled", [1000], accepted_drafts=[400]), draft_tokens=15) == pytest.approx(600, rel=0.03)
 
 
-def test_drafts_shorten_a_loop_and_recorded_ones_count_as_they_were_accepted():
-    assert steps(16, batch("sampled", [8192], hit_rates=1.0), draft_tokens=15) == 512
-    assert steps(16, batch("sampled", [8192], hit_rates=1.0)) == 8192
-    assert steps(16, batch("sampled", [1000], accepted_drafts=[400]), draft_tokens=15) == pytest.approx(600, abs=2)
-
-
-def test_the_background_takes_no_step_of_its_own_while_slots_are_idle():
-    stages = [
-        StageWork("challenger", [batch("sampled", [640])], times=2),
-        StageWork("eval", [batch("sampled", [1500] * 3, in_background=True)]),
-    ]
-    assert [trace.decode_steps for trace in replay(stages, Machine("", slots=4), SIZES)] == [1280, 220]
+def test_the_background_takes_idle_slots_until_the_solver_changes():
+    grpo, dpo = StageWork("challenger", [batch("sampled", [640])], times=2), StageWork("solver", [])
+    evaluation = StageWork("eval", [batch("sampled", [1500] * 3)], in_background=True)
+    assert steps_of_each([grpo, evaluation], Machine("", slots=4)) == [1280, 220]
+    assert steps_of_each([grpo, dpo, evaluation], Machine("", slots=4)) == [1280, 0, 1500]
 
 
 def test_overlapping_batches_wait_for_one_tail():
     lengths = [10] * 99 + [1000]
     assert steps(128, batch("sampled", lengths), batch("sampled", lengths)) == 2000
-    assert steps(128, batch("sampled", lengths), batch("sampled", lengths, overlaps=True)) == pytest.approx(
-        1010, abs=32
-    )
+    following = batch("sampled", lengths[::-1], overlaps=True, after=range(100))
+    assert steps(128, batch("sampled", lengths), following) == pytest.approx(1010, abs=32)
+
+
+def test_a_mixture_in_bfloat16_pays_for_the_precision_of_delta():
+    mixture = Architecture.from_config(shapes.MODELS["qwen3_30b_a3b"]).sizes
+    for sizes, weight_bytes, factor in ((mixture, 2, 4), (mixture, 4, 1), (SIZES, 2, 1)):
+        machine, scored = Machine("", weight_bytes=weight_bytes), batch("scored", [1000])
+        plain, precise = (seconds(machine, scored, sizes=sizes, delta_passes=n)["scoring"] for n in (1, 4))
+        assert precise == pytest.approx(factor * plain)
 
 
 def test_one_step_is_what_the_formula_says():
