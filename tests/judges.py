@@ -54,6 +54,6 @@ def server(monkeypatch):
         vars(server).update(lock=threading.Lock(), times=collections.defaultdict(list), keys=set(), busy=0, most_busy=0)
         vars(server).update(asked=[], refuses=lambda body: None, padding=lambda text: 0)
         server.passes_trial, server.flag = True, f"--judge_url=http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()

@@ -21,21 +21,26 @@ CHARTS = 15
 
 
 @pytest.fixture(scope="module")
-def browser():
+def page():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on the path")
     quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=quiet)
+        yield playwright.chromium.launch(executable_path=chromium, args=quiet).new_page(offline=True)
 
 
 @pytest.fixture
-def report(browser):
+def report(page):
     """Makes a run's page and opens it. Afterwards, it must have logged nothing and asked for nothing."""
-    page, problems = browser.new_page(offline=True), []
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", problems.append)
-    page.on("request", lambda r: "/report.html" in r.url or r.url.startswith("data:") or problems.append(r.url))
+    problems = []
+    listeners = {
+        "console": lambda message: problems.append(message.text),
+        "pageerror": lambda error: problems.append(error),
+        "request": lambda r: "/report.html" in r.url or r.url.startswith("data:") or problems.append(r.url),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
+    page.set_viewport_size({"width": 1280, "height": 720})
 
     def show(folder, *flags):
         page.goto(Path(cli.gzero("report", *cli.stored_in(folder), "--json", *flags).data["output"]).as_uri())
@@ -43,8 +48,16 @@ def report(browser):
         return page
 
     yield show
-    page.close()
+    page.goto("about:blank")
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert problems == []
+
+
+@pytest.fixture
+def without_charts(monkeypatch):
+    """They take most of a page's time."""
+    monkeypatch.setattr("gzero_jax.analysis.report.page.draw_charts", lambda runs: iter(()))
 
 
 @pytest.fixture
@@ -75,7 +88,7 @@ def test_it_starts_with_the_verdict_and_has_every_chart(report, folder):
     assert page.locator("figure img").count() == CHARTS
 
 
-def test_pairs_can_be_searched_sorted_and_filtered(report, folder):
+def test_pairs_can_be_searched_sorted_and_filtered(report, folder, without_charts):
     page, rows = report(folder), pool(folder) + pool(folder, 2)
     headers = page.locator(".pair header")
     assert page.text_content("#position") == f"1 to 20 of {len(rows)}"
@@ -98,7 +111,7 @@ def test_pairs_can_be_searched_sorted_and_filtered(report, folder):
     assert page.text_content("#position") == "No pairs"
 
 
-def test_each_token_is_shaded_by_its_share_of_delta(report, folder):
+def test_each_token_is_shaded_by_its_share_of_delta(report, folder, without_charts):
     row, tokens = pool(folder)[0], report(folder).locator(".pair").first.locator(".token")
     deltas = np.array(row["a_hard_token_deltas"])
     assert deltas.mean() == pytest.approx(row["delta"], abs=1e-4)
@@ -154,7 +167,7 @@ def visible_width(page):
     return page.evaluate("document.documentElement.scrollWidth")
 
 
-def test_all_dropped_rows_can_be_listed_and_each_says_why(report, folder):
+def test_all_dropped_rows_can_be_listed_and_each_says_why(report, folder, without_charts):
     rows = pool(folder)
     trained = cli.read_rows(folder / "round_1/dpo_data.jsonl")[0]
     next(row for row in rows if row["a_hard"] == trained["rejected"])["a_assisted"] = "No."
@@ -169,7 +182,7 @@ def test_all_dropped_rows_can_be_listed_and_each_says_why(report, folder):
     assert "not needed: DPO had its pairs" in page.inner_text("#list")
 
 
-def test_the_list_follows_its_controls_after_back_and_starts_in_view(report, folder):
+def test_the_list_follows_its_controls_after_back_and_starts_in_view(report, folder, without_charts):
     page = report(folder)
     page.set_viewport_size({"width": 1024, "height": 500})
     for control in (lambda: page.click("#next"), lambda: page.select_option("#order", "highest δ first")):
@@ -185,7 +198,7 @@ def test_the_list_follows_its_controls_after_back_and_starts_in_view(report, fol
     assert page.input_value("#round") == "round 2" and page.inner_text("#list") == before
 
 
-def test_a_tap_or_the_keyboard_explains_a_token_and_a_line_break_shows(report, folder):
+def test_a_tap_or_the_keyboard_explains_a_token_and_a_line_break_shows(report, folder, without_charts):
     rows = pool(folder)
     rows[0] |= {"a_hard": "ab\n", "a_hard_token_chars": [2, 1, 0], "a_hard_token_deltas": [0.693, -0.6, 0.0]}
     cli.write_rows(folder / "round_1/raw_pool.jsonl", rows)
@@ -230,7 +243,7 @@ def grade(prompt, response):
     return make
 
 
-def test_a_real_gain_is_called_one_and_the_changed_verdicts_come_first(report, graded):
+def test_a_real_gain_is_called_one_and_the_changed_verdicts_come_first(report, graded, without_charts):
     run = graded("gain")
     page = report(run)
     assert "+91.67 points" in page.inner_text(".headline") and "a gain beyond noise" in page.inner_text(".headline")
@@ -284,7 +297,7 @@ def test_a_run_that_stopped_itself_on_an_empty_pool_says_so(report, graded):
     assert "No proposal was valid" in verdict and page.text_content("#position") == "No pairs"
 
 
-def test_the_headline_is_of_the_last_sound_round(fake_engine, talker, tmp_path, monkeypatch):
+def test_the_headline_is_of_the_last_sound_round(fake_engine, talker, without_charts, tmp_path, monkeypatch):
     answering(monkeypatch, "watch/answer", ["tea owls salt jazz rain maps"] * 2 + [""])
     test = cli.write_rows(tmp_path / "own.jsonl", [{"prompt": "Why?", "answer": 1}])
     assert (

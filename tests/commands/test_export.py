@@ -170,14 +170,15 @@ def test_an_export_brings_back_how_it_was_trained_and_a_run_from_it_keeps_that(t
     assert json.loads((tmp_path / "again/gzero_export.json").read_text()).items() >= how.items()
 
 
-def test_a_run_keeps_the_template_of_its_adapter_and_the_date_of_its_first_day(random_model, random_adapter, tmp_path):
-    adapter = shutil.copytree(random_adapter, tmp_path / "adapter")
+def test_a_run_keeps_the_template_of_its_adapter_and_the_date_of_its_first_day(talker, tmp_path):
+    shapes_of_a_run = {"target_modules": tiny.MATRICES[:-1]}  # Whose programs are compiled already.
+    tiny.with_random_lora(tiny.load_torch(talker), **shapes_of_a_run).save_pretrained(adapter := tmp_path / "adapter")
     template = "{{ strftime_now('%d %b') }}{% for m in messages %} {{ m.content + eos_token }}{% endfor %}"
     (adapter / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "<|im_end|>"}))
     for day in (1, 2):
         with mock.patch.object(templates, "datetime") as clock:
             clock.date.today.return_value = datetime.date(2020, 5, day)
-            export = trained(random_model, tmp_path / "run", f"--adapter={adapter}")
+            export = trained(talker, tmp_path / "run", f"--adapter={adapter}")
     shutil.rmtree(adapter)
     assert export(tmp_path / "out").status == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")

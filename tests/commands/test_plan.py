@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 
@@ -65,9 +66,9 @@ def test_a_users_own_test_need_not_be_there(plan):
     assert plan("qwen3_8b_base", "--accelerator=v5p-8", "--estimate", "--eval_tasks=elsewhere.jsonl").status == 0
 
 
-def test_without_libtpu_it_estimates_and_says_so(tmp_path):
-    model = shapes.save_config(tmp_path, "qwen3_8b_base")
-    outcome = cli.gzero_without(["libtpu"], "plan", f"--model_name={model}", "--accelerator=v5p-8")
+def test_without_libtpu_it_estimates_and_says_so(plan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    outcome = plan("qwen3_8b_base", "--accelerator=v5p-8")
     assert outcome.status == 0 and "estimated, since libtpu is not installed" in outcome.out
 
 

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from gzero_jax.check.measurements import random_adapter
-from gzero_jax.config import Config
-from gzero_jax.engine.start import plan_execution, start_policy
+from gzero_jax.config import LORA_TARGETS, Config
+from gzero_jax.engine.policy import JaxPolicy
+from gzero_jax.engine.start import plan_execution
 from gzero_jax.flags.parse import parse
 from gzero_jax.hardware.slices import Slice
 from gzero_jax.io.progress import Progress
@@ -41,7 +42,9 @@ KERNELS = {"v5litepod-4": ["splash", "mosaic"], "v4-8": ["splash", "mosaic"], "h
 
 
 def flags_for(chip):
-    return [f"--emulate={chip}", "--dtype=auto", "--max_prompt_tokens=160", *CHIPS[chip]]
+    """A run with these adapts every matrix, as `load` does, so that they share their programs."""
+    targets = f"--lora_targets={','.join(LORA_TARGETS)}"
+    return [f"--emulate={chip}", "--dtype=auto", "--max_prompt_tokens=160", targets, *CHIPS[chip]]
 
 
 def load(model_name, *flags):
@@ -49,7 +52,7 @@ def load(model_name, *flags):
     config, model = parse([*cli.SIZES, "--eval_tasks=", *flags])[0], PretrainedModel.open(str(model_name))
     limits = run_limits(config, model.architecture.context_length)
     plan = plan_execution(config.engine, config.lora, model.architecture, limits)
-    policy = start_policy(model, plan, engines.NEVER, Progress(), {})
+    policy = JaxPolicy(model, plan, engines.NEVER, Progress())
     return with_adapters(policy, config.lora.lora_alpha / config.lora.lora_rank)
 
 
@@ -156,7 +159,8 @@ def test_each_kernel_checks_drafts_on_the_pages_of_their_sequence(chip, talker, 
 
 
 @pytest.mark.parametrize("name", ["v5litepod-8", "v4-16"])
-def test_the_plan_is_the_one_that_is_planned_for_the_slice(name):
+def test_the_plan_is_the_one_that_is_planned_for_the_slice(name, monkeypatch):
+    monkeypatch.setattr("gzero_jax.engine.start.choose_kernels", lambda plan, *_: plan)  # The flags name them.
     flags = {"packed_attention": "splash", "paged_attention": "mosaic", "cache_tokens": 70_000}
     config, model = (
         Config().with_flags(**flags, compilation_cache=""),

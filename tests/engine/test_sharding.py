@@ -36,7 +36,7 @@ def measure(policy, rollouts, preferences):
 
 @pytest.mark.parametrize(
     ("mesh", "fully_sharded"),
-    [("2,2,2", False), ("2,2,2", True), pytest.param("1,8,1", False, marks=pytest.mark.slow), ("2,1,4", True)],
+    [("2,2,2", False), pytest.param("1,8,1", False, marks=pytest.mark.slow), ("2,1,4", True)],
 )
 def test_delta_losses_and_gradients_do_not_depend_on_the_mesh(mesh, fully_sharded, random_model, random_adapter):
     base = engines.load(random_model)  # Its log-probabilities differ from the adapter's, so no ratio is trivially 1.

@@ -17,8 +17,9 @@ pytestmark = pytest.mark.integration
 
 
 @pytest.fixture
-def judged(tmp_path):
+def judged(tmp_path, monkeypatch):
     """Grades answers of which three in four are good."""
+    monkeypatch.setattr("gzero_jax.evals.intervals.RESAMPLES", 40)  # Length control fits a model to each.
 
     def run(count, *flags):
         data = [{"instruction": f"q{n}", "output": "fair"} for n in range(count)]

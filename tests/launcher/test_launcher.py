@@ -53,6 +53,7 @@ def test_another_command_takes_its_files_along_and_does_not_mistake_a_running_on
 
 
 def test_a_project_without_a_default_network_or_external_addresses_gets_a_flex_start_slice(cloud):
+    cloud.variables["SSH_AUTH_SOCK"] = "an agent with other keys"  # It does not stop the copy.
     cloud.set("laptop_lacks", "network")
     assert (
         cloud.run("--network=ours", "--subnetwork=west", "--internal_ips", "--tunnel_through_iap", "--flex_start")[0]
@@ -61,11 +62,6 @@ def test_a_project_without_a_default_network_or_external_addresses_gets_a_flex_s
     wanted = {"alpha", "--network=ours", "--subnetwork=west", "--internal-ips", "--provisioning-model=flex-start"}
     assert wanted <= {*cloud.calls("create")[0]["arguments"]}
     assert all("--tunnel-through-iap" in call["arguments"] for call in cloud.calls("ssh") + cloud.calls("scp"))
-
-
-def test_an_ssh_agent_with_other_keys_does_not_stop_the_copy(cloud):
-    cloud.variables["SSH_AUTH_SOCK"] = "an agent with other keys"
-    assert cloud.run()[0] == 0
 
 
 def test_the_model_downloads_during_an_install_that_outlasts_many_polls(cloud):

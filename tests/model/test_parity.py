@@ -17,13 +17,15 @@ BACKENDS = ("jax", "numpy")
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
-    "llama2": ("llama", {"num_key_value_heads": 8}),
     "llama3_rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
     "llama_tied_linear_rope": (
         "llama",
         {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
     ),
-    "llama_biases_odd_vocab": ("llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 411}),
+    "llama2_biases_odd_vocab": (
+        "llama",
+        {"num_key_value_heads": 8, "attention_bias": True, "mlp_bias": True, "vocab_size": 411},
+    ),
     "qwen2_yarn_in_shards": (
         "qwen2",
         {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **YARN}, "max_shard_size": "100KB"},
