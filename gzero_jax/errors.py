@@ -26,6 +26,10 @@ class Outage(UserError):
     """A service that did not answer. It may pass by itself, so nothing may be taken for damaged because of it."""
 
 
+class BadFile(UserError):
+    """A file that is damaged, malformed or out of reach. Unlike an `Outage`, that will not pass by itself."""
+
+
 class DamagedCheckpoint(UserError):
     """A checkpoint that cannot be read. A run answers this by going back to an earlier one."""
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gzero_jax.errors import Outage, UserError
+from gzero_jax.errors import BadFile
 from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.summary import PAPER_FIGURES, Evaluation, Figure, average_of
 from gzero_jax.io.progress import say
@@ -58,9 +58,7 @@ def add_to_summary(folder: SharedPath, evaluation: Evaluation, tests: Mapping[st
 def _unless_damaged(file: SharedPath) -> dict[str, Any]:
     try:
         return file.read_object() or {}
-    except Outage:
-        raise
-    except UserError as error:
+    except BadFile as error:
         say(f"Note: {error} It is written anew, from this evaluation's tasks alone.")
         return {}
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gzero_jax.errors import Outage, UserError
+from gzero_jax.errors import BadFile, UserError
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import as_path
 from gzero_jax.io.hosts import Hosts
@@ -54,9 +54,7 @@ class ResponseCache:
         for name in folder.hosts.all_gather([file.name for file in folder.children()])[0]:
             try:
                 found |= {row.text("request"): Response.from_row(row) for row in (folder / name).read_rows()}
-            except Outage:
-                raise
-            except UserError as error:
+            except BadFile as error:
                 say(f"Note: {error} That file of --eval_cache is passed over.")
         return found
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, cast
 
-from gzero_jax.errors import Outage, UserError, first_line
+from gzero_jax.errors import BadFile, Outage, UserError, first_line
 from gzero_jax.io import process
 
 _BUCKET = "gs://"
@@ -98,7 +98,7 @@ def reading_unzipped(path: Path) -> Iterator[io.BufferedReader]:
         try:
             yield buffered
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UserError(f"{path} is damaged gzip ({first_line(error)}). Download or copy it again.") from None
+            raise BadFile(f"{path} is damaged gzip ({first_line(error)}). Download or copy it again.") from None
 
 
 def text_lines(file: io.BufferedReader, name: object, longest: int = -1) -> Iterator[str]:
@@ -106,8 +106,8 @@ def text_lines(file: io.BufferedReader, name: object, longest: int = -1) -> Iter
     start = file.peek(16)[:16]
     if _NOT_PLAIN_TEXT.match(start):
         if suffix_of(name) in _WORKBOOK_SUFFIXES:
-            raise UserError(f"{name} is a workbook. Save its sheet as CSV ({_AS_CSV}), and name that file.")
-        raise UserError(
+            raise BadFile(f"{name} is a workbook. Save its sheet as CSV ({_AS_CSV}), and name that file.")
+        raise BadFile(
             f"{name} is a formatted document, a workbook or an archive, not plain text. "
             f"Save a document as .txt or .md, save a sheet as CSV ({_AS_CSV}), or unpack an archive."
         )
@@ -118,7 +118,7 @@ def text_lines(file: io.BufferedReader, name: object, longest: int = -1) -> Iter
             yield line
     except UnicodeDecodeError as error:  # It holds the bytes that were read ahead.
         number += len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(error.encoding, "replace")))
-        raise UserError(
+        raise BadFile(
             f"{name}, line {number}: the text is not UTF-8. It may be in another encoding, such as Windows-1252. "
             f"Save it as UTF-8 ({_AS_CSV})."
         ) from None
@@ -133,13 +133,13 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: not valid JSON ({getattr(error, 'msg', error)}).") from None
+        raise BadFile(f"{path}: not valid JSON ({getattr(error, 'msg', error)}).") from None
 
 
 def read_object(path: Path) -> dict[str, Any]:
     value = read_json(path)
     if not isinstance(value, dict):
-        raise UserError(f"{path} must hold a JSON object.")
+        raise BadFile(f"{path} must hold a JSON object.")
     return value
 
 
@@ -249,9 +249,9 @@ def _explaining(verb: str, path: Path) -> Iterator[None]:
                 "Check that the bucket exists and that your account may use its objects. Outside Google Cloud, log in "
                 "with `gcloud auth application-default login`."
             )
-            raise UserError(f"Cannot {verb} {path}: {reason}. {advice}") from None
+            raise BadFile(f"Cannot {verb} {path}: {reason}. {advice}") from None
         if not isinstance(error, OSError):
             raise
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = " Free some space, and run the same command again." if full else ""
-        raise UserError(f"Cannot {verb} {path}: {error.strerror}.{advice}") from None
+        raise BadFile(f"Cannot {verb} {path}: {error.strerror}.{advice}") from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gzero_jax.errors import Outage, UserError
+from gzero_jax.errors import BadFile, UserError
 from gzero_jax.io import files
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.rows import Row, read_rows
@@ -57,16 +57,10 @@ class SharedPath:
 
     def read_object(self, advice: str = "") -> dict[str, Any] | None:
         """The JSON object in the file, or None if there is no file. `advice` tells the user what to do about damage."""
-
-        def read(path: Path) -> dict[str, Any] | None:
-            try:
-                return files.read_object(path) if files.exists(path) else None
-            except Outage:
-                raise
-            except UserError as error:
-                raise UserError(f"{error} {advice}".rstrip()) from None
-
-        return self.read(read)
+        try:
+            return self.read(lambda path: files.read_object(path) if files.exists(path) else None)
+        except BadFile as error:
+            raise BadFile(f"{error} {advice}".rstrip()) from None
 
     def read_rows(self) -> list[Row]:
         """The rows in the file, or none if there is no file."""

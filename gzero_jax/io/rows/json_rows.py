@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gzero_jax.errors import UserError
+from gzero_jax.errors import BadFile
 from gzero_jax.io.rows.row import LONGEST_ROW, Row, too_long
 
 DEEPEST_ROW = 100
@@ -44,15 +44,15 @@ def from_array(lines: Iterator[str], name: str) -> Iterator[Row]:
         yield _row(value, text[start:end], origin)
         mark = _AFTER_A_ROW.match(text, end)
     if not mark:
-        raise UserError(f"{origin}: not valid JSON (a comma or the closing bracket is missing after this row).")
+        raise BadFile(f"{origin}: not valid JSON (a comma or the closing bracket is missing after this row).")
     if mark.end() < len(text):
         number += text.count("\n", start, mark.end())
-        raise UserError(f"{name}, line {number}: not valid JSON (there is more after the array).")
+        raise BadFile(f"{name}, line {number}: not valid JSON (there is more after the array).")
 
 
 def _row(value: Any, text: str, origin: str) -> Row:
     if not isinstance(value, dict):
-        raise UserError(f"{origin}: each row must be one JSON object.")
+        raise BadFile(f"{origin}: each row must be one JSON object.")
     if text.count("[") + text.count("{") <= DEEPEST_ROW:  # Spares nearly all rows the walk below.
         return Row(value, origin)
     level: list[Any] = [value]
@@ -64,8 +64,8 @@ def _row(value: Any, text: str, origin: str) -> Row:
     raise _invalid(RecursionError(), origin)
 
 
-def _invalid(error: Exception, origin: str) -> UserError:
+def _invalid(error: Exception, origin: str) -> BadFile:
     if isinstance(error, RecursionError):
-        return UserError(f"{origin}: a row may nest at most {DEEPEST_ROW} levels deep.")
+        return BadFile(f"{origin}: a row may nest at most {DEEPEST_ROW} levels deep.")
     reason = getattr(error, "msg", error)
-    return UserError(f"{origin}: not valid JSON ({reason}). Give one object on each line, or one array of objects.")
+    return BadFile(f"{origin}: not valid JSON ({reason}). Give one object on each line, or one array of objects.")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import IO
 
-from gzero_jax.errors import UserError, first_line
+from gzero_jax.errors import BadFile, first_line
 from gzero_jax.io.rows.row import Row
 
 MAGIC = b"PAR1"
@@ -22,4 +22,4 @@ def from_parquet(file: IO[bytes], name: str) -> Iterator[Row]:
             # A row's other fields go on into JSON Lines, which has no dates, decimals or bytes.
             yield Row(json.loads(json.dumps(fields, default=str)), f"{name}, row {number}")
     except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{name} is damaged Parquet ({first_line(error)}). Download or copy it again.") from None
+        raise BadFile(f"{name} is damaged Parquet ({first_line(error)}). Download or copy it again.") from None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
-from gzero_jax.errors import UserError
+from gzero_jax.errors import BadFile
 from gzero_jax.io.files import suffix_of
 from gzero_jax.io.rows import sheets
 from gzero_jax.io.rows.row import LONGEST_ROW, Row, plain_key
@@ -39,17 +39,17 @@ def from_prose(lines: Iterator[str], name: str, kind: Prose) -> Iterator[Row]:
         origin = f"{name}, line {number}"
         size = len(line) + (size if kind == "document" else 0)
         if size > LONGEST_ROW:
-            raise UserError(f"{origin}: a text may have at most {LONGEST_ROW:,} characters. Split it.")
+            raise BadFile(f"{origin}: a text may have at most {LONGEST_ROW:,} characters. Split it.")
         if "\0" in line:
-            raise UserError(f"{origin}: this is binary data, not text. Save the file as plain text in UTF-8.")
+            raise BadFile(f"{origin}: this is binary data, not text. Save the file as plain text in UTF-8.")
         line = line.removeprefix("\ufeff")  # Files that were joined keep their marks.
         if kind == "document":
             texts.append(line.rstrip())
         elif question := line.strip():
             if _MARKUP.fullmatch(question):
-                raise UserError(f"{origin}: {question[:40]!r} is Markdown or a comment, not a question. Remove it.")
+                raise BadFile(f"{origin}: {question[:40]!r} is Markdown or a comment, not a question. Remove it.")
             if _JSON.match(question) and question.endswith(("}", "},")):
-                raise UserError(f"{origin}: this is JSON, below a line that is not. Remove the text above the rows.")
+                raise BadFile(f"{origin}: this is JSON, below a line that is not. Remove the text above the rows.")
             yield Row({"question": question}, origin)
     if kind == "document":
         yield Row({"text": "\n".join(texts)}, name)

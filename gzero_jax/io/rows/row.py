@@ -11,15 +11,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gzero_jax.errors import UserError
+from gzero_jax.errors import BadFile
 
 LONGEST_ROW = 16_000_000
 """The most characters in a row."""
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}\s+\{""")
 
 
-def too_long(origin: str) -> UserError:
-    return UserError(f"{origin}: a row may have at most {LONGEST_ROW:,} characters. Put each row on its own line.")
+def too_long(origin: str) -> BadFile:
+    return BadFile(f"{origin}: a row may have at most {LONGEST_ROW:,} characters. Put each row on its own line.")
 
 
 def _from_python(spelling: str) -> Any:
@@ -56,8 +56,8 @@ class Row:
     def with_fields(self, **fields: object) -> "Row":
         return dataclasses.replace(self, fields={**self.fields, **fields})
 
-    def error(self, problem: str) -> UserError:
-        return UserError(f"{self.origin}: {problem}")
+    def error(self, problem: str) -> BadFile:
+        return BadFile(f"{self.origin}: {problem}")
 
     def has(self, key: str) -> bool:
         value = self.fields.get(key)
@@ -94,7 +94,7 @@ class Row:
             raise self.wrong(key, "a list of token ids")
         return tuple(value)
 
-    def wrong(self, key: str, expected: str) -> UserError:
+    def wrong(self, key: str, expected: str) -> BadFile:
         return self.error(f"the field {key!r} must be {expected}, not {json.dumps(self.fields[key])[:60]}.")
 
     def _required(self, key: str) -> Any:

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from gzero_jax.errors import UserError
+from gzero_jax.errors import BadFile
 from gzero_jax.io.rows.row import LONGEST_ROW, Row, plain_key, too_long
 
 # In a sheet of one column they all tie. The tab comes first, because text holds it least often.
@@ -26,12 +26,12 @@ def from_sheet(lines: Iterator[str], name: str, keys: Collection[str]) -> Iterat
     try:
         header = [cell.strip() for cell in next(reader)]
         if twice := next((key for key in header if key and header.count(key) > 1), None):
-            raise UserError(f"{origin}: two columns are named {twice!r}. Rename one.")
+            raise BadFile(f"{origin}: two columns are named {twice!r}. Rename one.")
         while origin := f"{name}, line {start + reader.line_num + 1}":
             if (cells := next(reader, None)) is None:
                 return
             if any(cells[len(header) :]):
-                raise UserError(f"{origin}: more cells than the header has. Quote the text that holds {delimiter!r}.")
+                raise BadFile(f"{origin}: more cells than the header has. Quote the text that holds {delimiter!r}.")
             if any(map(str.strip, cells)):
                 # A file with Windows line ends often has them inside its cells too.
                 pairs = itertools.zip_longest(header, cells, fillvalue="")
@@ -39,7 +39,7 @@ def from_sheet(lines: Iterator[str], name: str, keys: Collection[str]) -> Iterat
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_long(origin) from None
-        raise UserError(f"{origin}: a quote is misplaced or not closed ({error}).") from None
+        raise BadFile(f"{origin}: a quote is misplaced or not closed ({error}).") from None
 
 
 def refuse_markdown(row: Row) -> Row:
@@ -69,9 +69,9 @@ def _find_header(head: Sequence[str], name: str, keys: Collection[str]) -> tuple
         if fence := next((line for line in head if re.match(FENCE, line)), None):
             raise _markdown_error(f"{name}, line {head.index(fence) + 1}", fence.strip())
         if row := next((line for line in head if line.startswith('{"')), None):
-            raise UserError(f"{name}, line {head.index(row) + 1}: JSON begins here. Remove the text above it.")
+            raise BadFile(f"{name}, line {head.index(row) + 1}: JSON begins here. Remove the text above it.")
         wanted = ", ".join(itertools.islice(keys, 4))
-        raise UserError(
+        raise BadFile(
             f"{name} is not JSON, and none of its first lines is a CSV or TSV header with {wanted}. "
             "Name the columns in its first line."
         )
@@ -82,8 +82,8 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:100_000].rstrip("\r\n")], delimiter=delimiter), [])
 
 
-def _markdown_error(origin: str, text: str) -> UserError:
-    return UserError(f"{origin}: {text[:40]!r} is Markdown, not a row. Remove it, and any text around the rows.")
+def _markdown_error(origin: str, text: str) -> BadFile:
+    return BadFile(f"{origin}: {text[:40]!r} is Markdown, not a row. Remove it, and any text around the rows.")
 
 
 def _bounded(lines: Iterator[str], name: str) -> Iterator[str]:

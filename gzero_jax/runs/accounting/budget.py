@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gzero_jax.config import CostConfig, RunConfig
-from gzero_jax.errors import Outage, UserError
+from gzero_jax.errors import BadFile, UserError
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.hardware.prices import Prices
 from gzero_jax.io.files import exists, read_object
@@ -30,9 +30,7 @@ class Spent(NamedTuple):
         try:
             fields = read_object(path) if exists(path) else cls()._asdict()
             return cls(float(fields["hours"]), float(fields["dollars"]))
-        except Outage:
-            raise
-        except (UserError, KeyError, TypeError, ValueError):
+        except (BadFile, KeyError, TypeError, ValueError):
             raise UserError(f"{path} is damaged. Restore it, or delete it to count from zero.") from None
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gzero_jax.errors import Outage, UserError
+from gzero_jax.errors import BadFile, UserError
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.io.files import exists, read_json
 from gzero_jax.io.shared_path import SharedPath
@@ -82,7 +82,5 @@ class Ledger:
 def _read_entries(path: Path) -> list[LedgerEntry]:
     try:
         return [LedgerEntry.from_json(upgrade_work(each)) for each in read_json(path)] if exists(path) else []
-    except Outage:
-        raise
-    except (UserError, LookupError, TypeError, ValueError):
+    except (BadFile, LookupError, TypeError, ValueError):
         raise UserError(f"{path} is not a ledger that can be read. Restore it, or delete it.") from None

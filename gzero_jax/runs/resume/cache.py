@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gzero_jax.errors import Outage, UserError
+from gzero_jax.errors import BadFile
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.io.files import children, read_object
 from gzero_jax.io.progress import say
@@ -95,9 +95,7 @@ class ResultCache:
                     earlier_steps = content["decode_steps"] or 0
                     if self.machine and content["machine"] != vars(self.machine):
                         self.machine = None
-                except Outage:
-                    raise
-                except (UserError, KeyError):
+                except (BadFile, KeyError):
                     say(f"Note: {path} is damaged, so the work in it is done again.")
         self.stopwatch.add(earlier_seconds, earlier_steps)
 
