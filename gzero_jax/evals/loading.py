@@ -57,7 +57,7 @@ def _load(name: str, config: EvalConfig, judge: JudgeConfig, plugin: Plugin) -> 
     file: Path | None
     if source:
         file = find_file(name, source, as_path(config.eval_data)) if config.eval_data else None
-        rows = list(read_rows(file, (*PROMPT_KEYS, *source.columns))) if file else from_hub(name, source)
+        rows = list(read_rows(file or from_hub(name, source), (*PROMPT_KEYS, *source.columns)))
     else:
         file = as_path(name)
         name = stem_of(file)

@@ -1,4 +1,4 @@
-"""Reading a benchmark's rows: from the hub, or from `--eval_data`."""
+"""Finding a benchmark's files: on the hub, or in `--eval_data`."""
 
 from pathlib import Path
 
@@ -7,9 +7,7 @@ import huggingface_hub
 from gzero_jax.errors import UserError, first_line
 from gzero_jax.evals.task import Source
 from gzero_jax.io.files import children, exists
-from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.pretrained.hub import failure_type, with_back_off
-from gzero_jax.text.conversations import PROMPT_KEYS
 
 _SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
@@ -19,15 +17,14 @@ def stem_of(file: Path) -> str:
     return _unzipped(file).stem
 
 
-def from_hub(name: str, source: Source) -> list[Row]:
+def from_hub(name: str, source: Source) -> Path:
     try:
-        file = _download(source.repository, source.file)
+        return _download(source.repository, source.file)
     except Exception as error:  # The client reports a missing hub under many types.
         raise failure_type(error)(
             f"The hub did not deliver {source.repository}, the data of {name} ({first_line(error)}). "
             "Give it in --eval_data, or leave the task out of --eval_tasks."
         ) from None
-    return list(read_rows(file, (*PROMPT_KEYS, *source.columns)))
 
 
 def find_file(name: str, source: Source, data: Path) -> Path:

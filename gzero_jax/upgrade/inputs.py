@@ -10,7 +10,7 @@ from gzero_jax.errors import UserError
 from gzero_jax.io.digest import digest, digest_of_list
 from gzero_jax.io.files import as_path, exists, is_stream
 from gzero_jax.io.progress import say
-from gzero_jax.io.rows import Row, read_rows, read_unchecked_rows
+from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.text.overlap import user_text
 from gzero_jax.text.pairs import PAIR_KEYS, PreferencePair, digest_of_pairs, read_pair, split_shared_opening
@@ -26,7 +26,7 @@ def as_a_table(
     if not recorded_digest or is_stream(path):
         return []
     try:
-        texts: list[Any] = list(itertools.starmap(read, enumerate(read_unchecked_rows(path, keys))))
+        texts: list[Any] = list(itertools.starmap(read, enumerate(read_rows(path, keys, strict=False))))
     except UserError:
         return []
     as_recorded = digest_of_list((each.text, getattr(each, "hint", "")) for each in texts)[:32]

@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
+import importlib
 import random
 import sys
 from pathlib import Path
-from typing import Any
 
 from gzero_jax.dependencies import require_extra
 from gzero_jax.errors import UserError
@@ -38,9 +38,9 @@ def grade(task: Task, responses: Responses, _: CachedJudge | None) -> Grades:
 def follows(problem: Problem, response: str) -> dict[str, list[bool]]:
     """Whether the response follows each of the problem's instructions."""
     from langdetect import DetectorFactory
+    from lm_eval.tasks.ifeval import utils as checker
 
     row = problem.row
-    checker = _checker()
     example = checker.InputExample(0, row.nested("instruction_id_list"), problem.prompt, row.nested("kwargs"))
     state, detector_seed = random.getstate(), DetectorFactory.seed
     DetectorFactory.seed = 0
@@ -58,8 +58,8 @@ def follows(problem: Problem, response: str) -> dict[str, list[bool]]:
     return results
 
 
-def _find_sentence_tables(task: Task, file: Path | None) -> Task:
-    """Lets NLTK find an `nltk_data` folder beside the local data, or one folder up."""
+def _load_checker(task: Task, file: Path | None) -> Task:
+    """Imports the checker. NLTK's tables may be in an `nltk_data` folder beside the local data, or one folder up."""
     require_extra("ifeval", "`ifeval` in --eval_tasks", "lm_eval", "nltk", "langdetect")
     import nltk
 
@@ -68,15 +68,8 @@ def _find_sentence_tables(task: Task, file: Path | None) -> Task:
         if tables.is_dir():
             nltk.data.path.append(str(tables))
             process.on_return(functools.partial(nltk.data.path.remove, str(tables)))
-    return task
-
-
-@functools.cache
-def _checker() -> Any:
-    import nltk
-
     with contextlib.redirect_stdout(sys.stderr):  # This import downloads NLTK's sentence tables, and says so.
-        from lm_eval.tasks.ifeval import utils
+        importlib.import_module("lm_eval.tasks.ifeval.utils")
     try:
         nltk.data.find("tokenizers/punkt_tab")
     except LookupError:
@@ -84,7 +77,7 @@ def _checker() -> Any:
             "IFEval needs NLTK's punkt_tab, which could not be downloaded. Fetch it elsewhere with "
             "`python -m nltk.downloader -d nltk_data punkt_tab`, and put that folder beside --eval_data."
         ) from None
-    return utils
+    return task
 
 
 BENCHMARK = Benchmark(
@@ -100,5 +93,5 @@ BENCHMARK = Benchmark(
     grade=grade,
     check=lambda problem: follows(problem, ""),
     system_prompt=lambda _: _SYSTEM_PROMPT,
-    prepare=_find_sentence_tables,
+    prepare=_load_checker,
 )

@@ -10,30 +10,26 @@ from gzero_jax.io.rows import json_rows, parquet, sheets
 from gzero_jax.io.rows.prose import Prose, from_prose, is_prose
 from gzero_jax.io.rows.row import LONGEST_ROW, Row
 
-__all__ = ["Row", "read_rows", "read_unchecked_rows"]
+__all__ = ["Row", "read_rows"]
 
 _ARRAY = re.compile(r"\[\s*([\[\]{\"\d]|$)")  # A sheet's title may begin with a bracket too.
 
 
-def read_rows(path: Path, keys: Collection[str] = (), name: object = None, prose: Prose | None = None) -> Iterator[Row]:
+def read_rows(
+    path: Path, keys: Collection[str] = (), name: object = None, prose: Prose | None = None, strict: bool = True
+) -> Iterator[Row]:
     """Streams the rows. `keys` are those that the caller reads: they find a sheet's header, in any letter case.
 
-    Plain text is refused, unless `prose` says what it holds.
+    Plain text is refused, unless `prose` says what it holds. If `strict`, so is the Markdown around a sheet.
     """
-    return map(sheets.refuse_markdown, read_unchecked_rows(path, keys, name, prose))
-
-
-def read_unchecked_rows(
-    path: Path, keys: Collection[str] = (), name: object = None, prose: Prose | None = None
-) -> Iterator[Row]:
-    """The rows, with any that are only the Markdown around a sheet."""
     name = str(name or path)
     with reading_unzipped(path) as file:
         if file.peek(len(parquet.MAGIC)).startswith(parquet.MAGIC):
             rows = parquet.from_parquet(file, name)
         else:
             rows = _from_text(text_lines(file, name, LONGEST_ROW + 1), name, keys, prose)
-        yield from (row.with_keys(keys) for row in rows)
+        rows = (row.with_keys(keys) for row in rows)
+        yield from map(sheets.refuse_markdown, rows) if strict else rows
 
 
 def _from_text(lines: Iterator[str], name: str, keys: Collection[str], prose: Prose | None) -> Iterator[Row]:
