@@ -10,7 +10,7 @@ from gzero_jax.errors import UserError
 from gzero_jax.evals.judges.keys import refuse_key_in
 from gzero_jax.flags.describe import group_help
 from gzero_jax.flags.parse import parse_with
-from gzero_jax.hardware.slices import Slice
+from gzero_jax.hardware.accelerators import Slice
 from gzero_jax.io.digest import digest
 
 COMMANDS = ("run", "sweep", "eval", "calibrate", "dpo")

@@ -90,7 +90,7 @@ def tabulate(outcomes: Mapping[Arm, Outcome]) -> dict[str, Any]:
     ]
     leader = max((index for index in real if rows[index]["pairs"]), key=lambda i: rows[i]["chosen_on"], default=None)
     rest = [held_out[index] for index in real if index != leader]
-    wins = leader is not None and rest and all(_is_better(held_out[leader], other) for other in rest)
+    wins = leader is not None and rest and all(_difference(held_out[leader], other).low > 0 for other in rest)
     summary = {"rows": rows, "leader": leader, "winner": leader if wins else None, "on_all_problems": on_all}
     if leader is None or not has_controls:
         return summary
@@ -101,10 +101,6 @@ def tabulate(outcomes: Mapping[Arm, Outcome]) -> dict[str, Any]:
     changes = {"base": rows[leader]["change"], **against}
     verdict = {name: change | {"better": change["interval"][0] > 0} for name, change in changes.items()}
     return summary | {"verdict": verdict}
-
-
-def _is_better(ours: Sequence[BootstrapEstimate], theirs: Sequence[BootstrapEstimate]) -> bool:
-    return _difference(ours, theirs).low > 0
 
 
 def _difference(ours: Sequence[BootstrapEstimate], theirs: Sequence[BootstrapEstimate]) -> Difference:
@@ -120,8 +116,8 @@ def _row(by_seed: Mapping[Arm, Outcome]) -> dict[str, Any]:
         "pool_size": next(iter(outcomes)).proposals or size,
         "control": control,
         "arms": [arm.name for arm in by_seed],
+        "pairs": statistics.fmean(outcome.pairs for outcome in outcomes),
     }
-    row["pairs"] = statistics.fmean(outcome.pairs for outcome in outcomes)
     choosing = [o.choosing for o in outcomes if o.choosing]
     reporting = [o.reporting for o in outcomes if o.reporting]
     if not (choosing and reporting):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gzero_jax.hardware.slices import GIB
+from gzero_jax.hardware.accelerators import GIB
 from gzero_jax.io.progress import as_table
 
 _HEAD = ("", "tokens", "ms a step", "tokens/s", "of bandwidth", "of matmul rate", "compile s", "peak GiB", "estimated")

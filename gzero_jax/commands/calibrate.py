@@ -4,9 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gzero_jax.analysis.calibration.draw import CRITERIA, DrawnPair, Labels, draw_pairs, judged_labels
+from gzero_jax.analysis.calibration.draw import (
+    CRITERIA,
+    DrawnPair,
+    Labels,
+    draw_pairs,
+    judged_labels,
+    read_labels,
+    render_sheet,
+)
 from gzero_jax.analysis.calibration.relation import describe_calibration, relate
-from gzero_jax.analysis.calibration.sheet import read_labels, render_sheet
 from gzero_jax.commands import Result
 from gzero_jax.config import ANSWER_FLAGS, Config
 from gzero_jax.errors import UserError

@@ -11,9 +11,8 @@ from gzero_jax.cost.assumptions import Assumptions
 from gzero_jax.cost.catalogue import Catalogue
 from gzero_jax.cost.comparison import smallest_as_fast
 from gzero_jax.errors import UserError
-from gzero_jax.hardware.accelerators import CARDS, Gpus, accelerator_named
+from gzero_jax.hardware.accelerators import CARDS, CHIPS, GIB, Gpus, Slice, accelerator_named
 from gzero_jax.hardware.prices import Prices
-from gzero_jax.hardware.slices import CHIPS, GIB, Slice
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say
 from gzero_jax.policy import TokenLimits

@@ -1,6 +1,6 @@
 """`sweep`: δ windows, pool sizes, seeds and controls, on one loaded model."""
 
-from gzero_jax.analysis.power import describe_detectable_gain
+from gzero_jax.analysis.seeds import describe_detectable_gain
 from gzero_jax.analysis.sweep import Arm, sweep_cells, sweep_remark, sweep_verdict, tabulate
 from gzero_jax.commands import Result
 from gzero_jax.config import Config

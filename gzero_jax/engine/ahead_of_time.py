@@ -13,7 +13,7 @@ from gzero_jax.engine.adapters import abstract_adapter
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.signatures import Signature
 from gzero_jax.errors import UserError, first_line, is_out_of_memory
-from gzero_jax.hardware.slices import Slice
+from gzero_jax.hardware.accelerators import Slice
 from gzero_jax.model.lora import factor_shapes
 from gzero_jax.model.weights import abstract_decoder
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from gzero_jax.errors import UserError
-from gzero_jax.hardware.accelerators import CARDS, Card, Gpus
+from gzero_jax.hardware.accelerators import CARDS, CHIPS, GIB, Card, Gpus, Slice
 from gzero_jax.hardware.machine import Machine
-from gzero_jax.hardware.slices import CHIPS, GIB, Slice
 from gzero_jax.io.files import as_path, read_text
 
 TIERS = ("on_demand", "spot")

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
-from gzero_jax.hardware.accelerators import Gpus
-from gzero_jax.hardware.slices import GIB, Slice
+from gzero_jax.hardware.accelerators import GIB, Gpus, Slice
 from gzero_jax.io.files import read_object
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.families import FAMILIES, text_config

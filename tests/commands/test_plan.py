@@ -8,8 +8,7 @@ import pytest
 
 from gzero_jax.config import Config
 from gzero_jax.flags.parse import parse
-from gzero_jax.hardware.accelerators import accelerator_named
-from gzero_jax.hardware.slices import GIB
+from gzero_jax.hardware.accelerators import GIB, accelerator_named
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.families import FAMILIES
 from gzero_jax.pretrained.model import PretrainedModel

@@ -10,7 +10,7 @@ from gzero_jax.engine import policy
 from gzero_jax.engine.mesh.hardware import Hardware
 from gzero_jax.engine.sampling import decoding
 from gzero_jax.engine.training import scoring
-from gzero_jax.hardware.slices import GIB
+from gzero_jax.hardware.accelerators import GIB
 from tests.commands import cli
 
 pytestmark = pytest.mark.integration

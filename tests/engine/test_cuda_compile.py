@@ -13,8 +13,7 @@ from gzero_jax.engine import ahead_of_time, signatures
 from gzero_jax.engine.mesh.hardware import Hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.flags.parse import parse
-from gzero_jax.hardware.accelerators import accelerator_named
-from gzero_jax.hardware.slices import GIB
+from gzero_jax.hardware.accelerators import GIB, accelerator_named
 from gzero_jax.model.weights import abstract_decoder
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.limits import run_limits

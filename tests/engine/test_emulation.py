@@ -14,7 +14,7 @@ from gzero_jax.config import LORA_TARGETS, Config
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.engine.start import plan_execution
 from gzero_jax.flags.parse import parse
-from gzero_jax.hardware.slices import Slice
+from gzero_jax.hardware.accelerators import Slice
 from gzero_jax.io.progress import Progress
 from gzero_jax.policy import Role, SequenceGroup, sample_all
 from gzero_jax.pretrained.architecture import Architecture

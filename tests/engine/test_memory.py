@@ -11,8 +11,7 @@ from gzero_jax.engine import ahead_of_time
 from gzero_jax.engine.mesh.emulation import emulated_hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.flags.parse import parse
-from gzero_jax.hardware.accelerators import accelerator_named
-from gzero_jax.hardware.slices import GIB, Slice
+from gzero_jax.hardware.accelerators import GIB, Slice, accelerator_named
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.fit import plan_for

@@ -14,7 +14,7 @@ from gzero_jax.engine import ahead_of_time, signatures
 from gzero_jax.engine.mesh.hardware import Hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.sampling import decoding
-from gzero_jax.hardware.slices import Slice
+from gzero_jax.hardware.accelerators import Slice
 from gzero_jax.model.projections import projections
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.limits import run_limits

@@ -14,7 +14,7 @@ from gzero_jax.engine import ahead_of_time, warmup
 from gzero_jax.engine.mesh.emulation import emulated_hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.profiling import compile_clock
-from gzero_jax.hardware.slices import Slice
+from gzero_jax.hardware.accelerators import Slice
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.fit import plan_for
 from gzero_jax.session.limits import run_limits

@@ -5,8 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from gzero_jax.analysis import power
-from gzero_jax.analysis.seeds import over_seeds
+from gzero_jax.analysis.seeds import CHANGED_VERDICTS, SEED_DEVIATION, detectable_gain, over_seeds
 from gzero_jax.analysis.sweep import Arm, Outcome, sweep_verdict, tabulate
 from gzero_jax.cost.assumptions import Assumptions
 from gzero_jax.evals.intervals import Bootstrap, BootstrapEstimate
@@ -74,11 +73,11 @@ def test_the_verdict_is_in_words_and_a_control_never_wins(real, placebo, words):
 
 def test_the_gain_that_is_said_to_be_detectable_is_detected_about_four_times_in_five():
     rng, problems, seeds = np.random.default_rng(0), 300, 3
-    gain = power.detectable_gain([Task("own", None, range(problems), Sampling(1))], seeds)
+    gain = detectable_gain([Task("own", None, range(problems), Sampling(1))], seeds)
     bootstrap, everyone, found = Bootstrap("own", problems), np.ones(problems), []
     for _ in range(200):
-        chances = [(power.CHANGED_VERDICTS - gain) / 2, 1 - power.CHANGED_VERDICTS, (power.CHANGED_VERDICTS + gain) / 2]
-        changes = rng.choice([-1, 0, 1], problems, p=chances) + rng.normal(0, power.SEED_DEVIATION, (seeds, 1))
+        chances = [(CHANGED_VERDICTS - gain) / 2, 1 - CHANGED_VERDICTS, (CHANGED_VERDICTS + gain) / 2]
+        changes = rng.choice([-1, 0, 1], problems, p=chances) + rng.normal(0, SEED_DEVIATION, (seeds, 1))
         base = bootstrap.share(0 * everyone, everyone)
         found.append(over_seeds([bootstrap.share(each, everyone).change_from(base) for each in changes]).low > 0)
     assert 0.7 < np.mean(found) < 0.92

@@ -1,14 +1,19 @@
-"""Pairs drawn evenly from the bins of δ, and how they are put to a judge."""
+"""Pairs drawn evenly from the bins of δ, and their labels: from a judge, or from a blind CSV sheet for people."""
 
+import csv
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from scipy import stats
 
+from gzero_jax.errors import UserError
 from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.evals.judges.judge import OVERALL, Comparison
 from gzero_jax.io.digest import digest
+from gzero_jax.io.rows import read_rows
 from gzero_jax.method.records import PoolEntry
 from gzero_jax.policy import RngKey
 from gzero_jax.text.thinking import is_marked, without_thinking
@@ -21,6 +26,9 @@ CRITERIA = {
 
 Labels = Mapping[str, Mapping[str, Sequence[float]]]
 """Each verdict's chance that the hinted answer is the better one, keyed by the criterion and then by the pair's id."""
+_A_WINS = {"a": 1.0, "b": 0.0, "tie": 0.5, "equal": 0.5, "same": 0.5}
+_LONGEST_CELL = 16_000  # Excel holds 32,767 UTF-16 units, and a character may take two.
+_STARTS_A_FORMULA = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 @dataclass(frozen=True)
@@ -86,3 +94,40 @@ def judged_labels(pairs: Sequence[DrawnPair], judge: CachedJudge) -> Labels:
     comparisons = [Comparison(pair.question, *pair.answers, words) for words in CRITERIA.values() for pair in pairs]
     chances = iter(judge.in_both_orders(comparisons))
     return {name: {pair.id: both for pair in pairs if (both := next(chances))} for name in CRITERIA}
+
+
+def render_sheet(pairs: Sequence[DrawnPair]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
+    writer.writerow(["id", "question", "answer_a", "answer_b", *CRITERIA])
+    for pair in pairs:
+        answers = pair.answers[:: 1 if pair.hinted_first else -1]
+        writer.writerow([pair.id, *map(_as_cell, (pair.question, *answers)), *[""] * len(CRITERIA)])
+    return "\ufeff" + text.getvalue()  # Without the mark, Excel does not read UTF-8.
+
+
+def read_labels(path: Path, pairs: Mapping[str, DrawnPair]) -> Labels:
+    """Reads a filled-in sheet. Empty cells are skipped, and a pair may stand in several rows, one for each person."""
+    labels = {name: dict[str, list[float]]() for name in CRITERIA}
+    for row in read_rows(path, ["id", *CRITERIA]):
+        if not (pair := pairs.get(row.text("id").strip().lower())):
+            raise row.error(
+                f"{row.text('id')[:40]!r} is no pair that was drawn here. Give the flags that made the sheet."
+            )
+        for name in filter(row.has, CRITERIA):
+            if not (word := row.text(name).strip().lower()):
+                continue
+            if word not in _A_WINS:
+                raise row.wrong(name, "A, B, tie or empty")
+            labels[name].setdefault(pair.id, []).append(_A_WINS[word] if pair.hinted_first else 1 - _A_WINS[word])
+    if not any(labels.values()):
+        raise UserError(f"{path} has no labels. Write A, B or tie under {', '.join(CRITERIA)}.")
+    return labels
+
+
+def _as_cell(text: str) -> str:
+    """A text as a safe cell. A leading apostrophe keeps a spreadsheet from running it as a formula."""
+    text = text.replace("\0", "").strip()
+    text = text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]} [cut off]"
+    first_visible = next((character for character in text if character.isprintable()), "")
+    return f"'{text}" if first_visible in _STARTS_A_FORMULA else text

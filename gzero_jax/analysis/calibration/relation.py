@@ -102,7 +102,8 @@ def describe_calibration(summary: Mapping[str, Any]) -> str:
 
 
 def findings(entry: Mapping[str, Any]) -> Iterator[str]:
-    plain, controlled = (_spell(entry[key]) for key in ("correlation", "correlation_at_equal_length"))
+    both = entry["correlation"], entry["correlation_at_equal_length"]
+    plain, controlled = (_spell(each) if each else "undefined" for each in both)
     yield f"Rank correlation with delta: {plain}; with control for length: {controlled}."
     if entry["relation"] == "none":
         yield "No relation with delta is found."
@@ -116,9 +117,5 @@ def findings(entry: Mapping[str, Any]) -> Iterator[str]:
         yield "The data supports no window: in no bin does the hinted answer win by more than noise."
 
 
-def _spell(correlation: Mapping[str, Any] | None) -> str:
-    return (
-        "{:+.2f} [{:+.2f}, {:+.2f}]".format(correlation["value"], *correlation["interval"])
-        if correlation
-        else "undefined"
-    )
+def _spell(correlation: Mapping[str, Any]) -> str:
+    return "{:+.2f} [{:+.2f}, {:+.2f}]".format(correlation["value"], *correlation["interval"])

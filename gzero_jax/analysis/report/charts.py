@@ -2,10 +2,9 @@
 
 import base64
 import io
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -13,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gzero_jax.analysis.report.outcomes import REASONS
+from gzero_jax.analysis.report.entries import REASONS
 from gzero_jax.analysis.report.record import RunRecord
 from gzero_jax.config import FAMILIES
 from gzero_jax.runs.accounting.stopwatch import ACTIVITIES
@@ -37,21 +36,8 @@ PROBE_KL = "Probes: KL"
 REPETITION = "Repetition"
 
 
-class Chart(NamedTuple):
-    title: str
-    pictures: list[str | None]
-    """A data URL for each run that has something to show."""
-
-    @property
-    def anchor(self) -> str:
-        return anchor_of(self.title)
-
-
-def anchor_of(title: str) -> str:
-    return "-".join(re.findall(r"\w+", title.lower()))
-
-
-def draw_charts(runs: Sequence[RunRecord]) -> Iterator[Chart]:
+def draw_charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[str | None]]]:
+    """Each chart's title, and a data URL for each run that has something to show."""
     for title, draw in _charts(runs).items():
         with matplotlib.rc_context(_STYLE):
             all_axes = [Figure(_INCHES, layout="constrained").subplots() for _ in runs]
@@ -59,7 +45,7 @@ def draw_charts(runs: Sequence[RunRecord]) -> Iterator[Chart]:
                 draw(axes, run)
             if drawn := [axes for axes in all_axes if axes.has_data()]:
                 _share_scales(drawn)
-                yield Chart(title, [_as_url(axes) if axes.has_data() else None for axes in all_axes])
+                yield title, [_as_url(axes) if axes.has_data() else None for axes in all_axes]
 
 
 def _steps(phase: str, key: str, axes: Axes, run: RunRecord, shown: Callable[[np.ndarray], Any] = np.asarray) -> None:
@@ -145,14 +131,10 @@ def _calibration(axes: Axes, run: RunRecord) -> None:
 
 
 def _time(axes: Axes, run: RunRecord) -> None:
-    spent = [(entry.stage, entry.seconds) for entry in run.ledger]
-    accounted = {(entry.round, entry.stage) for entry in run.ledger}
-    for each in run.rounds:
-        spent += [(n, {"other": m["seconds"]}) for n, m in each.stages.items() if (each.number, n) not in accounted]
-    stages = list(dict.fromkeys(stage for stage, _ in spent))[::-1]
+    stages = list(dict.fromkeys(entry.stage for entry in run.ledger))[::-1]
     left = np.zeros(len(stages))
     for activity in ACTIVITIES if stages else ():
-        minutes = [sum(seconds.get(activity, 0) for of, seconds in spent if of == stage) / 60 for stage in stages]
+        minutes = [sum(each.seconds[activity] for each in run.ledger if each.stage == stage) / 60 for stage in stages]
         axes.barh(stages, minutes, left=left, label=activity)
         left = left + minutes
     axes.set_xlabel("minutes")

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gzero_jax.analysis.report.answers import AnswerList, answer_lists
-from gzero_jax.analysis.report.entries import ListedEntries
-from gzero_jax.analysis.report.outcomes import outcomes
-from gzero_jax.config import Config
+from gzero_jax.analysis.report.entries import ListedEntries, outcomes
 from gzero_jax.method.objectives.dpo import pairs_needed
 from gzero_jax.method.pool.filter import PairFilter
 from gzero_jax.runs.accounting.budget import Spent
@@ -75,7 +73,7 @@ class RoundRecord:
 @dataclass(frozen=True)
 class RunRecord:
     name: str
-    config: Config
+    model_name: str
     rounds: Sequence[RoundRecord]
     planned_rounds: int
     base_evaluation: Json | None
@@ -97,17 +95,16 @@ class RunRecord:
         result = result_of(folder)
         ledger = folder.ledger.entries()
         spent = Spent.by(folder.path)
-        # An older run has only its stages' seconds, and the command `eval` adds only to the ledger.
-        in_stages = sum(record["seconds"] for each in rounds for record in each.stages.values())
+        # The command `eval` adds only to the ledger.
         in_the_ledger = sum(sum(entry.seconds.values()) for entry in ledger)
         return cls(
             name=name,
-            config=folder.config,
+            model_name=folder.config.model.model_name,
             rounds=rounds,
             planned_rounds=folder.planned_rounds(),
             base_evaluation=folder.evaluation_summary(0),
             ledger=ledger,
-            spent=spent._replace(hours=max(spent.hours, in_stages / 3600, in_the_ledger / 3600)),
+            spent=spent._replace(hours=max(spent.hours, in_the_ledger / 3600)),
             base_watch=folder.watch_record(0),
             stopped=folder.stop_record(),
             result=result,

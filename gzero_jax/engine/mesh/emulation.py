@@ -8,8 +8,7 @@ import jax
 
 from gzero_jax.engine.mesh.hardware import Hardware, host_memory
 from gzero_jax.errors import UserError
-from gzero_jax.hardware.accelerators import accelerator_named
-from gzero_jax.hardware.slices import GIB
+from gzero_jax.hardware.accelerators import GIB, accelerator_named
 from gzero_jax.io import process
 
 # Many devices share a few cores, and XLA would abort when one of them is 40 seconds late for a collective.

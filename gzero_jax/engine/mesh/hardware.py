@@ -15,8 +15,7 @@ from jax import Array
 
 from gzero_jax.config import EngineConfig
 from gzero_jax.errors import UserError
-from gzero_jax.hardware.accelerators import GPU_MEMORY_FRACTION, Gpus
-from gzero_jax.hardware.slices import CHIPS, GIB, Chip, Slice
+from gzero_jax.hardware.accelerators import CHIPS, GIB, GPU_MEMORY_FRACTION, Chip, Gpus, Slice
 from gzero_jax.model.attention.tpu import LANE_WIDTH
 from gzero_jax.model.cpu import weights_first_matmul
 from gzero_jax.model.grouped_matmul import GroupedMatmul, by_megablox, by_triton, expert_by_expert

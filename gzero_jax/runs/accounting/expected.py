@@ -84,7 +84,7 @@ class ExpectedRound:
             hinted = self._answers("sampled", self._pairs / self.assumed["passing_share"], with_hint=True)
             too_long = self.config.filter.chosen_max_chars / self.assumed["chars_per_token"]
             hinted = hinted._replace(limit=min(hinted.limit, too_long))
-        return [ExpectedWork(PAIRS.name, [hinted]), *self.control()]
+        return [ExpectedWork(PAIRS.name, [hinted, *(work.batches[0] for work in self.control())])]
 
     def control(self) -> list[ExpectedWork]:
         """The answers that a control samples in place of the chosen ones."""
