@@ -9,10 +9,10 @@ import jax
 
 from benchmarks.context import train
 from benchmarks.speed.workloads import LONGEST, TEMPERATURE, RandomWorkload, Workload
+from gzero_jax.check.timing import matmul_rate
 from gzero_jax.commands import run
 from gzero_jax.config import Config
 from gzero_jax.engine.policy import JaxPolicy
-from gzero_jax.engine.profiling.peak_rates import matmul_rate
 from gzero_jax.engine.start import plan_execution, start_policy, starting_adapters
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress

@@ -1,4 +1,4 @@
-"""The seconds of each compiled program, the work that it does in them, and the memory that it leaves used."""
+"""Each compiled program's seconds, work and memory, and what the devices reach on the simplest work."""
 
 import dataclasses
 import resource
@@ -9,11 +9,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
 
 from gzero_jax.engine.mesh.plan import ExecutionPlan
-from gzero_jax.engine.profiling.compile_clock import compile_seconds
-from gzero_jax.engine.profiling.profiler import Profiler
+from gzero_jax.engine.profiling import Profiler, compile_seconds, seconds_per_call
+from gzero_jax.model.matmul import contract
 
 _T = TypeVar("_T")
 
@@ -81,3 +84,31 @@ def peak_memory(plan: ExecutionPlan) -> int:
         return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices)
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit // len(devices)
+
+
+def memory_bandwidth(mesh: Mesh) -> float:
+    """Bytes read per second, over all devices, from an array that is far larger than their caches."""
+    rows = 8192 // len(mesh.local_devices) if _is_cpu(mesh) else 32768
+    matrices = _random_matrices(mesh, rows, 8192, "float32")
+    return matrices.nbytes / seconds_per_call(jax.jit(lambda each: each.sum(axis=-1)), matrices)
+
+
+def matmul_rate(mesh: Mesh, dtype: str) -> float:
+    """The FLOP/s of a large matrix product, over all devices."""
+    size = 8192 if not _is_cpu(mesh) else 2048 if mesh.size == 1 else 1024
+    multiply = jax.jit(lambda each: contract("dij,djk->dik", each, each).astype(dtype))
+    return 2 * size**3 * mesh.size / seconds_per_call(multiply, _random_matrices(mesh, size, size, dtype))
+
+
+def _is_cpu(mesh: Mesh) -> bool:
+    return mesh.local_devices[0].platform == "cpu"
+
+
+def _random_matrices(mesh: Mesh, rows: int, columns: int, dtype: str) -> Array:
+    """A random matrix on each device. Constant ones would draw less power, and let a chip run faster than at work."""
+
+    def make() -> Array:
+        row = jax.random.normal(jax.random.key(0), (columns,))
+        return (jnp.cos(jnp.arange(mesh.size * rows)).reshape(mesh.size, rows, 1) * row).astype(dtype)
+
+    return jax.jit(make, out_shardings=NamedSharding(mesh, jax.P(mesh.axis_names)))()

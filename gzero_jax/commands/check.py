@@ -2,18 +2,19 @@
 
 import dataclasses
 import time
+from collections.abc import Mapping
 from typing import Any
 
-from gzero_jax.check.describe import describe_parity, describe_speed
 from gzero_jax.check.parity import compare_sampling, compare_training
 from gzero_jax.commands import Result
 from gzero_jax.config import CHECK_MODEL, Config
 from gzero_jax.dependencies import require
 from gzero_jax.errors import UserError
 from gzero_jax.fallback.decoder import NumpyDecoder
+from gzero_jax.hardware.accelerators import GIB
 from gzero_jax.io.files import as_path
 from gzero_jax.io.hosts import Hosts
-from gzero_jax.io.progress import Progress, say
+from gzero_jax.io.progress import Progress, as_table, say
 from gzero_jax.policy import Role, StopRule
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
@@ -23,6 +24,7 @@ from gzero_jax.runs.opening import begin_run, folder_at
 from gzero_jax.session.limits import run_limits
 
 _PARITY_FAILED = 1
+_HEAD = ("", "tokens", "ms a step", "tokens/s", "of bandwidth", "of matmul rate", "compile s", "peak GiB", "estimated")
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
@@ -31,9 +33,8 @@ def execute(config: Config, hosts: Hosts) -> Result:
         raise UserError("check compares JAX with NumPy. Leave out --backend=numpy.")
     require("jax", "flax")
     from gzero_jax.check.measurements import SHORTEST_SEQUENCE, Measurements, random_adapter
-    from gzero_jax.check.timing import Timer
+    from gzero_jax.check.timing import Timer, matmul_rate, memory_bandwidth
     from gzero_jax.engine.compilation_cache import uncached
-    from gzero_jax.engine.profiling.peak_rates import matmul_rate, memory_bandwidth
     from gzero_jax.engine.start import load_base_policy, plan_execution
 
     # Nothing is cached: the kernels have to prove themselves now, and compiling is part of what is measured.
@@ -96,7 +97,38 @@ def execute(config: Config, hosts: Hosts) -> Result:
         f"{model.name}{' with random weights' * model.random_weights} on {plan.describe()}",
         f"Attention: {plan.mesh_context.kernels.describe(plan.mesh_context.hardware.emulated)}",
         *(f"Left out: {kernel}, because {why}" for kernel, why in plan.kernels_left_out.items()),
-        f"\n{describe_speed(data)}\n\n{describe_parity(data)}",
+        f"\n{_describe_speed(data)}\n\n{_describe_parity(data)}",
         f"The ledger is in {folder.path}. `gzero cost` takes that folder as its --pilot.",
     ]
     return Result(data, "\n".join(lines), 0 if data["passed"] else _PARITY_FAILED)
+
+
+def _describe_speed(data: Mapping[str, Any]) -> str:
+    rows = [
+        (
+            name,
+            f"{figures['tokens_per_step']:,}",
+            f"{1000 * figures['step_seconds']:,.1f}",
+            f"{figures['tokens_per_second']:,.0f}",
+            f"{figures['bandwidth_share']:.0%}",
+            f"{figures['matmul_share']:.0%}",
+            f"{figures['compile_seconds']:.1f}",
+            f"{figures['peak_bytes'] / GIB:.2f}",
+            f"{figures['estimated_peak_bytes'] / GIB:.2f}",
+        )
+        for name, figures in data["speed"].items()
+    ]
+    basis = "Emulated, so these are this CPU's figures and not the chip's" if data["emulated"] else "Measured"
+    rates = (
+        f"memory reads at {data['bandwidth'] / 1e9:,.1f} GB/s, matmuls run at {data['matmul_rate'] / 1e12:,.2f} TFLOP/s"
+    )
+    return f"{basis}: {rates}.\n{as_table([_HEAD, *rows])}\nA peak is the most that one device has held up to that row."
+
+
+def _describe_parity(data: Mapping[str, Any]) -> str:
+    lines = [
+        f"{'ok    ' if each['passed'] else 'FAILED'} {name}: {each['value']:.3g}, to be under {each['limit']:.3g}"
+        for name, each in data["parity"].items()
+    ]
+    advice = "Parity FAILED. Try --packed_attention=xla --paged_attention=xla --grouped_matmul=xla, or --dtype=float32."
+    return "\n".join([*lines, "Parity holds." if data["passed"] else advice])

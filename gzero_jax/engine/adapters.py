@@ -1,41 +1,25 @@
 """Adapters on the mesh: as training keeps them, and stacked for a forward pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.sharding import Sharding
 
-from gzero_jax.engine.mesh import sharding
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.program import program
 from gzero_jax.model.cpu import as_bits
 from gzero_jax.model.lora import Adapter, Lora, factor_axes
 from gzero_jax.model.multi_lora import Factors, LoraStack, stack_adapters
 from gzero_jax.model.projections import Projection, adaptable
-from gzero_jax.model.sharding import Rules
+from gzero_jax.model.sharding import Place, Rules
 from gzero_jax.pretrained.architecture import HEAD, Architecture
 
 
-def place_adapter(
-    mesh_context: MeshContext,
-    factors: Mapping[str, tuple[Any, Any]],
-    scale: float,
-    put: Callable[[Any, Sharding], Any] = sharding.put,
-) -> Adapter:
-    """An adapter on the devices, from factors on the host."""
-    place = mesh_context.rules("weights").place
+def place_adapter(place: Place, factors: Mapping[str, tuple[Any, Any]], scale: float) -> Adapter:
     return {
-        name: Lora(put(a, place(factor_axes(name)[0], a.shape)), put(b, place(factor_axes(name)[1], b.shape)), scale)
+        name: Lora(place(a, factor_axes(name)[0]), place(b, factor_axes(name)[1]), scale)
         for name, (a, b) in factors.items()
     }
-
-
-def abstract_adapter(mesh_context: MeshContext, factors: Mapping[str, tuple[Any, Any]], scale: float) -> Adapter:
-    """The shapes and shardings that `place_adapter` gives."""
-    return place_adapter(
-        mesh_context, factors, scale, lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to)
-    )
 
 
 def sharded_as_weights(mesh_context: MeshContext, adapter: Adapter) -> Adapter:

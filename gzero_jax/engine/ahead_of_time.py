@@ -9,7 +9,7 @@ from jax.experimental import topologies
 from jax.stages import Compiled
 
 from gzero_jax.engine import signatures
-from gzero_jax.engine.adapters import abstract_adapter
+from gzero_jax.engine.adapters import place_adapter
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.signatures import Signature
 from gzero_jax.errors import UserError, first_line, is_out_of_memory
@@ -53,7 +53,7 @@ def programs(
         ]
         for name in architecture.matrices
     }
-    adapter = abstract_adapter(plan.mesh_context, factors, scale=1.0)
+    adapter = place_adapter(plan.mesh_context.rules("weights").abstract, factors, scale=1.0)
     prefill, *decode = signatures.sampling(plan, decoder, [adapter] * adapters, stop_tokens)
     *train, adam = signatures.training_of(plan, decoder, adapter)
     score = list(signatures.scoring_of(plan, decoder, adapter))

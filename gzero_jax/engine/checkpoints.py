@@ -13,15 +13,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from gzero_jax.engine.adapters import place_adapter
 from gzero_jax.engine.compilation_cache import on_single_chips
-from gzero_jax.engine.mesh.sharding import put
 from gzero_jax.engine.policy import JaxPolicy
 from gzero_jax.engine.training.step import AdamState
 from gzero_jax.errors import DamagedCheckpoint, Outage, UserError, first_line
 from gzero_jax.io import process
 from gzero_jax.io.files import in_bucket, is_bucket_outage, read_object
 from gzero_jax.io.shared_path import SharedPath
-from gzero_jax.model.lora import Adapter, Lora
+from gzero_jax.model.lora import Adapter
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.upgrade.records import upgrade_position
@@ -36,7 +36,7 @@ class Checkpoints:
         trees: dict[str, Any] = {"adapters": {role.value: _as_tree(each) for role, each in policy.adapters.items()}}
         if state := policy.optimizer:
             trees["optimizer"] = {"count": state.count, "mu": _as_tree(state.mu), "nu": _as_tree(state.nu)}
-        scales = {role.value: next(iter(adapter.values())).scale for role, adapter in policy.adapters.items()}
+        scales = {role.value: _scale(adapter) for role, adapter in policy.adapters.items()}
         checksums = {item: int(_device_checksum(tree)) for item, tree in trees.items()}
         items = ocp.args.Composite(
             **{item: ocp.args.StandardSave(tree) for item, tree in trees.items()},
@@ -66,10 +66,15 @@ class Checkpoints:
         """
         policy = self.policy
         position, trees = self._read_together(folder, with_optimizer=training is not None)
-        policy.adapters = {role: _placed(trees["adapters"][role], like) for role, like in policy.adapters.items()}
+        put = policy.plan.mesh_context.rules("weights").put
+
+        def placed(tree: Mapping[str, Any], like: Adapter) -> Adapter:
+            return place_adapter(put, {name: (tree[name]["a"], tree[name]["b"]) for name in like}, _scale(like))
+
+        policy.adapters = {role: placed(trees["adapters"][role], like) for role, like in policy.adapters.items()}
         if training and (state := trees.get("optimizer")):
-            count = put(state["count"], policy.plan.mesh_context.rules("weights").place((), ()))
-            policy.optimizer = AdamState(count, *(_placed(state[m], policy.adapters[training]) for m in ("mu", "nu")))
+            moments = (placed(state[name], policy.adapters[training]) for name in ("mu", "nu"))
+            policy.optimizer = AdamState(put(state["count"], ()), *moments)
         return position
 
     def damage(self, folder: Path) -> str:
@@ -153,11 +158,8 @@ def _as_tree(adapter: Adapter) -> dict[str, dict[str, jax.Array]]:
     return {name: {"a": lora.a, "b": lora.b} for name, lora in adapter.items()}
 
 
-def _placed(tree: Mapping[str, Any], like: Adapter) -> Adapter:
-    return {
-        name: Lora(put(tree[name]["a"], lora.a.sharding), put(tree[name]["b"], lora.b.sharding), lora.scale)
-        for name, lora in like.items()
-    }
+def _scale(adapter: Adapter) -> float:
+    return next(iter(adapter.values())).scale
 
 
 def _quieten_orbax() -> None:

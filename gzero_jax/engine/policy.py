@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +14,7 @@ from gzero_jax.engine.adapters import place_adapter, stack_for_inference
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.mesh.hardware import release_freed_memory
 from gzero_jax.engine.mesh.plan import ExecutionPlan
-from gzero_jax.engine.profiling.compile_clock import compile_seconds
-from gzero_jax.engine.profiling.profiler import Profiler
+from gzero_jax.engine.profiling import Profiler, compile_seconds
 from gzero_jax.engine.sampling.sampler import Sampler
 from gzero_jax.engine.training import scoring
 from gzero_jax.engine.training.objective import Linearised, Objective, linearise
@@ -52,8 +51,6 @@ from gzero_jax.policy.losses import Loss
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.scheduling.block_manager import BASE_MODEL
 from gzero_jax.scheduling.packing import MicroBatch, is_split, pack
-
-_T = TypeVar("_T")
 
 
 class JaxPolicy:
@@ -106,7 +103,7 @@ class JaxPolicy:
         self.sampler = Sampler(plan, self._stop_rule, self.hosts, self._progress, self._profiler)
 
     def set_adapter(self, role: Role, factors: Mapping[str, tuple[np.ndarray, np.ndarray]], scale: float) -> None:
-        self.adapters[role] = place_adapter(self._mesh_context, factors, scale)
+        self.adapters[role] = place_adapter(self._mesh_context.rules("weights").put, factors, scale)
 
     def sample(self, queue: deque[Request], roles: Collection[Role]) -> Samples:
         release_freed_memory()
@@ -191,7 +188,9 @@ class JaxPolicy:
         ):
             batches = pack(groups, self.plan.pack_shapes, self.plan.repeats)
             dispatched = ((batch, self._profiler.call(name, program, batch)) for batch in batches)
-            for batch, output in _one_ahead(dispatched):
+            # A result is read only once the next is dispatched, so that the device has work meanwhile.
+            with_the_next: Iterator[Any] = itertools.pairwise(itertools.chain(dispatched, [None]))
+            for (batch, output), _ in with_the_next:
                 logprobs_BT = np.asarray(output)
                 for span in batch.spans:
                     results[span.group][span.answer] = logprobs_BT[span.shard, span.positions].copy()
@@ -208,12 +207,3 @@ class JaxPolicy:
     def is_adapted(self, role: Role) -> bool:
         """Whether the role differs from the base model. An adapter that is still zero is not worth its products."""
         return role in self.adapters and not is_zero(self.adapters[role])
-
-
-def _one_ahead(dispatched: Iterable[_T]) -> Iterator[_T]:
-    """Yields each item only once the next is made, so that the device has work while the host reads a result."""
-    held: list[_T] = []
-    for item in dispatched:
-        yield from held
-        held = [item]
-    yield from held

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.stages import Traced
@@ -70,25 +69,19 @@ def training_of(plan: ExecutionPlan, decoder: Decoder, adapter: Adapter) -> Iter
         batch = PackedBatch.padding(packs, length, plan.repeats), Objective.of(GrpoLoss(), [], (packs, length), [], {})
         arguments = length in plan.saved_lengths, decoder, adapter, adapter, *batch
         yield Signature(add_gradient, plan.mesh_context, arguments)
-    adam = AdamState(_abstract(plan.mesh_context, (), jax.ShapeDtypeStruct((), jnp.int32)), adapter, adapter)
+    adam = AdamState(plan.mesh_context.rules("weights").abstract(np.int32(0), ()), adapter, adapter)
     yield Signature(adam_step, plan.mesh_context, (adapter, adam, adapter, StepSizes.of(OptimizerStep(0))))
 
 
 def abstract_cache(plan: ExecutionPlan) -> Any:
     cache = empty_cache.trace(plan.replica_context, plan.memory.architecture, plan.pages, plan.states).out_info
-    leaves, structure = jax.tree.flatten(cache)
-    placed = (_abstract(plan.replica_context, *each) for each in zip(cache.axes(), leaves, strict=True))
-    return jax.tree.unflatten(structure, placed)
+    return cache.placed(plan.replica_context.rules("weights").abstract)
 
 
 def _stack(mesh_context: MeshContext, architecture: Architecture, adapters: Sequence[Adapter]) -> LoraStack:
     stack = stack_for_inference.trace(mesh_context, architecture, tuple(adapters)).out_info
     return {
-        name: Factors(*(_abstract(mesh_context, *each) for each in zip(Factors.axes(fused), stack[name], strict=True)))
+        name: Factors(*map(mesh_context.rules("weights").abstract, stack[name], Factors.axes(fused)))
         for name, fused in adaptable(architecture, mesh_context.tensor).items()
         if name in stack
     }
-
-
-def _abstract(mesh_context: MeshContext, axes: Any, like: Any) -> Any:
-    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=mesh_context.rules("weights").place(axes, like.shape))

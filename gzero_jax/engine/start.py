@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from gzero_jax.config import EngineConfig, LoraConfig
-from gzero_jax.engine.adapters import abstract_adapter
+from gzero_jax.engine.adapters import place_adapter
 from gzero_jax.engine.compilation_cache import keep_compiled_programs
 from gzero_jax.engine.kernels.autotune import choose_kernels
 from gzero_jax.engine.mesh import emulation
 from gzero_jax.engine.mesh.hardware import Hardware, keep_freed_memory
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.policy import JaxPolicy
-from gzero_jax.engine.profiling.profiler import Profiler
+from gzero_jax.engine.profiling import Profiler
 from gzero_jax.engine.warmup import compiling_meanwhile, early_programs
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
@@ -84,7 +84,8 @@ def start_policy(
 ) -> JaxPolicy:
     """Loads the model, and meanwhile compiles the programs that the plan's limits call for."""
     decoder = abstract_decoder(model.stored_architecture, plan.weight_layout(model))
-    shapes = {role: abstract_adapter(plan.mesh_context, each.factors, each.scale) for role, each in adapters.items()}
+    abstract = plan.mesh_context.rules("weights").abstract
+    shapes = {role: place_adapter(abstract, each.factors, each.scale) for role, each in adapters.items()}
     programs = early_programs(plan, decoder, shapes, trained, stop_rule.token_ids)
     with compiling_meanwhile(programs):
         policy = load_base_policy(model, plan, stop_rule, progress, Profiler(profile_folder, progress), hosts)

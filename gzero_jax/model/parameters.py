@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from gzero_jax.model.lora import Axes
 from gzero_jax.model.projections import Projection
+from gzero_jax.model.sharding import Rules
 from gzero_jax.pretrained.architecture import HEAD, MATRIX_AXES, Architecture, Shape, expert_path, layer_path
 from gzero_jax.pretrained.quantization import Quantized
 
@@ -84,7 +84,7 @@ Source = Callable[[Parameter], Any]
 class WeightLayout:
     """How the devices hold the weights."""
 
-    place: Callable[[Axes, tuple[int, ...]], Sharding]
+    rules: Rules
     tensor: int
     dtype: DTypeLike
     """The dtype that the weights are multiplied in."""
@@ -92,11 +92,9 @@ class WeightLayout:
     """The dtype that the layers' matrices are kept in: `dtype`, int8, or uint16 for `cpu.as_bits`."""
 
     def abstract(self, parameter: Parameter) -> Any:
-        def array(axes: Axes, shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=self.place(axes, shape))
-
         axes, shape = parameter.axes, parameter.shape
-        values = array(
-            axes, shape, {"matrix": self.matrix_dtype, "float32": jnp.float32}.get(parameter.kind, self.dtype)
-        )
-        return Quantized(values, array(axes[:-1], shape[:-1], jnp.float32)) if values.dtype == jnp.int8 else values
+        dtype = {"matrix": self.matrix_dtype, "float32": jnp.float32}.get(parameter.kind, self.dtype)
+        values = self.rules.abstract(jax.ShapeDtypeStruct(shape, dtype), axes)
+        if values.dtype != jnp.int8:
+            return values
+        return Quantized(values, self.rules.abstract(jax.ShapeDtypeStruct(shape[:-1], jnp.float32), axes[:-1]))

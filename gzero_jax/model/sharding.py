@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
@@ -38,6 +39,9 @@ RULES: dict[str, dict[str, tuple[str, ...]]] = {
 }
 # fmt: on
 
+Place = Callable[[Any, Axes], Any]
+"""`constrain`, `put` or `abstract` of some `Rules`."""
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -64,6 +68,14 @@ class Rules:
 
     def constrain(self, x: Array, axes: Axes) -> Array:
         return jax.lax.with_sharding_constraint(x, self.place(axes, x.shape))
+
+    def put(self, array: np.ndarray, axes: Axes) -> Array:
+        """Places a host's array. Unlike `device_put`, this does not compare the hosts' arrays over the network."""
+        return jax.make_array_from_callback(array.shape, self.place(axes, array.shape), lambda index: array[index])
+
+    def abstract(self, like: Any, axes: Axes) -> Any:
+        """The shape, the dtype and the sharding that an array would have, which is enough to compile for."""
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=self.place(axes, like.shape))
 
     def replicate(self, x: Array) -> Array:
         """Gives every device all of an array, so that every host can read it."""

@@ -10,10 +10,9 @@ import jax
 import pytest
 
 from gzero_jax.config import Config
-from gzero_jax.engine import ahead_of_time, warmup
+from gzero_jax.engine import ahead_of_time, profiling, warmup
 from gzero_jax.engine.mesh.emulation import emulated_hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
-from gzero_jax.engine.profiling import compile_clock
 from gzero_jax.hardware.accelerators import Slice
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.session.fit import plan_for
@@ -105,7 +104,7 @@ def test_a_compilers_error_reaches_the_command(compiler, monkeypatch, tmp_path):
 
 
 def test_the_clock_counts_nested_and_concurrent_compilations_once(monkeypatch):
-    monkeypatch.setattr(compile_clock, "_spans", [])
+    monkeypatch.setattr(profiling, "_spans", [])
     for span in [(1, 2), (0, 3), (10, 14), (12, 15), (9, 16), (20, 21)]:
-        compile_clock._add_span("/jax/core/compile/any", *span)
-    assert compile_clock.compile_seconds() == 3 + 7 + 1
+        profiling._add_span("/jax/core/compile/any", *span)
+    assert profiling.compile_seconds() == 3 + 7 + 1

@@ -19,7 +19,7 @@ from gzero_jax.engine.compilation_cache import on_single_chips
 from gzero_jax.engine.kernels.trials import Trial, experts_trial, packed_trial, paged_trial
 from gzero_jax.engine.mesh.hardware import XLA
 from gzero_jax.engine.mesh.plan import ExecutionPlan
-from gzero_jax.engine.profiling.peak_rates import seconds_per_call
+from gzero_jax.engine.profiling import seconds_per_call
 from gzero_jax.errors import UserError, first_line
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import as_path, read_object

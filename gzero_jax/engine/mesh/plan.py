@@ -308,7 +308,7 @@ class ExecutionPlan:
             mesh_context.dtype == "bfloat16" or (model is not None and model.is_bfloat16)
         )
         matrix_dtype = "int8" if self.memory.quantized else "uint16" if as_bits else mesh_context.dtype
-        return WeightLayout(mesh_context.rules("weights").place, mesh_context.tensor, mesh_context.dtype, matrix_dtype)
+        return WeightLayout(mesh_context.rules("weights"), mesh_context.tensor, mesh_context.dtype, matrix_dtype)
 
     def as_json(self) -> dict[str, Any]:
         mesh_context = self.mesh_context

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.sharding import Mesh, NamedSharding
 
 from gzero_jax.errors import UserError
 from gzero_jax.model.sharding import MESH_AXES, RULES
@@ -63,11 +63,6 @@ def arrange(devices: Sequence[jax.Device], replica: tuple[int, ...]) -> np.ndarr
             return group.reshape(replica)
 
     return np.stack([as_mesh(group) for group in np.reshape(np.array([*hosts.values()]), (-1, math.prod(replica)))])
-
-
-def put(array: np.ndarray, sharding: Sharding) -> Array:
-    """Places an array on its devices. Unlike `device_put`, this does not compare the hosts' arrays over the network."""
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
 def local_view(array: Array, replica: Mesh) -> Array:

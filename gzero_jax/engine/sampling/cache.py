@@ -13,7 +13,7 @@ from gzero_jax.engine.mesh.sharding import kv_copies
 from gzero_jax.engine.program import program
 from gzero_jax.model.attention.cache import Cache
 from gzero_jax.model.delta_rule.inputs import State
-from gzero_jax.model.lora import Axes
+from gzero_jax.model.sharding import Place
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.scheduling.block_manager import PAGE_SIZE
 
@@ -22,9 +22,9 @@ class SamplerCache(NamedTuple):
     kv: Cache
     states: State | None
 
-    def axes(self) -> list[Axes]:
-        """The logical axes of each of its leaves."""
-        return [self.kv.axes()] * len(self.kv) + [delta_rule.STATE_AXES] * len(self.states or ())
+    def placed(self, place: Place) -> "SamplerCache":
+        kv = jax.tree.map(lambda x: place(x, self.kv.axes()), self.kv)
+        return SamplerCache(kv, jax.tree.map(lambda x: place(x, delta_rule.STATE_AXES), self.states))
 
     def pages_per_layer(self, mesh_context: MeshContext, architecture: Architecture) -> int:
         return self.kv.pages // (mesh_context.data_shards * len(architecture.attention_layers))
@@ -41,8 +41,7 @@ def empty_cache(mesh_context: MeshContext, architecture: Architecture, pages: in
         cache_layout(mesh_context.kernels.paged_attention).of(zeros, zeros),
         delta_rule.empty_states(net, shards * states, len(architecture.recurrent_layers)) if net else None,
     )
-    leaves, structure = jax.tree.flatten(cache)
-    return jax.tree.unflatten(structure, map(mesh_context.rules("weights").constrain, leaves, cache.axes()))
+    return cache.placed(mesh_context.rules("weights").constrain)
 
 
 @program(static=("layers",), donate=("cache",))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gzero_jax.engine.mesh.plan import ExecutionPlan
-from gzero_jax.engine.profiling.profiler import Profiler
+from gzero_jax.engine.profiling import Profiler
 from gzero_jax.engine.sampling import decoding
 from gzero_jax.engine.sampling.batches import DecodeBatch, PrefillBatch, own_slots, side_by_side
 from gzero_jax.engine.sampling.cache import copy_page, copy_state, empty_cache

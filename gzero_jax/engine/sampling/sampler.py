@@ -6,15 +6,17 @@ reports before that one. So a replica waits for another only if that one falls a
 
 import contextlib
 import dataclasses
+import itertools
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import jax
 
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.mesh.sharding import local_view
-from gzero_jax.engine.profiling.profiler import Profiler
+from gzero_jax.engine.profiling import Profiler
 from gzero_jax.engine.sampling.replica import Replica
 from gzero_jax.errors import Stopped, explaining_memory_errors
 from gzero_jax.io.hosts import Hosts
@@ -23,7 +25,6 @@ from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.multi_lora import LoraStack
 from gzero_jax.policy import Paused, Request, Sample, Samples, StopRule
 from gzero_jax.scheduling.block_manager import MAX_DECODE_STEPS, Sequence
-from gzero_jax.scheduling.router import Router
 
 
 @dataclass
@@ -74,6 +75,36 @@ class Sampler:
             queue.extend(exchange.pause_background())
 
 
+class _Router:
+    """A router that gives each request to the least busy replica, but no more than it needs to keep its slots full.
+
+    A paused request goes back to the replica that has its beginning. Every host routes alike, and so knows each
+    request by the same id.
+    """
+
+    def __init__(self, replicas: int, total_slots: int) -> None:
+        self._capacity = math.inf if replicas == 1 else 2 * total_slots // replicas
+        self._loads = [0] * replicas
+        self._ids = itertools.count()
+        self.in_flight: dict[int, tuple[Request, int]] = {}
+        """Each request with its replica, keyed by its id."""
+
+    def route(self, queue: deque[Request]) -> Iterator[tuple[int, Request, int]]:
+        """Takes requests from the queue for as long as a replica has room. Yields each between its id and replica."""
+        while queue and min(self._loads) < self._capacity:
+            request_id = next(self._ids)
+            request = queue.popleft()
+            replica = request.paused.replica if request.paused else self._loads.index(min(self._loads))
+            self.in_flight[request_id] = request, replica
+            self._loads[replica] += 1
+            yield request_id, request, replica
+
+    def finish(self, request_id: int) -> Request:
+        request, replica = self.in_flight.pop(request_id)
+        self._loads[replica] -= 1
+        return request
+
+
 class _Exchange:
     """The requests of one call that are on the replicas, and the reports about them."""
 
@@ -83,7 +114,7 @@ class _Exchange:
         self._plan = plan = sampler.plan
         self._replica = replica
         self._waiting = {in_background: deque[Request]() for in_background in (False, True)}
-        self._routers = {in_background: Router(plan.replicas, plan.slots) for in_background in (False, True)}
+        self._routers = {in_background: _Router(plan.replicas, plan.slots) for in_background in (False, True)}
         self._own_ids: dict[Sequence, int] = {}
         self._tickets = deque[int]()
 

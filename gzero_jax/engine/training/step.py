@@ -10,7 +10,6 @@ from jax import Array
 
 from gzero_jax.engine.adapters import sharded_as_weights, stacked
 from gzero_jax.engine.mesh.context import MeshContext
-from gzero_jax.engine.mesh.sharding import put
 from gzero_jax.engine.program import program
 from gzero_jax.engine.training.objective import Objective
 from gzero_jax.engine.training.scoring import answer_logprobs
@@ -76,7 +75,7 @@ def zeros_like(mesh_context: MeshContext, adapter: Adapter) -> Adapter:
 
 
 def fresh_adam(mesh_context: MeshContext, adapter: Adapter) -> AdamState:
-    count = put(np.zeros((), np.int32), mesh_context.rules("weights").place((), ()))
+    count = mesh_context.rules("weights").put(np.zeros((), np.int32), ())
     return AdamState(count, zeros_like(mesh_context, adapter), zeros_like(mesh_context, adapter))
 
 

@@ -1,1 +1,0 @@
-"""Where the time goes: traces, compilation time, and the peak rates of the devices."""
