@@ -26,17 +26,19 @@ def play(run: TrainingRun, objective: Objective, report: Callable[[str], None]) 
     measurements = Measurements(run, config.rounds, config.run.deterministic, report)
     run.runner.resume(run.stages(rounds), measurements.overdue())
 
+    # A Solver stays as it is until the next Phase 3, so it is measured in the slots that Phases 1 and 2 leave idle.
+    measurements.begin(0)
     for number in range(1, rounds + 1):
-        # The Solver stays as it is until Phase 3, so it is measured in the slots that Phases 1 and 2 leave idle.
-        with measurements.taken_meanwhile(number - 1):
-            train_proposer(run, number)
-            pool = fill_pool(run, number, objective)
-            pairs = make_pairs(run, number, objective, pool)
+        train_proposer(run, number)
+        pool = fill_pool(run, number, objective)
+        pairs = make_pairs(run, number, objective, pool)
+        measurements.finish(number - 1)
+
         train_solver(run, number, objective, pairs)
+        measurements.begin(number)
         if reason := measurements.reason_to_stop(number):
             break
-
-    measurements.take(number)
+    measurements.finish(number)
     return reason
 
 

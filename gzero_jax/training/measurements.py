@@ -1,8 +1,7 @@
 """The probes and the evaluation of each Solver. Round 0 is the base model."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from gzero_jax.config import RoundsConfig
 from gzero_jax.evals.summary import Evaluation, describe_evaluation
@@ -24,21 +23,20 @@ class Measurements:
         self._fills_tails = config.fill_tails and not deterministic
         self._report = report
         self._base: Evaluation | None = None
+        self._finished: set[int] = set()
 
-    @contextlib.contextmanager
-    def taken_meanwhile(self, number: int) -> Iterator[None]:
-        """Measures a round's Solver in the slots that the block leaves idle, and samples the rest after it."""
-        if not self._can_wait(number):
-            self.take(number)
-            yield
-            return
-        for stage, requests in self._missing(number).items():
+    def begin(self, number: int) -> None:
+        """Submits a round's samples to the idle slots. If the next round will have none, it finishes at once."""
+        for stage, requests in self._missing(number).items() if self._fills_tails else ():
             self._runner.policy.submit(self._folder.stage(number, stage).unfinished, requests)
-        yield
-        self.take(number)
+        if not self._can_wait(number):
+            self.finish(number)
 
-    def take(self, number: int) -> None:
-        """Measures a round's Solver, and reports on the round."""
+    def finish(self, number: int) -> None:
+        """Samples what is left, and reports on the round. The Solver must still be as that round left it."""
+        if number in self._finished:
+            return
+        self._finished.add(number)
         folder = self._folder
         self._monitor.observe(number)
         if number:
