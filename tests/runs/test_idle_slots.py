@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import re
+import shutil
 from unittest import mock
 
 import pytest
@@ -164,3 +166,22 @@ def test_the_seeds_of_a_job_share_its_budget_and_its_seconds(evaluated, talker, 
 )
 def test_flags_that_make_no_sense_are_refused(flags, cause):
     assert cli.gzero(*flags).is_refusal(cause)
+
+
+@pytest.mark.parametrize(
+    ("flags", "trained_again"),
+    [
+        (["--eval_tasks="], []),
+        (["--eval_tasks=", "--num_rounds=3"], []),
+        ([], ["round 1 solver", "round 1 challenger"]),
+    ],
+    ids=["nothing to do", "another round", "a new test"],
+)
+def test_a_lost_checkpoint_is_trained_again_only_if_work_needs_it(flags, trained_again, evaluated, talker, tmp_path):
+    assert cli.run(talker, tmp_path / "unbroken", *evaluated, *flags).status == 0
+    assert cli.run(talker, tmp_path / "run", *evaluated, "--eval_tasks=").status == 0
+    for checkpoints in ("round_1/checkpoints", "round_2/checkpoints/challenger"):
+        shutil.rmtree(tmp_path / "run" / checkpoints)
+    outcome = cli.run(talker, tmp_path / "run", *evaluated, *flags)
+    assert outcome.status == 0 and re.findall("training (.*) again", outcome.err) == trained_again
+    assert cli.contents(tmp_path / "run", "*.jsonl") == cli.contents(tmp_path / "unbroken", "*.jsonl")
