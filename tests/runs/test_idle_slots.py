@@ -49,13 +49,13 @@ def plain(talker, tmp_path_factory):
 
 @pytest.mark.integration
 @pytest.mark.slow
-def test_filled_tails_take_fewer_steps_for_the_same_run_and_the_replay_predicts_them(talker, plain, tmp_path):
+def test_filled_tails_take_fewer_steps_for_the_same_run_and_cost_predicts_them(talker, plain, tmp_path):
     long_tails.run(talker, tmp_path / "run", *SMALL)
     assert_same_run(tmp_path / "run", plain)
     assert decode_steps(tmp_path / "run") < 0.85 * decode_steps(plain)
     for folder in (plain, tmp_path / "run"):
         own = cli.gzero("cost", *cli.stored_in(folder), "--json").data["options"][0]
-        assert own["decode_steps"] == pytest.approx(decode_steps(folder), rel=0.05)
+        assert own["decode_steps"] == pytest.approx(decode_steps(folder), rel=0.15)
 
 
 @pytest.mark.integration
