@@ -66,7 +66,7 @@ class DpoTrainer:
         self.num_steps = count_steps(len(pairs), config)
 
     def prepare(self) -> None:
-        """Scores the pairs under the reference policy, which is the Solver as it stands now."""
+        """Scores the pairs under the reference policy, which is the Solver as it stands now: no second model."""
         size = self._config.dpo_batch_size
         batches = [self._pairs[start : start + size] for start in range(0, len(self._pairs), size)][: self.num_steps]
         # Batch by batch, so that these scores are rounded as the trainer's are.
