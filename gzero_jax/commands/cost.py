@@ -1,6 +1,8 @@
 """`cost`: one workload, priced on TPUs, GPUs and the hosted service."""
 
+import atexit
 import dataclasses
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
 from gzero_jax.hardware.prices import Prices
 from gzero_jax.io.hosts import Hosts
+from gzero_jax.io.process import is_borrowed
 from gzero_jax.io.progress import as_table, counted, say
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.sizes import Sizes
@@ -31,6 +34,8 @@ _ABOUT_A_RUN = {"storage_path", "tag", "model_name", "accelerator", "prices", "p
 
 
 def execute(config: Config, hosts: Hosts) -> Result:
+    if not is_borrowed():
+        atexit.register(gc.freeze)  # Collecting JAX's objects at exit would take a tenth of this command's time.
     prices = Prices.load(config.cost.prices)
     wanted = config.cost.accelerator
     named = wanted and accelerator_named(wanted, "--accelerator", prices.cards).name
@@ -38,7 +43,8 @@ def execute(config: Config, hosts: Hosts) -> Result:
     entries = list[LedgerEntry]()
     pilots = list[Pilot]()
     if _means_the_run(run):
-        config, entries = _with_recorded_flags(run), _recorded_work(run)
+        config = _with_recorded_flags(run)
+        entries = _recorded_work(run)
         pilots += _pilots(run, entries, is_the_workload=True)
     if config.cost.pilot:
         pilot = run_named(config.cost.pilot, "--pilot", config, hosts, or_check=True)
@@ -53,7 +59,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     data: dict[str, Any] = {"model": model.name, "source": "ledger" if entries else "flags"}
     data["parameters"] = model.architecture.count_parameters()
     data |= compare(Catalogue(config, model.architecture, prices, workload, named, pilots), with_loops, rest)
-    data["assumed"] = {key: prices.assumed[key] for key in prices.assumed if "looping" in key and not entries}
+    data["assumed"] = {} if entries else {key: share for key, share in prices.assumed.items() if "looping" in key}
     if config.eval.eval_cache and not entries:
         say("Note: the base model's evaluation is taken to be in --eval_cache already.")
     if named and all(option["name"] != named for option in data["options"]):
@@ -162,7 +168,7 @@ def _label(option: Json, stack: str = "") -> str:
 
 
 def _table(title: str, rows: Mapping[str, Json], spell: Callable[[float], str]) -> str:
-    names = list(max(rows.values(), key=len))
+    names = max((list(lines) for lines in rows.values()), key=len)
     cells: list[Sequence[str]] = [(title, *names, "range of the run")]
     for label, lines in rows.items():
         spelled = {name: "~" * (each["basis"] == "estimated") + spell(each["value"]) for name, each in lines.items()}

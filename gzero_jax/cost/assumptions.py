@@ -82,7 +82,8 @@ class Assumptions:
     def _sweep(self) -> Iterator[StageWork]:
         """Arms share hinted answers where their windows overlap, which is not counted."""
         config = self.config.with_flags(stop_pool_early=False)
-        shared, arms, rounds = ExpectedRound(config, self.assumed), Arm.all_of(config), config.rounds.num_rounds
+        shared = ExpectedRound(config, self.assumed)
+        arms, rounds = Arm.all_of(config), config.rounds.num_rounds
         pools = len({arm.seed if arm.has_own_pool else None for arm in arms})
         yield from self._stages(shared.evaluation(), 0, repeats=1)
         yield from self._stages([*shared.grpo(), *shared.pool()], 1, pools)

@@ -63,7 +63,8 @@ def _point(fields: Mapping[str, Any], models: Mapping[str, Any], chips: Mapping[
     point = functools.partial(Point, fields["name"], fields["chip"], "decoding" if "batch" in fields else "training")
     if "share_of_peak" in fields:
         return point(lambda efficiency: efficiency.compute / fields["share_of_peak"])
-    sizes, count, weight_bytes = Sizes(*models[fields["model"]]), fields.get("chips", 1), fields.get("weight_bytes", 2)
+    sizes = Sizes(*models[fields["model"]])
+    count, weight_bytes = fields.get("chips", 1), fields.get("weight_bytes", BFLOAT16)
     if "batch" in fields:
         (prompt, answer), requests = fields["lengths"], fields.get("requests", fields["batch"])
         answers = log_normal(requests, answer, fields.get("log_deviation", 0), fields.get("most_tokens", answer))

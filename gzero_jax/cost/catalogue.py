@@ -56,7 +56,8 @@ class Catalogue:
         speeds = speeds._replace(dispatch_seconds=assumed["dispatch_seconds"])
         speeds = fit_speeds(pilot.entries, pilot.sizes, speeds) if pilot else speeds
         calibration = ((), pilot.entries) if pilot else (uncalibrated(chip.chip), ())
-        family, automatic = "tpu" if chip.is_tpu else "gpu", self.config.with_flags(**CHOSEN_FOR_YOU)
+        family = "tpu" if chip.is_tpu else "gpu"
+        automatic = self.config.with_flags(**CHOSEN_FOR_YOU)
         for name, each in chip.accelerators.items():
             prices, is_named = chip.prices_of(each), each.name == self.named
             if pilot and pilot.machine.chips == each.chips and pilot.sizes == sizes:
@@ -65,7 +66,8 @@ class Catalogue:
                 continue
             plan = plan_for(self.config if is_named else automatic, self.architecture, each)
             if plan.fits or (is_named and self.named_fits):
-                roofline, start = Roofline(sizes, plan.machine, speeds), self._start_seconds(chip, plan.large_programs)
+                roofline = Roofline(sizes, plan.machine, speeds)
+                start = self._start_seconds(chip, plan.large_programs)
                 yield Estimate(self.workload, name, family, roofline, prices, start, *calibration)
 
     def with_vllm(self, chip: ChipPrice) -> Iterator[Estimate]:
@@ -96,7 +98,8 @@ class Catalogue:
         sizes, price = self.architecture.sizes, self.config.cost.price_per_hour
         prices = {"on_demand": (price, price)} if price else {}
         start = sum(entry.seconds["other" if entry.stage == "start" else "compiling"] for entry in pilot.entries)
-        roofline, ran_it = Roofline(sizes, pilot.machine, speeds), pilot.is_the_workload and pilot.sizes == sizes
+        ran_it = pilot.is_the_workload and pilot.sizes == sizes
+        roofline = Roofline(sizes, pilot.machine, speeds)
         return Estimate(self.workload, name, "other", roofline, prices, start, (), pilot.entries, ran_it)
 
     def _start_seconds(self, chip: ChipPrice, programs: int) -> float:

@@ -22,7 +22,8 @@ def smallest_as_fast(sizes: Sequence[Estimate], as_this: Estimate) -> Estimate:
 
 def compare(catalogue: Catalogue, with_loops: Workload | None, rest: Workload | None) -> dict[str, Any]:
     """Each chip shows its cheapest size, and also its named, measured or fastest one. The cheapest come first."""
-    workload, named, chips = catalogue.workload, catalogue.named, list(catalogue.compared())
+    workload, named = catalogue.workload, catalogue.named
+    chips = list(catalogue.compared())
     by_chip = {chip.name: list(catalogue.on(chip)) for chip in chips}
     own = list(catalogue.unlisted())
     candidates = [*([estimate] for estimate in own), *filter(None, by_chip.values())]
@@ -36,7 +37,9 @@ def compare(catalogue: Catalogue, with_loops: Workload | None, rest: Workload | 
     by_gpu = (list(catalogue.with_vllm(chip)) for chip in chips)
     with_vllm = sorted(map(_cheapest_size, filter(None, by_gpu)), key=_lowest_bill)
 
-    authors, model, hosted = workload.as_the_authors_code_does_it(), catalogue.architecture.sizes, None
+    authors = workload.as_the_authors_code_does_it()
+    hosted = None
+    model = catalogue.architecture.sizes
     if _HOSTED_PARAMETERS[0] < model.body + model.head < _HOSTED_PARAMETERS[1] and not (model.experts or model.state):
         hosted = hosted_dollars(authors, catalogue.prices.hosted)
     winners = dict(_cheapest(shown, hosted))

@@ -22,6 +22,8 @@ from gzero_jax.scheduling.drafts import expected_drafts
 
 # A slice lasts until this share of the running answers has ended, or of a long queue's work.
 _SLICE = 0.4
+# Only so many of a stage's repeats lend their idle slots, which bounds the time that an estimate takes.
+_MOST_LENDING = 12
 
 Queue = np.ndarray
 """A column for each answer: its tokens left, those of its context, those that a start prefills, its drafts' hit rate,
@@ -45,14 +47,15 @@ Histogram = dict[int, Decoding]
 @functools.lru_cache(64)
 def histograms(workload: Workload, machine: Machine, sizes: Sizes) -> list[Histogram]:
     """One for a repeat of each stage."""
-    sampler, stages = _Sampler(machine, sizes), [(work, list(_queues(work, machine.runs))) for work in workload.stages]
+    sampler = _Sampler(machine, sizes)
+    stages = [(work, list(_queues(work, machine.runs))) for work in workload.stages]
     results = []
     for index, (work, queues) in enumerate(stages):
         same_solver = itertools.takewhile(lambda stage: stage[0].stage != DPO.name, stages[index:])
         background = [queue for later, its in same_solver if later.in_background and later is not work for queue in its]
         total, times = np.zeros(sampler.shape), work.times
         while times > 0 and queues:
-            background = [queue for queue in background if queue[0].any()]
+            background = [queue for queue in background if queue[0].any() and work.times - times < _MOST_LENDING]
             # Once the background is used up, every repeat is like the one before.
             repeats = min(times, 1) if background else times
             total += repeats / machine.runs * sum(sampler.sample(queue, background) for queue in queues)
@@ -66,9 +69,9 @@ def _queues(work: StageWork, runs: int) -> Iterator[Queue]:
     sampled = [batch for batch in work.batches if batch.kind == "sampled"]
     starts = [place for place, batch in enumerate(sampled) if not (place and (batch.overlaps or work.in_background))]
     for start, end in itertools.pairwise([*starts, None]):
-        queue = np.tile(np.hstack(list(map(_queue, sampled[start:end]))), runs)
-        first_of_its_run = np.arange(queue.shape[1]) // (size := queue.shape[1] // runs) * size
-        queue[-1] += first_of_its_run * (queue[-1] >= 0)
+        of_one_run = np.hstack(list(map(_queue, sampled[start:end])))
+        queue, size = np.tile(of_one_run, runs), of_one_run.shape[1]
+        queue[-1] += np.repeat(size * np.arange(runs), size) * (queue[-1] >= 0)  # Each waits for one of its own run.
         yield queue
 
 
@@ -111,13 +114,16 @@ class _Sampler:
             batch_size, drafts = self._schedule(hit_rates[running], context[running])
             speeds = speeds_with(drafts)
 
+            # The steps of this slice, and how many of them each answer gets within the slots and the cache.
             needed = left / speeds
-            ends, queued = np.sort(needed[running[running < awaited]]), needed[:awaited].sum() / len(running)
+            ends = np.sort(needed[running[running < awaited]])
+            queued = needed[:awaited].sum() / len(running)
             steps = math.ceil(max(ends[int(_SLICE * len(ends))], _SLICE * queued))
             available = np.maximum(0, steps - np.maximum(needed[after], steps / 2))  # On average, slots free half way.
             available[running] = steps
             wanted = np.minimum(needed, available)
-            so_far, held = wanted.cumsum(), (wanted * (context + wanted * speeds / 2 + PAGE_SIZE)).cumsum()
+            so_far = wanted.cumsum()
+            held = (wanted * (context + wanted * speeds / 2 + PAGE_SIZE)).cumsum()
             slot_steps = min(slots * steps, max(background_slots * steps, so_far[awaited - 1]))
             budget = min(slot_steps, np.interp(cache * steps, held, so_far))
             granted = np.maximum(0, wanted - np.maximum(0, so_far - budget))
@@ -137,8 +143,10 @@ class _Sampler:
     def _schedule(self, hit_rates: np.ndarray, contexts: np.ndarray) -> tuple[int, int]:
         """The batch size, and the draft tokens of each answer, that give the least time per token."""
         config, running = self.config, math.ceil(len(contexts) / self._shards)
-        hit_rate, context = float(hit_rates.mean()), float(contexts.mean())
         sizes = [size for size in config.batch_sizes if size >= running]
+        if not config.draft_tokens or 2 * running > config.slots:
+            return sizes[0], 0
+        hit_rate, context = float(hit_rates.mean()), float(contexts.mean())
 
         def cost(choice: tuple[int, int]) -> float:
             accepted, checked = expected_drafts(hit_rate, choice[1])

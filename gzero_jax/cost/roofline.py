@@ -89,7 +89,8 @@ class Roofline:
         return roofline + max(waiting, slots * self._reducing(chips))
 
     def _forward(self, batch: Batch, flops: float) -> float:
-        sizes, machine = self.sizes, self.machine
+        machine = self.machine
+        sizes = self.sizes
         answers = float(np.sum(batch.answers))
         attended = np.dot(batch.answers, batch.prompts + np.divide(batch.answers, 2))
         tensor = 1 if machine.fully_sharded else machine.tensor
