@@ -43,10 +43,11 @@ def alone(random_model):
 
 @pytest.mark.parametrize(
     "flags",
-    [{}, {"decode_slots": 6}, {"decode_slots": 6, "cache_tokens": 320}, *({"mesh": mesh} for mesh in engines.MESHES)],
+    [{}, {"decode_slots": 6}, {"decode_slots": 6, "cache_tokens": 320}, {"mesh": "1,8,1"}, {"mesh": "2,1,4"}],
     ids=str,
 )
 def test_a_sample_depends_on_neither_batch_nor_cache_nor_mesh(flags, random_model, alone):
+    """tests/families/test_independence.py has a mesh with all three axes."""
     assert_same(sample_all(engines.load(random_model, **flags), mixed_requests()[::-1])[::-1], alone)
 
 

@@ -9,6 +9,12 @@ from tests.commands import cli
 pytestmark = pytest.mark.integration
 
 
+@pytest.fixture(autouse=True)
+def _few_resamples(monkeypatch):
+    """No test here reads an interval, and length control fits a model to each resample."""
+    monkeypatch.setattr("gzero_jax.evals.intervals.RESAMPLES", 40)
+
+
 def grade(task, data, responses, *flags):
     return cli.gzero("eval", f"--eval_tasks={task}", f"--eval_data={data}", f"--responses={responses}", *flags)
 

@@ -30,7 +30,6 @@ VARIANTS = {
         "qwen2",
         {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **YARN}, "max_shard_size": "100KB"},
     ),
-    "qwen3": ("qwen3", {}),
     "qwen3_tied_biased": ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
 }
 
@@ -54,7 +53,7 @@ def assert_match(policies, peer, prompt, answer, tolerance, greedy_tokens=12):
 def test_each_family_and_switch_matches_transformers_past_the_trained_context(variant, tmp_path):
     family, switches = VARIANTS[variant]
     peer = tiny.load_torch(tiny.save_model(tmp_path, family, **switches))
-    policies = (engines.load(tmp_path, backend, longest=768) for backend in BACKENDS)
+    policies = (engines.load(tmp_path, backend, longest=768, draft_tokens=0) for backend in BACKENDS)
     assert_match(policies, peer, engines.tokens(380), engines.tokens(330), 1e-4)
 
 

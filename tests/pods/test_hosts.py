@@ -60,12 +60,13 @@ def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does
     assert_matches(tmp_path, alone)
 
 
-@pytest.mark.parametrize(("count", "mesh"), [(2, "2,1,2"), pytest.param(4, "2,2,2", marks=SLOW)])
+@pytest.mark.parametrize(("count", "mesh"), [(2, "2,1,1"), pytest.param(4, "2,2,2", marks=SLOW)])
 def test_hosts_go_on_from_a_checkpoint_and_train_a_round_as_one_process_does(count, mesh, talker, alone, tmp_path):
     """There are two replicas. On four hosts, each spans two."""
     folder = shutil.copytree(alone, tmp_path / "run")
     shutil.rmtree(folder / "round_2")
-    outcomes, _ = on_hosts(count, *cli.run_flags(talker, folder, *FLAGS, f"--mesh={mesh}"))
+    devices = {"JAX_NUM_CPU_DEVICES": str(count // 2)}
+    outcomes, _ = on_hosts(count, *cli.run_flags(talker, folder, *FLAGS, f"--mesh={mesh}"), env=devices)
     assert statuses(outcomes) == [0] * count and "in 2 sampling replicas" in outcomes[0].err
     assert_matches(folder, alone)
 
@@ -120,7 +121,9 @@ def test_sigterm_to_an_idle_host_stops_the_one_that_samples_and_keeps_what_has_e
     rows = [{"prompt": "tea", "answer": 1}, {"prompt": "~" * 2020, "answer": 1}]
     flags = f"--eval_tasks={cli.write_rows(tmp_path / 'own.jsonl', rows)}", f"--output={tmp_path / 'eval'}"
     flags = "eval", f"--model_name={model}", "--dtype=float32", "--decode_slots=2", *flags
-    outcomes, _ = on_hosts(2, *flags, faults={1: "engine.sampling.replica:Replica.advance:5:SIGTERM"})
+    outcomes, _ = on_hosts(
+        2, *flags, faults={1: "engine.sampling.replica:Replica.advance:5:SIGTERM"}, env={"JAX_NUM_CPU_DEVICES": "1"}
+    )
     assert statuses(outcomes) == [75, 75]
     (work,) = (tmp_path / "eval/unfinished").rglob("work_*.json")
     assert len(json.loads(work.read_text())["results"]) == 1

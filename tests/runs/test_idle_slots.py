@@ -112,17 +112,18 @@ def sampling(stop_after=None):
         yield stages
 
 
-@pytest.mark.parametrize("stop_after", [9, 30, 70, 100])
 @pytest.mark.parametrize("seeds", ["", "0,1"])
-def test_a_stop_loses_no_sample_of_the_background_or_of_another_seed(stop_after, seeds, evaluated, talker, tmp_path):
+def test_a_stop_loses_no_sample_of_the_background_or_of_another_seed(seeds, evaluated, talker, tmp_path):
     flags = *evaluated, f"--seeds={seeds}", "--save_seconds=1000"
     with sampling() as unbroken:
         assert cli.run(talker, tmp_path / "unbroken", *flags).status == 0
-    with sampling(stop_after) as both_tries:
-        assert [cli.run(talker, tmp_path / "run", *flags).status for _ in range(2)] == [75, 0]
-    assert sorted(both_tries) == sorted(unbroken) == sorted(set(unbroken))
-    assert not list(tmp_path.rglob("unfinished"))
-    assert cli.contents(tmp_path / "run", "*.jsonl") == cli.contents(tmp_path / "unbroken", "*.jsonl")
+    for stop_after in (9, 30, 70, 100):
+        folder = tmp_path / f"stopped_after_{stop_after}"
+        with sampling(stop_after) as both_tries:
+            assert [cli.run(talker, folder, *flags).status for _ in range(2)] == [75, 0]
+        assert sorted(both_tries) == sorted(unbroken) == sorted(set(unbroken))
+        assert not list(folder.rglob("unfinished"))
+        assert cli.contents(folder, "*.jsonl") == cli.contents(tmp_path / "unbroken", "*.jsonl")
 
 
 def test_a_seed_of_a_job_goes_on_alone_and_the_job_takes_on_more_seeds(evaluated, talker, tmp_path):
