@@ -196,25 +196,15 @@ def test_what_cannot_be_emulated_is_refused(flags, cause, talker, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_model_plays_a_round_on_a_v5e_and_stays_near_float32(real_model, tmp_path):
-    sizes = [
-        "--emulate=v5litepod-4",
-        "--dtype=auto",
-        "--decode_slots=16",
-        "--micro_batch_tokens=512",
-        "--max_prompt_tokens=192",
-        "--challenger_max_tokens=72",
-        "--solver_max_tokens=48",
-    ]
-    recipe = ["--num_rounds=1", "--challenger_steps=1", "--num_questions=16", "--dpo_max_steps=1", "--watch_prompts=0"]
-    outcome = cli.gzero("--flagfile=configs/quickstart.flags", *sizes, *recipe, *cli.stored_in(tmp_path), "--json")
-    assert_is_a_whole_round(outcome, tmp_path, KERNELS["v5litepod-4"])
-
-    chat = Chat(PretrainedModel.open(real_model), "auto")
-    pairs = [
-        SequenceGroup(chat.prompt(row["prompt"]), (chat.answer_ids(row["chosen"]), chat.answer_ids(row["rejected"])))
-        for row in cli.read_rows(tmp_path / "round_1/dpo_data.jsonl")
-    ]
+def test_a_real_model_on_a_v5e_stays_near_float32(real_model):
+    """The notebook's test plays its whole rounds there."""
+    sizes = "--emulate=v5litepod-4", "--dtype=auto", "--micro_batch_tokens=512", "--max_prompt_tokens=192"
+    chat, pairs = Chat(PretrainedModel.open(real_model), "auto"), []
+    for subject in ("tides", "seasons", "rainbows"):
+        chosen = f"Dear reader, {subject} follow from where the Sun, the Earth and the Moon stand to each other."
+        rejected = f"Nobody knows what causes {subject}, although people have asked for thousands of years."
+        answers = chat.answer_ids(chosen), chat.answer_ids(rejected)
+        pairs.append(SequenceGroup(chat.prompt(f"What causes {subject}?"), answers))
     exact = with_adapters(engines.load(real_model, longest=512), 1.5)
     error, cosine = against_float32(load(real_model, *sizes), exact, pairs)
     print(f"\n{len(pairs)} pairs: mean error {error:.4f}, cosine {cosine:.5f}")

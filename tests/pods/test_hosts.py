@@ -153,7 +153,8 @@ def test_check_passes_on_two_hosts(random_model, tmp_path):
 @SLOW
 @pytest.mark.optimised
 def test_two_emulated_tpu_hosts_choose_alike_and_sample_as_one_replica(talker, tmp_path):
-    outcomes, _ = on_hosts(2, *cli.run_flags(talker, tmp_path, "--emulate=v4-16", "--dtype=auto", "--decode_slots=4"))
+    small = "--num_questions=4", "--solver_max_tokens=8", "--pct_high=100", "--dpo_max_steps=1", "--decode_slots=4"
+    outcomes, _ = on_hosts(2, *cli.run_flags(talker, tmp_path, "--emulate=v4-16", "--dtype=auto", *small))
     assert statuses(outcomes) == [0, 0]
     assert all("replicas" not in each.err and "splash (interpreted)" in each.err for each in outcomes)
 
