@@ -96,6 +96,7 @@ def exact(talker):
 )
 def test_a_round_compiles_only_at_its_start_and_its_timings_are_not_the_chips(chip, talker, tmp_path, caplog):
     small = "--num_questions=4", "--solver_max_tokens=8", "--pct_high=100", "--dpo_max_steps=1"
+    jax.clear_caches()  # The tests below use the same programs, and may have run first.
     with caplog.at_level(logging.DEBUG, "jax._src.dispatch"):
         outcome = cli.run(talker, tmp_path / "run", *flags_for(chip), *small, "--watch_prompts=0", "--json")
     large = re.compile(r"Finished XLA compilation of jit\((prefill|decode|score|add_gradient)\)")
