@@ -7,10 +7,10 @@ from gzero_jax.api.calls import PathLike, call, config_from, flags_for, from_pyt
 from gzero_jax.errors import UserError
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.runs.opening import existing_run
-from gzero_jax.runs.stages import DPO, GRPO, PAIRS, POOL, Stage
+from gzero_jax.runs.stages import GRPO, PAIRS, POOL, SOLVER, Stage
 from gzero_jax.runs.summary import finished_rounds
 
-_TRAINING = {stage.name: stage for stage in (GRPO, DPO)}
+_TRAINING = {stage.name: stage for stage in (GRPO, SOLVER)}
 
 
 class Run(os.PathLike[str]):

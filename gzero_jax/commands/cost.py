@@ -23,7 +23,7 @@ from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.opening import folder_at, run_named
-from gzero_jax.runs.stages import DPO, EVAL, STAGES, WATCH
+from gzero_jax.runs.stages import EVAL, SOLVER, STAGES, WATCH
 
 Json = Mapping[str, Any]
 
@@ -78,7 +78,7 @@ def _rest(run: RunFolder, done: Workload, assumptions: Assumptions) -> Workload 
             return bool(run.stage(number, STAGES[stage]).record())
         return bool({WATCH.name: run.watch_record, EVAL.name: run.evaluation_summary}[stage](number))
 
-    rest = assumptions.rest_of(done, len(run.rounds_with(DPO)) + 1, is_done)
+    rest = assumptions.rest_of(done, len(run.rounds_with(SOLVER)) + 1, is_done)
     return rest if rest.stages else None
 
 

@@ -10,7 +10,7 @@ from gzero_jax.method.objectives.dpo import DpoTrainer, pairs_needed
 from gzero_jax.monitor.warnings import cut_off_warning
 from gzero_jax.plugin import Plugin
 from gzero_jax.runs.opening import folder_for_training
-from gzero_jax.runs.stages import DPO
+from gzero_jax.runs.stages import SOLVER
 from gzero_jax.runs.summary import describe_round, summarise_rounds
 from gzero_jax.session.data.rows import encode_pairs, input_rows
 from gzero_jax.session.limits import limits_for
@@ -42,8 +42,8 @@ def execute(config: Config, hosts: Hosts) -> Result:
     folder = dataclasses.replace(folder, questions=[user_text(each.prompt) for each in texts[: len(pairs)]])
     with open_job(Setup("dpo", folder, [folder], model, plan, inputs, Plugin(hosts))) as job:
         (run,) = job.runs
-        run.runner.resume([run.folder.stage(1, DPO)])
-        run.runner.train(1, DPO, DpoTrainer(run.runner.policy, pairs, config.dpo))
+        run.runner.resume([run.folder.stage(1, SOLVER)])
+        run.runner.train(1, SOLVER, DpoTrainer(run.runner.policy, pairs, config.dpo))
         run.runner.end_round(1)
         rounds = summarise_rounds(folder)
     text = f"{describe_round(rounds[0])}\nThe run is in {folder.path}"

@@ -26,7 +26,7 @@ from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.lock import lock_folder
 from gzero_jax.runs.opening import RECORDED_FLAGS, existing_run, folder_at
-from gzero_jax.runs.stages import DPO, EVAL, POOL
+from gzero_jax.runs.stages import EVAL, POOL, SOLVER
 from gzero_jax.runs.summary import summarise_rounds
 from gzero_jax.session.data.material import read_questions
 from gzero_jax.session.evaluation import load_and_encode_tasks, note_unused_graders, prepare_evaluators, prepare_judge
@@ -137,7 +137,7 @@ def _evaluate_run(config: Config, hosts: Hosts) -> Result:
         base = evaluator.evaluate(run.evaluation(0), functools.partial(solver_of, 0))
         solver = functools.partial(solver_of, chosen)
         evaluation = evaluator.evaluate(run.evaluation(chosen), solver, base, run.trained_prompts(chosen))
-        for number in sorted({*run.rounds_with(DPO)} - {chosen}):
+        for number in sorted({*run.rounds_with(SOLVER)} - {chosen}):
             evaluator.regrade(run.evaluation(number), base, run.trained_prompts(number))
         summarise_rounds(run)
     if config.io.output:

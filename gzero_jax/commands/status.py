@@ -13,7 +13,7 @@ from gzero_jax.runs.accounting.budget import Spent
 from gzero_jax.runs.collapse import result_of
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.opening import folder_at
-from gzero_jax.runs.stages import DPO
+from gzero_jax.runs.stages import SOLVER
 from gzero_jax.runs.tracking.status import running_status
 from gzero_jax.runs.tracking.time_left import Pace, assumed_tokens
 
@@ -50,7 +50,7 @@ def _from_the_files(runs: list[RunFolder]) -> dict[str, Any]:
     unfinished = [run for run in runs if not _has_ended(run)]
     data: dict[str, Any] = {
         "state": "stopped" if unfinished else "finished",
-        "rounds_finished": min((len(run.rounds_with(DPO)) for run in unfinished or runs), default=0),
+        "rounds_finished": min((len(run.rounds_with(SOLVER)) for run in unfinished or runs), default=0),
         "rounds": max((run.planned_rounds() for run in runs), default=None),
     }
     endings = {
@@ -64,7 +64,7 @@ def _from_the_files(runs: list[RunFolder]) -> dict[str, Any]:
 
 def _has_ended(run: RunFolder) -> bool:
     last = run.planned_rounds()
-    is_trained = bool(run.stop_record() or run.stage(last, DPO).record())
+    is_trained = bool(run.stop_record() or run.stage(last, SOLVER).record())
     last = (run.stop_record() or {}).get("round", last)
     # What measured the base model measures each round too.
     return is_trained and all(read(last) or not read(0) for read in (run.watch_record, run.evaluation_summary))
@@ -76,7 +76,7 @@ def _seconds_left(run: RunFolder) -> float | None:
         pace = Pace(assumed_tokens(run.config), run.ledger.entries())
     except UserError:  # Its --prices may be on another machine.
         return None
-    unfinished = pace.unfinished(len(run.rounds_with(DPO)) + 1, run.planned_rounds())
+    unfinished = pace.unfinished(len(run.rounds_with(SOLVER)) + 1, run.planned_rounds())
     return None if pace.seconds_per_token is None else pace.seconds_for(unfinished, pace.seconds_per_token)
 
 

@@ -15,7 +15,7 @@ from gzero_jax.cost.workload import StageWork, Workload
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.usage import Batch
-from gzero_jax.runs.stages import DPO
+from gzero_jax.runs.stages import SOLVER
 from gzero_jax.scheduling.block_manager import MAX_DECODE_STEPS, PAGE_SIZE
 from gzero_jax.scheduling.config import SchedulerConfig
 from gzero_jax.scheduling.drafts import expected_drafts
@@ -51,7 +51,7 @@ def histograms(workload: Workload, machine: Machine, sizes: Sizes) -> list[Histo
     stages = [(work, list(_queues(work, machine.runs))) for work in workload.stages]
     results = []
     for index, (work, queues) in enumerate(stages):
-        same_solver = itertools.takewhile(lambda stage: stage[0].stage != DPO.name, stages[index:])
+        same_solver = itertools.takewhile(lambda stage: stage[0].stage != SOLVER.name, stages[index:])
         background = [queue for later, its in same_solver if later.in_background and later is not work for queue in its]
         total, times = np.zeros(sampler.shape), work.times
         while times > 0 and queues:

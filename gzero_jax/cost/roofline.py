@@ -12,7 +12,7 @@ from gzero_jax.hardware.machine import Machine
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.usage import Batch
-from gzero_jax.runs.stages import DPO, GRPO, PAIRS, POOL
+from gzero_jax.runs.stages import GRPO, PAIRS, POOL, SOLVER
 
 # Forward, forward again, and backward to the activations. Full training's third is the weights' gradient instead.
 _TRAINING_PASSES = 3
@@ -62,7 +62,7 @@ class Roofline:
     def _adapters(self, work: StageWork) -> int:
         """The adapters that a decode step reads. Until its first DPO, the Solver is the base model."""
         machine = self.machine
-        is_trained = work.round > (work.stage in (GRPO.name, POOL.name, PAIRS.name, DPO.name))
+        is_trained = work.round > (work.stage in (GRPO.name, POOL.name, PAIRS.name, SOLVER.name))
         in_use = is_trained * machine.runs
         return in_use if in_use <= 1 and machine.skips_unused_lora else len(Role) * machine.runs
 

@@ -25,7 +25,7 @@ from gzero_jax.runs.collapse import collapses_in, describe_collapse, describe_no
 from gzero_jax.runs.describe import placebo_warning, why_undone
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.runner import StageRunner
-from gzero_jax.runs.stages import DPO, PAIRS, POOL, WATCH, Record
+from gzero_jax.runs.stages import PAIRS, POOL, SOLVER, WATCH, Record
 from gzero_jax.text import thinking
 
 
@@ -77,7 +77,7 @@ class Monitor:
             reason = f"Round {number} has a warning, and --stop_on_warning is set. Without it, the run goes on."
         else:
             return ""
-        records = {each: folder.records(each)[DPO.name] for each in range(1, number + 1)}
+        records = {each: folder.records(each)[SOLVER.name] for each in range(1, number + 1)}
         trained = [each for each, record in records.items() if record["steps"] and not why_undone(record)]
         collapses = collapses_in(folder)
         sound = [each for each in trained if each not in collapses]

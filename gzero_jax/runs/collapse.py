@@ -14,7 +14,7 @@ from gzero_jax.errors import UserError
 from gzero_jax.io.progress import say
 from gzero_jax.method.proposer.diversity import repeated_share
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.stages import DPO, PAIRS
+from gzero_jax.runs.stages import PAIRS, SOLVER
 from gzero_jax.text.thinking import without_thinking
 
 _EMPTY_SHARE_OF_FLOOR = 0.25
@@ -36,7 +36,7 @@ class RunResult(NamedTuple):
 
 def choose_round(run: RunFolder, number: int) -> int:
     """The round that `--round` means. 0 is the run's result: its last sound round."""
-    finished = run.rounds_with(DPO)
+    finished = run.rounds_with(SOLVER)
     if not finished:
         raise UserError(f"The run in {run.path} has no finished round yet. Go on with it first.")
     if number:
@@ -56,7 +56,7 @@ def choose_round(run: RunFolder, number: int) -> int:
 
 
 def result_of(run: RunFolder) -> RunResult:
-    finished, stopped = run.rounds_with(DPO), run.stop_record()
+    finished, stopped = run.rounds_with(SOLVER), run.stop_record()
     collapses = collapses_in(run)
     candidates = [number for number in finished if not stopped or number <= stopped["result"]]
     sound = max((number for number in candidates if number not in collapses), default=0)
@@ -70,7 +70,7 @@ def result_of(run: RunFolder) -> RunResult:
 def collapses_in(run: RunFolder) -> dict[int, str]:
     """What is wrong with each round that collapsed. Only its own answers can show that a later round has recovered."""
     found: dict[int, str] = {}
-    for number in run.rounds_with(DPO):
+    for number in run.rounds_with(SOLVER):
         if answers := _answers_beside_the_bases(run, number):
             collapse = describe_collapse(*answers, (run.stage(number, PAIRS).record() or {}).get("floor", 0))
         else:

@@ -16,7 +16,7 @@ from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.resume.steps import Checkpoints, TrainingSteps
-from gzero_jax.runs.stages import DPO, Record, Stage
+from gzero_jax.runs.stages import SOLVER, Record, Stage
 from gzero_jax.runs.tracking.callback import Callback
 
 _T = TypeVar("_T")
@@ -44,7 +44,7 @@ class StageRunner:
         self._rounds = stages[-1].round
         is_needed = True
         for stage in reversed(stages):
-            is_needed |= stage.stage is DPO and stage.round in unmeasured
+            is_needed |= stage.stage is SOLVER and stage.round in unmeasured
             if not stage.record():
                 is_needed = True
             elif is_needed and stage.stage.role:

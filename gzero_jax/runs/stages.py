@@ -84,7 +84,7 @@ PAIRS = Stage(
     outputs=("round_{}/dpo_data.jsonl",),
     describe=describe_selection,
 )
-DPO = Stage(
+SOLVER = Stage(
     "solver",
     flags=("model", "quantize", "lora", "dpo", *VALIDATION_FLAGS),
     contents=("validation_tasks",),
@@ -94,5 +94,5 @@ DPO = Stage(
     describe=functools.partial(describe_training, untrained="NOT TRAINED: no pair is left"),
 )
 
-STAGES = {stage.name: stage for stage in (GRPO, POOL, PAIRS, DPO)}
+STAGES = {stage.name: stage for stage in (GRPO, POOL, PAIRS, SOLVER)}
 """A round's stages, in order. Each depends on all before it, so redoing one redoes the rest."""

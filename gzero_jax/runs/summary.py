@@ -10,7 +10,7 @@ from gzero_jax.io.files import read_json
 from gzero_jax.runs.describe import describe_control, describe_families, describe_metrics, describe_placebo
 from gzero_jax.runs.events import update_events
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.stages import DPO, PAIRS, POOL, STAGES, Record
+from gzero_jax.runs.stages import PAIRS, POOL, SOLVER, STAGES, Record
 
 _WATCH_FORMATS = {
     "answer_chars": "answers of {:.0f} characters",
@@ -24,7 +24,7 @@ _WATCH_FORMATS = {
 
 
 def finished_rounds(folder: RunFolder) -> list[Record]:
-    finished = itertools.takewhile(lambda number: folder.stage(number, DPO).record(), itertools.count(1))
+    finished = itertools.takewhile(lambda number: folder.stage(number, SOLVER).record(), itertools.count(1))
     return [_summarise_round(folder, number) for number in finished]
 
 

@@ -23,7 +23,7 @@ from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.stages import DPO
+from gzero_jax.runs.stages import SOLVER
 from gzero_jax.session.exports import AS_TRAINED, how_it_was_trained
 from gzero_jax.session.fit import refuse_if_too_large
 from gzero_jax.text.chat import Chat
@@ -86,7 +86,7 @@ class ModelSource:
             return self
         from gzero_jax.engine.checkpoints import read_solver
 
-        return dataclasses.replace(self, adapter=read_solver(run.stage(number, DPO).checkpoint.path))
+        return dataclasses.replace(self, adapter=read_solver(run.stage(number, SOLVER).checkpoint.path))
 
     def answer_limits(self, max_tokens: int) -> TokenLimits:
         """The limits for answering prompts. They follow the flags, not the rows, so the next file compiles nothing."""

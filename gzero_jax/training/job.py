@@ -24,7 +24,7 @@ from gzero_jax.runs.resume.changes import StaleStages
 from gzero_jax.runs.resume.plugin import logging_rewards
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.runner import StageRunner
-from gzero_jax.runs.stages import DPO, EVAL, GRPO, STAGES, VALIDATION
+from gzero_jax.runs.stages import EVAL, GRPO, SOLVER, STAGES, VALIDATION
 from gzero_jax.runs.summary import summarise_rounds
 from gzero_jax.runs.tracking.callback import Callback
 from gzero_jax.runs.tracking.status import StatusFile
@@ -113,7 +113,7 @@ def open_job(setup: Setup) -> Iterator[Job]:
             stack.enter_context(lock_folder(path))
         stale = [_check_resumable(setup, folder) for folder in folders]
         budget = Budget(job.path, config.run, dollars_per_hour, model.opened_at)
-        if any(each.stages for each in stale) or not all(folder.stage(rounds, DPO).record() for folder in folders):
+        if any(each.stages for each in stale) or not all(folder.stage(rounds, SOLVER).record() for folder in folders):
             budget.refuse_if_used_up()
 
         progress = Progress()

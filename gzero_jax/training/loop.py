@@ -12,7 +12,7 @@ from gzero_jax.method.pool.build import PoolSettings, build_pairs, build_pool
 from gzero_jax.method.proposer.grpo import GrpoTrainer
 from gzero_jax.method.records import Pair, Pool
 from gzero_jax.runs.pools import load_pairs, load_pool, save_pairs, save_pool
-from gzero_jax.runs.stages import DPO, GRPO, PAIRS, POOL
+from gzero_jax.runs.stages import GRPO, PAIRS, POOL, SOLVER
 from gzero_jax.runs.summary import summarise_rounds
 from gzero_jax.training.job import TrainingRun
 from gzero_jax.training.measurements import Measurements
@@ -67,7 +67,7 @@ def train_solver(run: TrainingRun, number: int, objective: Objective, pairs: Seq
         validator = Validator(run)
         validator.measure_base()
         validate = partial(validator.validate, number)
-    run.runner.train(number, DPO, objective.trainer(run.context(number), pairs), validate)
+    run.runner.train(number, SOLVER, objective.trainer(run.context(number), pairs), validate)
     summarise_rounds(run.folder)
 
 

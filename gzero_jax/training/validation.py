@@ -16,7 +16,7 @@ from gzero_jax.monitor.metrics import answer_metrics, fixed_requests
 from gzero_jax.monitor.probes import VALIDATION_PROMPTS
 from gzero_jax.monitor.warnings import length_drift
 from gzero_jax.policy import Request, Sample, sample_all
-from gzero_jax.runs.stages import DPO, VALIDATION, Record
+from gzero_jax.runs.stages import SOLVER, VALIDATION, Record
 from gzero_jax.training.job import TrainingRun
 
 # It is measured from the base, so that small rises cannot add up.
@@ -35,7 +35,7 @@ class Validator:
 
     def measure_base(self) -> None:
         """Comes before round 1 trains the Solver. All that it depends on would redo that training."""
-        if self._folder.stage(1, DPO).record():
+        if self._folder.stage(1, SOLVER).record():
             return
         solver = functools.partial(self._runner.sampling, 0, VALIDATION)
         key = digest((self._weights, [request.digest() for request in self._requests]))[:32]
@@ -62,7 +62,7 @@ class Validator:
 
     def _scores(self, evaluator: Evaluator, number: int) -> tuple[float, float]:
         """This round's and the last kept one's. That one is graded anew, in case the grader has changed."""
-        records = {each: self._folder.records(each)[DPO.name] for each in range(1, number)}
+        records = {each: self._folder.records(each)[SOLVER.name] for each in range(1, number)}
         last = max((each for each, record in records.items() if record.get("validation", {}).get("kept")), default=0)
         base = evaluator.evaluate(self._place(0), self._refuse)
         before = evaluator.evaluate(self._place(last), self._refuse, base) if last else base

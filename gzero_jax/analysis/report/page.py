@@ -18,7 +18,7 @@ from gzero_jax.analysis.sweep import sweep_cells, sweep_remark, sweep_verdict
 from gzero_jax.evals.summary import ABOUT_INTERVALS, ScoreLine, describe_seen, describe_undecided, score_lines
 from gzero_jax.io.progress import counted
 from gzero_jax.runs.describe import describe_control, describe_placebo, placebo_warning, why_undone
-from gzero_jax.runs.stages import DPO, POOL
+from gzero_jax.runs.stages import POOL, SOLVER
 
 _FEWEST_VALID = 0.5
 _MOST_CUT_OFF = 0.2
@@ -153,7 +153,7 @@ def _incomplete(summary: Mapping[str, Any]) -> Iterator[str]:
 
 def _warnings(record: RoundRecord) -> Iterator[str]:
     pool = record.stages.get(POOL.name)
-    solver = record.stages.get(DPO.name)
+    solver = record.stages.get(SOLVER.name)
     if pool and pool["valid"] < _FEWEST_VALID * pool["proposals"]:
         yield f"only {pool['valid']} of {pool['proposals']} proposals were valid."
     if solver and not solver["steps"]:

@@ -14,7 +14,7 @@ from gzero_jax.runs.accounting.budget import Spent
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.collapse import RunResult, result_of
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.stages import DPO, GRPO, POOL
+from gzero_jax.runs.stages import GRPO, POOL, SOLVER
 
 Json = Mapping[str, Any]
 
@@ -51,7 +51,9 @@ class RoundRecord:
         pair_filter = PairFilter(stream(), config)
         needed = pairs_needed(folder.config.dpo) or math.inf
         pool = []
-        for index, (entry, outcome) in enumerate(outcomes(stream(), pair_filter, config, needed, DPO.name in stages)):
+        for index, (entry, outcome) in enumerate(
+            outcomes(stream(), pair_filter, config, needed, SOLVER.name in stages)
+        ):
             hinted_chars = None if entry.a_assisted is None else len(entry.a_assisted)
             pool.append(EntrySizes(entry.delta, len(entry.a_hard), hinted_chars))
             listed.offer(index, entry, outcome)
@@ -59,7 +61,7 @@ class RoundRecord:
             number=number,
             stages=stages,
             grpo=[row.fields for row in folder.stage(number, GRPO).metrics.read_rows()],
-            dpo=[row.fields for row in folder.stage(number, DPO).metrics.read_rows()],
+            dpo=[row.fields for row in folder.stage(number, SOLVER).metrics.read_rows()],
             pool=pool,
             window=pair_filter.window,
             listed=listed.in_pool_order(),
@@ -115,4 +117,4 @@ class RunRecord:
 
     @property
     def finished_rounds(self) -> int:
-        return sum(DPO.name in each.stages for each in self.rounds)
+        return sum(SOLVER.name in each.stages for each in self.rounds)

@@ -21,7 +21,7 @@ from gzero_jax.method.pool.build import proposals_for
 from gzero_jax.method.proposer.reward import needs_hinted_answers
 from gzero_jax.policy import Role
 from gzero_jax.runs.accounting.usage import Kind
-from gzero_jax.runs.stages import DPO, EVAL, GRPO, PAIRS, POOL, WATCH
+from gzero_jax.runs.stages import EVAL, GRPO, PAIRS, POOL, SOLVER, WATCH
 
 _PROBLEMS_OF_AN_ABSENT_FILE = 500
 _VALIDATION_PROMPTS = 32
@@ -96,11 +96,11 @@ class ExpectedRound:
         size = min(self._pairs, self.config.dpo.dpo_batch_size)
         steps = count_steps(self._pairs, self.config.dpo)
         both = self._answers("trained", 2 * size)._replace(answers_per_prompt=2)
-        reference = ExpectedWork(DPO.name, [both._replace(kind="scored")], min(steps, math.ceil(self._pairs / size)))
-        parts = [reference, ExpectedWork(DPO.name, [both], steps)]
+        reference = ExpectedWork(SOLVER.name, [both._replace(kind="scored")], min(steps, math.ceil(self._pairs / size)))
+        parts = [reference, ExpectedWork(SOLVER.name, [both], steps)]
         if self.config.rounds.keep_if_no_worse:
             held_out = _VALIDATION_PROMPTS + sum(map(_count_own, self.config.rounds.validation_tasks))
-            parts.append(ExpectedWork(DPO.name, [self._answers("sampled", held_out)]))
+            parts.append(ExpectedWork(SOLVER.name, [self._answers("sampled", held_out)]))
         return parts
 
     def probes(self) -> list[ExpectedWork]:

@@ -10,7 +10,7 @@ from gzero_jax.errors import UserError, first_line
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.runs.events import numbers_in
 from gzero_jax.runs.folder import RunFolder, StageFolder
-from gzero_jax.runs.stages import DPO, GRPO
+from gzero_jax.runs.stages import GRPO, SOLVER
 from gzero_jax.runs.summary import base_summary, summarise_rounds
 from gzero_jax.runs.tracking.callback import Callback
 
@@ -86,6 +86,6 @@ class WeightsAndBiases(Callback):
             raise UserError(
                 f"--wandb_project: {first_line(error)} Run `wandb login`, or set WANDB_MODE=offline."
             ) from None
-        for group, axis in ((GRPO.name, "step"), (DPO.name, "step"), ("rounds", "round")):
+        for group, axis in ((GRPO.name, "step"), (SOLVER.name, "step"), ("rounds", "round")):
             run.define_metric(f"{group}/*", step_metric=f"{group}/{axis}")
         return run
