@@ -35,14 +35,9 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "accelerator"),
     [
-        ("qwen3_5_35b_a3b", "v6e-8"),
-        # That model has the layers of both others, which are tried on one TPU and one GPU.
-        *(pytest.param("qwen3_5_35b_a3b", name, marks=slow) for name in ("v4-32", "v5litepod-16", "v5p-8", "h100-2")),
-        *(
-            pytest.param(model, name, marks=slow)
-            for model in ("qwen3_30b_a3b", "qwen3_5_9b")
-            for name in ("v5litepod-16", "h100-2")
-        ),
+        pytest.param(model, accelerator, marks=() if (model, accelerator) == ("qwen3_5_35b_a3b", "v6e-8") else slow)
+        for model in ("qwen3_30b_a3b", "qwen3_5_9b", "qwen3_5_35b_a3b")
+        for accelerator in ("v4-32", "v5litepod-16", "v5p-8", "v6e-8", "h100-2")
     ],
 )
 def test_every_program_lowers_with_its_kernels(model, accelerator):

@@ -30,9 +30,7 @@ VARIANTS = {
 def test_both_backends_match_transformers_to_position_2000(variant, tmp_path):
     family, switches = VARIANTS[variant]
     peer = tiny.load_torch(tiny.save_model(tmp_path, family, **switches))
-    # Others take JAX through all that the first variant has: Qwen3.5's router always normalises.
-    backends = ("numpy",) if variant == "qwen3_moe" else BACKENDS
-    policies = (engines.load(tmp_path, backend, longest=2048, draft_tokens=0) for backend in backends)
+    policies = (engines.load(tmp_path, backend, longest=2048, draft_tokens=0) for backend in BACKENDS)
     assert_match(policies, peer, engines.tokens(700), engines.tokens(1300), 1e-4)
 
 

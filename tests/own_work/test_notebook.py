@@ -104,7 +104,8 @@ def test_it_runs_on_a_tiny_model_and_leaves_the_kernel_as_it_was(talker, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.optimised
-def test_on_a_kaggle_host_whole_rounds_run_and_give_their_memory_back(real_model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("emulate", ["v5litepod-8", "h100-1"])
+def test_on_a_kaggle_host_whole_rounds_run_and_give_their_memory_back(emulate, real_model, tmp_path, monkeypatch):
     for name, value in (KAGGLE | {"JAX_NUM_CPU_DEVICES": "8"}).items():
         monkeypatch.setenv(name, value)
     # An emulated token takes seconds, so the Proposer is shown hints of one word, and the second run leaves it out.
@@ -115,7 +116,7 @@ def test_on_a_kaggle_host_whole_rounds_run_and_give_their_memory_back(real_model
     cli.write_rows(tmp_path / "hinted.jsonl", hinted)
     cli.write_rows(tmp_path / "own.jsonl", [*hinted, {"question": "Rain?"}])
     sizes = {"max_prompt_tokens": 112, "solver_max_tokens": 2, "decode_slots": 8, "lora_rank": 4}
-    sizes |= {"micro_batch_tokens": 128, "emulate": "v5litepod-8"}
+    sizes |= {"micro_batch_tokens": 128, "emulate": emulate}
     recipe = {"questions": "own.jsonl", "challenger_prompt_file": "request.json", "num_questions": 5, "keep": None}
     recipe |= {"challenger_steps": 1, "challenger_batch_size": 1, "challenger_group_size": 8}
     recipe |= {"challenger_max_tokens": 8, "chosen_rejected_ratio_max": 100, "dpo_batch_size": 2, "dpo_max_steps": 1}

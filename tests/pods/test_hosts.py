@@ -38,21 +38,22 @@ def assert_matches(folder, alone):
 
 
 @SLOW
-def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does(talker, alone, tmp_path):
-    flags = cli.run_flags(talker, tmp_path, *FLAGS)
-    outcomes, _ = on_hosts(2, *flags, faults={1: "engine.policy:JaxPolicy.update:3:SIGTERM"})
-    assert statuses(outcomes) == [75, 75]
-    assert "in 2 sampling replicas" in outcomes[0].err
+@pytest.mark.parametrize("count", [2, 4])
+def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does(count, talker, alone, tmp_path):
+    flags, last = cli.run_flags(talker, tmp_path, *FLAGS), count - 1
+    outcomes, _ = on_hosts(count, *flags, faults={last: "engine.policy:JaxPolicy.update:3:SIGTERM"})
+    assert statuses(outcomes) == [75] * count
+    assert f"in {count} sampling replicas" in outcomes[0].err
     assert len(cli.read_rows(tmp_path / "round_1/solver/metrics.jsonl")) == 1
     shards = tmp_path / "round_1/unfinished/solver/step_000001/adapters"
     assert len(list(shards.glob("ocdbt.process_*"))) > 1
 
-    outcomes, seconds = on_hosts(2, *flags, faults={1: "engine.sampling.replica:Replica.advance:9:SIGKILL"})
+    outcomes, seconds = on_hosts(count, *flags, faults={last: "engine.sampling.replica:Replica.advance:9:SIGKILL"})
     assert 0 not in statuses(outcomes) and seconds < 60
     assert "round 1 solver: going on after step 1" in outcomes[0].err
 
-    outcomes, _ = on_hosts(2, *flags)
-    assert statuses(outcomes) == [0, 0] and "round 1 solver: already finished" in outcomes[0].err
+    outcomes, _ = on_hosts(count, *flags)
+    assert statuses(outcomes) == [0] * count and "round 1 solver: already finished" in outcomes[0].err
     assert_matches(tmp_path, alone)
 
     (tmp_path / "round_2/stages/solver.json").unlink()
