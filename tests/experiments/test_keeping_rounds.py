@@ -12,7 +12,6 @@ from gzero_jax.monitor.probes import PROBES, VALIDATION_PROMPTS
 from gzero_jax.policy import Sample
 from gzero_jax.text.overlap import seen_among
 from gzero_jax.text.turns import Turn
-from gzero_jax.training import validation
 from gzero_jax.training.validation import Validator
 from tests.commands import cli
 from tests.fake_policy import FakePolicy
@@ -91,9 +90,10 @@ def test_on_the_real_engine_an_undone_round_leaves_the_adapter_as_it_was(talker,
         calls.append(number)
         if len(calls) == 1:
             raise KeyboardInterrupt
-        return {}, ["it is worse"]
+        return {"kept": False, "worse": ["it is worse"]}
 
-    monkeypatch.setattr(validation, "VALIDATION_PROMPTS", ())  # They would need a longer limit, and other programs.
+    # They would need a longer limit, and other programs.
+    monkeypatch.setattr("gzero_jax.training.preflight.VALIDATION_PROMPTS", ())
     monkeypatch.setattr(Validator, "measure_base", lambda self: None)
     monkeypatch.setattr(Validator, "validate", stops_and_then_rejects)
     assert [cli.run(talker, tmp_path, "--keep_if_no_worse").status for _ in range(2)] == [75, 0]

@@ -74,7 +74,7 @@ def test_a_stop_between_the_pairs_and_their_marker_loses_no_count_of_tokens(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patches:
-        patches.setattr(pools, "save_pairs", save_then_stop)
+        patches.setattr("gzero_jax.training.loop.save_pairs", save_then_stop)
         assert cli.run(talker, tmp_path / "stopped", *flags).status == 75
     (resumed,), (expected,) = (cli.run(talker, tmp_path / name, *flags).data["rounds"] for name in ("stopped", "whole"))
     assert resumed["pairs"]["tokens"] == expected["pairs"]["tokens"] != {}
