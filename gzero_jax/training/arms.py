@@ -54,7 +54,7 @@ def _build_first_pool(source: TrainingRun, objective: Objective) -> _FirstPool:
     runner, folder = source.runner, source.folder
     runner.resume([each for each in source.stages(1) if each.stage in (GRPO, POOL)])
     train_proposer(source, 1)
-    fill_pool(source, 1, objective)
+    pool = fill_pool(source, 1, objective)
     runner.restore()
 
     record, seed = folder.records(1)[POOL.name], folder.config.model.seed
@@ -62,7 +62,7 @@ def _build_first_pool(source: TrainingRun, objective: Objective) -> _FirstPool:
         say(f"The pool of seed {seed}: {describe_placebo(record['placebo'])}")
     if warning := placebo_warning(record):
         say(f"Warning: {warning}")
-    return _FirstPool(load_pool(folder, 1), seed, runner.policy.snapshot(Role.PROPOSER))
+    return _FirstPool(pool, seed, runner.policy.snapshot(Role.PROPOSER))
 
 
 def _play_arm(

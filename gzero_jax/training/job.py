@@ -106,7 +106,7 @@ def open_job(setup: Setup) -> Iterator[Job]:
     folders = [dataclasses.replace(each, config=each.config.with_flags(**as_trained)) for each in setup.folders]
     rounds = config.rounds.num_rounds if setup.command == "run" else 1  # A sweep's later rounds are its arms'.
     dollars_per_hour = hourly_price(config.cost, config.run, machine)
-    hosts.check_same({**setup.inputs, **model.identity})
+    hosts.check_same(setup.identity)
 
     with contextlib.ExitStack() as stack:
         for path in dict.fromkeys(folder.path for folder in (job, *folders)):
@@ -142,7 +142,7 @@ def open_job(setup: Setup) -> Iterator[Job]:
 
 def _check_resumable(setup: Setup, folder: RunFolder) -> StaleStages:
     """Refuses a run that cannot go on. It changes nothing."""
-    folder.check_inputs({**setup.inputs, **setup.model.identity})
+    folder.check_inputs(setup.identity)
     folder.ledger.entries()  # Damage there must not show only when a stage has done its work.
     return StaleStages.find(folder, setup.plugin)
 
@@ -193,6 +193,5 @@ def _begin(setup: Setup, folder: RunFolder, stale: StaleStages) -> None:
     if folder.manifest().get("engine", engine)["dtype"] != engine["dtype"]:
         for number, stage in itertools.product((0, *folder.rounds()), (EVAL, VALIDATION)):
             folder.stage(number, stage).unfinished.remove()  # Its samples would be filed under the new precision.
-    inputs = {**setup.inputs, **setup.model.identity}
-    begin_run(folder, setup.model.as_json(), inputs, engine, setup.plugin.file_digest)
+    begin_run(folder, setup.model.as_json(), setup.identity, engine, setup.plugin.file_digest)
     summarise_rounds(folder)

@@ -39,6 +39,11 @@ class Setup:
     rows: Sequence[UserRow] = ()
     tests: RunTests = RunTests((), None, {})
 
+    @property
+    def identity(self) -> dict[str, str]:
+        """The `inputs` and the model's digests. A run records them, and goes on only with the same."""
+        return {**self.inputs, **self.model.identity}
+
 
 def prepare_self_play(config: Config, hosts: Hosts, command: Literal["run", "sweep"]) -> Setup:
     has_seeds = command == "run" and bool(config.rounds.seeds)
