@@ -17,7 +17,8 @@ import numpy as np
 from gzero_jax.errors import DamagedCheckpoint
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import write_json
-from gzero_jax.policy import ChunkSizes, Counters, Role, Sample, UpdateResult
+from gzero_jax.policy import TOP_TOKENS, ChunkSizes, Counters, Role, Sample, TopLogprobs, UpdateResult
+from gzero_jax.policy.losses import DistillLoss
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 from tests import dialogues
@@ -93,9 +94,20 @@ class FakePolicy:
         self._end_step()
         return [tuple(self._logprobs(role, group.prompt, answer) for answer in group.answers) for group in groups]
 
+    def top_logprobs(self, role, groups):
+        def with_top(answer, own):
+            """The answer's own token is the likeliest, and each of the next ids is half as likely."""
+            ranks = np.arange(TOP_TOKENS, dtype=np.int32)
+            return TopLogprobs(own, np.int32(answer)[:, None] + ranks, np.float32(own[:, None] - np.log(2) * ranks))
+
+        scores = zip(groups, self.score(role, groups), strict=True)
+        return [tuple(map(with_top, group.answers, own)) for group, own in scores]
+
     def update(self, role, examples, loss, step):
         logprobs = self.score(role, [example.group for example in examples])
         seen = [(each.group, [x.tolist() for x in each.ref_logprobs], each.advantage) for each in examples]
+        if isinstance(loss, DistillLoss):
+            seen += [(each.teacher and each.teacher.as_json(), each.weight) for each in examples]
         self.optimizer = digest((self.optimizer, seen, loss))
         self.weights[role.value] = digest((self.weights[role], self.optimizer, step))
         return UpdateResult(*_rng(self.optimizer).random(2).tolist(), logprobs)

@@ -17,6 +17,7 @@ from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.profiling import Profiler, compile_seconds
 from gzero_jax.engine.sampling.sampler import Sampler
 from gzero_jax.engine.training import scoring
+from gzero_jax.engine.training.head import Predictions
 from gzero_jax.engine.training.objective import Linearised, Objective, linearise
 from gzero_jax.engine.training.step import (
     AdamState,
@@ -44,6 +45,7 @@ from gzero_jax.policy import (
     Samples,
     SequenceGroup,
     StopRule,
+    TopLogprobs,
     UpdateResult,
     check_finite,
 )
@@ -119,16 +121,11 @@ class JaxPolicy:
 
     def score(self, role: Role, groups: Sequence[SequenceGroup], for_delta: bool = False) -> list[tuple[LogProbs, ...]]:
         mesh_context = self._mesh_context.for_delta(self.architecture) if for_delta else self._mesh_context
-        lora = self._stack(mesh_context, [self.adapters[role]] if role in self.adapters else [])
-        index = np.asarray(0 if self.is_adapted(role) else BASE_MODEL, np.int32)
+        return self._score(mesh_context, role, groups, lambda predicted: predicted.own_BT)
 
-        def score_micro_batch(batch: MicroBatch) -> jax.Array:
-            return scoring.score(mesh_context, self.decoder, lora, index, batch.packed)
-
-        scores = self._run_packed("scored", groups, score_micro_batch)
-        for logprobs in itertools.chain(*scores):
-            check_finite(logprobs)
-        return scores
+    def top_logprobs(self, role: Role, groups: Sequence[SequenceGroup]) -> list[tuple[TopLogprobs, ...]]:
+        assert self.plan.limits.distills
+        return self._score(self._mesh_context, role, groups, TopLogprobs._make)
 
     def reset_optimizer(self) -> None:
         self.optimizer = None
@@ -148,7 +145,7 @@ class JaxPolicy:
             nonlocal gradient
             shape = batch.packed.tokens_BT.shape
             save = shape[1] in self.plan.saved_lengths
-            objective = Objective.of(loss, examples, shape, batch.spans, linearised)
+            objective = Objective.of(loss, examples, shape, batch.spans, linearised, self.plan.limits.distills)
             gradient, value, logprobs_BT = add_gradient(
                 mesh_context, save, self.decoder, adapter, gradient, batch.packed, objective
             )
@@ -166,6 +163,21 @@ class JaxPolicy:
         self.adapters[role], self.optimizer = adam_step(mesh_context, adapter, state, gradient, StepSizes.of(step))
         return result
 
+    def _score(
+        self, mesh_context: MeshContext, role: Role, groups: Sequence[SequenceGroup], keep: Callable[[Predictions], Any]
+    ) -> list[tuple[Any, ...]]:
+        """Only what `keep` takes of the predictions comes to the host."""
+        lora = self._stack(mesh_context, [self.adapters[role]] if role in self.adapters else [])
+        index = np.asarray(0 if self.is_adapted(role) else BASE_MODEL, np.int32)
+
+        def score_micro_batch(batch: MicroBatch) -> Any:
+            return keep(scoring.score(mesh_context, self.decoder, lora, index, batch.packed))
+
+        scores = self._run_packed("scored", groups, score_micro_batch)
+        for array in jax.tree.leaves(scores):
+            check_finite(array)
+        return scores
+
     def _linearise_split_examples(self, role: Role, examples: Sequence[Example], loss: Loss) -> dict[int, Linearised]:
         lengths = self.plan.pack_lengths
         split = [index for index, example in enumerate(examples) if is_split(example.group, lengths, self.plan.repeats)]
@@ -176,9 +188,9 @@ class JaxPolicy:
         }
 
     def _run_packed(
-        self, kind: TokenKind, groups: Sequence[SequenceGroup], program: Callable[[MicroBatch], jax.Array]
-    ) -> list[tuple[LogProbs, ...]]:
-        """Packs the groups, runs a program that gives log-probabilities on each micro-batch, and unpacks them."""
+        self, kind: TokenKind, groups: Sequence[SequenceGroup], program: Callable[[MicroBatch], Any]
+    ) -> list[tuple[Any, ...]]:
+        """Packs the groups, runs a program on each micro-batch, and cuts its arrays of [B, T, …] into the answers'."""
         release_freed_memory()
         name = "scoring" if kind == "scored" else "training"
         results: list[list[Any]] = [[None] * len(group.answers) for group in groups]
@@ -191,9 +203,10 @@ class JaxPolicy:
             # A result is read only once the next is dispatched, so that the device has work meanwhile.
             with_the_next: Iterator[Any] = itertools.pairwise(itertools.chain(dispatched, [None]))
             for (batch, output), _ in with_the_next:
-                logprobs_BT = np.asarray(output)
+                arrays, structure = jax.tree.flatten(jax.device_get(output))
                 for span in batch.spans:
-                    results[span.group][span.answer] = logprobs_BT[span.shard, span.positions].copy()
+                    own = (array[span.shard, span.positions].copy() for array in arrays)
+                    results[span.group][span.answer] = jax.tree.unflatten(structure, own)
                 task.advance(len(batch.spans))
                 self._progress.count(kind, batch.answer_tokens)
                 self._progress.end_step()

@@ -66,7 +66,8 @@ def scoring_of(plan: ExecutionPlan, decoder: Decoder, adapter: Adapter | None) -
 def training_of(plan: ExecutionPlan, decoder: Decoder, adapter: Adapter) -> Iterator[Signature]:
     """The gradient at each length, and then Adam's step."""
     for length, packs in plan.pack_shapes.items():
-        batch = PackedBatch.padding(packs, length, plan.repeats), Objective.of(GrpoLoss(), [], (packs, length), [], {})
+        objective = Objective.of(GrpoLoss(), [], (packs, length), [], {}, plan.limits.distills)
+        batch = PackedBatch.padding(packs, length, plan.repeats), objective
         arguments = length in plan.saved_lengths, decoder, adapter, adapter, *batch
         yield Signature(add_gradient, plan.mesh_context, arguments)
     adam = AdamState(plan.mesh_context.rules("weights").abstract(np.int32(0), ()), adapter, adapter)

@@ -9,6 +9,7 @@ from gzero_jax.fallback.decoder import Cache, NumpyDecoder
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.io.progress import Progress, TokenKind
 from gzero_jax.policy import (
+    TOP_TOKENS,
     ChunkSizes,
     Counters,
     LogProbs,
@@ -19,6 +20,7 @@ from gzero_jax.policy import (
     SequenceGroup,
     StopRule,
     Tokens,
+    TopLogprobs,
     check_finite,
 )
 from gzero_jax.pretrained.model import PretrainedModel
@@ -58,6 +60,9 @@ class NumpyPolicy:
                 task.advance()
 
     def score(self, role: Role, groups: Sequence[SequenceGroup], for_delta: bool = False) -> list[tuple[LogProbs, ...]]:
+        return [tuple(answer.own for answer in answers) for answers in self.top_logprobs(role, groups)]
+
+    def top_logprobs(self, role: Role, groups: Sequence[SequenceGroup]) -> list[tuple[TopLogprobs, ...]]:
         scores = []
         with self._progress.task("scoring", len(groups)) as task:
             for group in groups:
@@ -86,12 +91,15 @@ class NumpyPolicy:
         check_finite(logprobs)
         return logprobs
 
-    def _score(self, role: Role, cache: Cache, prompt: Tokens, answer: Tokens) -> LogProbs:
+    def _score(self, role: Role, cache: Cache, prompt: Tokens, answer: Tokens) -> TopLogprobs:
         pieces = []
         for inputs, targets in zip(_chunks(prompt[-1:] + answer[:-1]), _chunks(answer), strict=True):
-            pieces.append(self._predict(role, cache, inputs)[np.arange(len(targets)), list(targets)])
+            logprobs_TV = self._predict(role, cache, inputs)
+            ids_TK = np.argpartition(-logprobs_TV, range(TOP_TOKENS))[:, :TOP_TOKENS].astype(np.int32)
+            own_T = logprobs_TV[np.arange(len(targets)), list(targets)]
+            pieces.append((own_T, ids_TK, np.take_along_axis(logprobs_TV, ids_TK, axis=1)))
             self._count("scored", len(targets))
-        return np.concatenate(pieces)
+        return TopLogprobs._make(map(np.concatenate, zip(*pieces, strict=True)))
 
     def _sample(self, request: Request) -> Sample:
         random = np.random.default_rng(request.key.entropy())

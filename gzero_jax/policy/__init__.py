@@ -23,6 +23,9 @@ from gzero_jax.policy.losses import Loss
 Tokens = tuple[int, ...]
 LogProbs = npt.NDArray[np.float32]
 
+TOP_TOKENS = 20
+"""How many of its likeliest tokens stand for a model's distribution at one position."""
+
 
 class Role(enum.StrEnum):
     """The two adapters on the one base model. The values are their names in flags and files."""
@@ -118,14 +121,38 @@ class SequenceGroup:
     answers: tuple[Tokens, ...]
 
 
+class TopLogprobs(NamedTuple):
+    """What a model predicts at each position of an answer."""
+
+    own: LogProbs
+    """[tokens]: the log-probabilities of the answer's own tokens, as `Policy.score` gives them."""
+    token_ids: npt.NDArray[np.int32]
+    """[tokens, `TOP_TOKENS`]: the likeliest tokens, in descending order."""
+    logprobs: LogProbs
+    """[tokens, `TOP_TOKENS`]"""
+
+    def as_json(self) -> list[str]:
+        """The arrays' bits as text, so that a resumed run trains on the very same numbers."""
+        return [logprobs_as_text(array.view(np.float32)) for array in self]
+
+    @classmethod
+    def from_json(cls, fields: Sequence[str]) -> "TopLogprobs":
+        own, token_ids, logprobs = map(logprobs_from_text, fields)
+        return cls(own, token_ids.view(np.int32).reshape(len(own), -1), logprobs.reshape(len(own), -1))
+
+
 @dataclass(frozen=True)
 class Example:
-    """One training example: a GRPO rollout, or a preference pair with the answers (chosen, rejected)."""
+    """One training example: a GRPO rollout, a preference pair as (chosen, rejected), or one answer to distil."""
 
     group: SequenceGroup
-    ref_logprobs: tuple[LogProbs, ...]
+    ref_logprobs: tuple[LogProbs, ...] = ()
     """What the loss compares each answer with: the sampler's log-probabilities, or the reference policy's."""
     advantage: float = 0.0
+    teacher: TopLogprobs | None = None
+    """What distillation trains the answer towards. None is certain of the answer's own tokens: plain likelihood."""
+    weight: float = 1.0
+    """A factor on its loss."""
 
 
 class OptimizerStep(NamedTuple):
@@ -161,6 +188,8 @@ class TokenLimits:
     """The runs that share the engine, each with its own adapters."""
     trains: bool = False
     """Whether what is scored is also trained on."""
+    distills: bool = False
+    """Whether `top_logprobs` or `DistillLoss` is used. Scoring and training then carry the top tokens throughout."""
 
     def __or__(self, other: "TokenLimits") -> "TokenLimits":
         """The limits that cover both."""
@@ -207,6 +236,9 @@ class Policy(Protocol):
 
         They are rounded as in training, unless the policy `is_coarse` and they are `for_delta`.
         """
+
+    def top_logprobs(self, role: Role, groups: Sequence[SequenceGroup]) -> list[tuple[TopLogprobs, ...]]:
+        """Scores every answer, and also returns the likeliest tokens at each of its positions."""
 
 
 class TrainablePolicy(Policy, Protocol):

@@ -10,6 +10,9 @@ from typing import Any, ClassVar
 
 Array = Any
 
+# In float32, one minus a sum of probabilities is rounding noise below about this.
+_SMALLEST_TAIL = 1e-5
+
 
 @dataclass(frozen=True)
 class LossInputs:
@@ -23,6 +26,10 @@ class LossInputs:
     """[examples]"""
     sum: Callable[[Array], Array]
     """Adds up a value over each answer's tokens: [tokens] -> [2 answers, examples]."""
+    top_logprobs: Array = None
+    """[tokens, top tokens]: those of the teacher's likeliest tokens, under the policy that is being trained."""
+    teacher_logprobs: Array = None
+    """[tokens, top tokens]: the teacher's own."""
 
     @property
     def xp(self) -> Any:
@@ -64,5 +71,26 @@ class DpoLoss:
         return -batch.log_sigmoid(self.beta * (chosen - rejected)) + self.nll_weight * chosen_nll
 
 
-Loss = GrpoLoss | DpoLoss
+@dataclass(frozen=True)
+class DistillLoss:
+    """mean_t KL(teacher ‖ student) over the teacher's top tokens and its tail, averaged over the answers.
+
+    The tail is all other tokens, taken as one (`distillation_add_tail` in TRL). So the loss is a lower bound of the
+    full KL, and it leaves a student alone where that agrees with the teacher. Renormalising only the teacher's top
+    tokens, as tinker-cookbook does, would sharpen the student even there. Renormalising both, as TRL does by default,
+    would not see the mass that the student puts elsewhere.
+    """
+
+    reduction: ClassVar[str] = "mean"
+
+    def __call__(self, batch: LossInputs) -> Array:
+        xp = batch.xp
+        teacher, student = xp.exp(batch.teacher_logprobs), xp.exp(batch.top_logprobs)
+        top = (teacher * (batch.teacher_logprobs - batch.top_logprobs)).sum(axis=-1)
+        teacher_tail, student_tail = (xp.maximum(1 - each.sum(axis=-1), 0) for each in (teacher, student))
+        tail = teacher_tail * xp.log((teacher_tail + _SMALLEST_TAIL) / (student_tail + _SMALLEST_TAIL))
+        return batch.mean(top + tail)[0]
+
+
+Loss = GrpoLoss | DpoLoss | DistillLoss
 """Every loss. The engine compiles one training step for all of them."""

@@ -49,7 +49,7 @@ class InterleavedBackend:
         self.own = own
         self.machine, self.chunk_sizes, self.is_coarse = own.machine, own.chunk_sizes, own.is_coarse
         self.score, self.update, self.reset_optimizer = own.score, own.update, own.reset_optimizer
-        self.snapshot = own.snapshot
+        self.snapshot, self.top_logprobs = own.snapshot, own.top_logprobs
         self.greenlet = greenlet()
         self.call: _Call | None = None
         self.adapted: set[Role] = set()

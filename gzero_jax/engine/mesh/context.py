@@ -27,6 +27,8 @@ class MeshContext:
     """Whether the tensor axis serves as more of the FSDP axis, so that each device has a pack of its own."""
     precise: bool = False
     """Whether a forward pass keeps its activations from being rounded to `dtype`."""
+    distills: bool = False
+    """Whether scoring also finds the likeliest tokens, and training takes a teacher's."""
 
     def for_delta(self, architecture: Architecture) -> "MeshContext":
         """The context in which δ is scored.

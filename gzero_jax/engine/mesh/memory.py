@@ -13,6 +13,7 @@ from gzero_jax.model.attention.gpu import kv_heads_at_once
 from gzero_jax.model.attention.tpu import queries_at_once
 from gzero_jax.model.lora import factor_axes, factor_shapes
 from gzero_jax.model.projections import projections
+from gzero_jax.policy import TOP_TOKENS
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.scheduling.block_manager import PAGE_SIZE
 from gzero_jax.scheduling.config import state_rows
@@ -56,6 +57,7 @@ class MemoryEstimate:
     rank: int
     quantized: bool = False
     runs: int = 1
+    distills: bool = False
 
     @functools.cached_property
     def weights(self) -> int:
@@ -222,7 +224,14 @@ class MemoryEstimate:
         sequences = self.mesh.tensor // tensor
         hidden = self._live(False).hidden * _FLOAT32 * tokens * self.architecture.hidden_size // tensor
         gathered = self._itemsize * self.architecture.sizes.head // self.mesh.tensor if self.mesh.fsdp > 1 else 0
-        return hidden + gathered + self._logits(sequences * min(tokens, self.hardware.head_chunk), backward)
+        chunk = sequences * min(tokens, self.hardware.head_chunk)
+        top = self._top_tokens(tokens * sequences, chunk) if self.distills else 0
+        return hidden + gathered + self._logits(chunk, backward) + top
+
+    def _top_tokens(self, tokens: int, chunk: int) -> int:
+        """Their ids and log-probabilities, which every device gets for all packs, and one more copy of the logits."""
+        of_all_packs = 2 * TOP_TOKENS * tokens * self.mesh.data * self.mesh.fsdp
+        return _FLOAT32 * (of_all_packs + chunk * self.architecture.vocab_size // self.mesh.tensor)
 
     def _logits(self, tokens: int, backward: bool = False) -> int:
         logits = self._live(backward).logits * tokens * self.architecture.vocab_size

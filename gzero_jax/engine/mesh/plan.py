@@ -119,7 +119,9 @@ class ExecutionPlan:
         quantized = engine.quantize == "int8"
         too_large = []
         for shape in shapes:
-            memory = MemoryEstimate(architecture, hardware, shape, dtype, lora.lora_rank, quantized, limits.runs)
+            memory = MemoryEstimate(
+                architecture, hardware, shape, dtype, lora.lora_rank, quantized, limits.runs, limits.distills
+            )
             plan = cls._sized(memory, engine, limits, per_host)
             if max(plan.peak_bytes().values()) <= (1 - _MARGIN) * hardware.memory:
                 return plan
@@ -132,7 +134,8 @@ class ExecutionPlan:
     ) -> "ExecutionPlan":
         shape, hardware = memory.mesh, memory.hardware
         kernels = Kernels.preferred(engine, hardware, memory.dtype, memory.architecture.experts is not None)
-        mesh_context = MeshContext(AbstractMesh(tuple(shape), MESH_AXES), hardware, memory.dtype, kernels)
+        mesh = AbstractMesh(tuple(shape), MESH_AXES)
+        mesh_context = MeshContext(mesh, hardware, memory.dtype, kernels, distills=limits.distills)
         devices_per_copy = shape.fsdp * shape.tensor
         replica_devices = math.lcm(devices_per_copy, per_host) if hardware.runs_on_parts else math.prod(shape)
         replica_shape = shape._replace(data=replica_devices // devices_per_copy)

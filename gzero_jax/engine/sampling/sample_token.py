@@ -1,4 +1,4 @@
-"""Sampling a token from logits."""
+"""Choosing tokens from logits: a random one, or the likeliest."""
 
 import math
 from collections.abc import Callable
@@ -24,9 +24,7 @@ def sample_token(
 
     Of sharded logits, only three numbers for each block are gathered by `replicate`, and then the chosen block.
     """
-    parts = logits_V.reshape(math.gcd(len(logits_V), _PARTS), -1)
-    padded = jnp.pad(parts, ((0, 0), (0, -parts.shape[1] % _BLOCK)), constant_values=-jnp.inf)
-    logits_NB = padded.reshape(-1, _BLOCK)
+    logits_NB, token_at = _in_blocks(logits_V)
     block_max_N = logits_NB.max(axis=1)
     shifted_NB = logits_NB - block_max_N[:, None]
     masses = (jnp.exp(shifted_NB / each).sum(axis=1) for each in (jnp.maximum(temperature, 1e-20), 1))
@@ -40,5 +38,28 @@ def sample_token(
     offset = jnp.argmax(logits_B + temperature * noise_B)
 
     normaliser = jax.nn.logsumexp(block_max_N + jnp.log(mass_at_1_N))
-    part, within = jnp.divmod(block * _BLOCK + offset, padded.shape[1])
-    return part * parts.shape[1] + within, logits_B[offset] - normaliser
+    return token_at(block, offset), logits_B[offset] - normaliser
+
+
+def top_tokens(logits_V: Array, count: int) -> Array:
+    """The `count` likeliest tokens, in descending order.
+
+    They lie in the `count` blocks with the highest maxima. So most of the vocabulary is neither sorted nor gathered.
+    """
+    logits_NB, token_at = _in_blocks(logits_V)
+    # Sorted, because the partitioner gives `lax.top_k` the tokens of all data shards.
+    blocks_K = jnp.argsort(-logits_NB.max(axis=1))[:count]
+    places_K = jnp.argsort(-logits_NB[blocks_K].ravel())[:count]
+    return token_at(blocks_K[places_K // _BLOCK], places_K % _BLOCK)
+
+
+def _in_blocks(logits_V: Array) -> tuple[Array, Callable[[Array, Array], Array]]:
+    """The logits as [N, B], and a function that gives the token at a block and an offset."""
+    parts = logits_V.reshape(math.gcd(len(logits_V), _PARTS), -1)
+    padded = jnp.pad(parts, ((0, 0), (0, -parts.shape[1] % _BLOCK)), constant_values=-jnp.inf)
+
+    def token_at(block: Array, offset: Array) -> Array:
+        part, within = jnp.divmod(block * _BLOCK + offset, padded.shape[1])
+        return part * parts.shape[1] + within
+
+    return padded.reshape(-1, _BLOCK), token_at

@@ -13,7 +13,7 @@ from gzero_jax.engine.kernels.attention import attend_packed
 from gzero_jax.engine.kernels.delta_rule import recur_packed
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.program import program
-from gzero_jax.engine.training.head import target_logprobs
+from gzero_jax.engine.training.head import Predictions, predict
 from gzero_jax.model.decoder import Decoder
 from gzero_jax.model.delta_rule.inputs import Inputs
 from gzero_jax.model.layers import Mixing
@@ -31,8 +31,9 @@ def answer_logprobs(
     packed: PackedBatch,
     mix: AdapterMix | None = None,
     saved: tuple[str, ...] | None = None,
-) -> Array:
-    """log p(target) at each position, and 0 where there is none.
+    teacher_ids_BTK: Array | None = None,
+) -> Predictions:
+    """The log-probabilities of the targets, and perhaps of top tokens: the teacher's, or else the model's own.
 
     To differentiate it, give `saved`: the names of what the backward pass keeps instead of recomputing.
     """
@@ -68,16 +69,17 @@ def answer_logprobs(
 
     embedded_BTD = ends.constrain(decoder.embed(packed.tokens_BT, context), _HIDDEN)
     hidden_BTD, _ = decoder(embedded_BTD, packed.positions_BT, context, Mixing(attend, recur), remat=remat)
-    return target_logprobs(
-        mesh_context, decoder.head, lora, mix, ends.constrain(hidden_BTD, _HIDDEN), packed.targets_BT
-    )
+    hidden_BTD = ends.constrain(hidden_BTD, _HIDDEN)
+    return predict(mesh_context, decoder.head, lora, mix, hidden_BTD, packed.targets_BT, teacher_ids_BTK)
 
 
 @program()
 def score(
     mesh_context: MeshContext, decoder: Decoder, lora: LoraStack, adapter: ArrayLike, packed: PackedBatch
-) -> Array:
+) -> Predictions:
     """Scores with the stack's `adapter`, or with the base model if that is negative."""
     index_B1 = jnp.full((len(packed.tokens_BT), 1), adapter)
     mix = AdapterMix.of(index_B1, lora, mesh_context.hardware.skips_unused_lora)
-    return mesh_context.rules("packed").replicate(answer_logprobs(mesh_context, decoder, lora, packed, mix))
+    return jax.tree.map(
+        mesh_context.rules("packed").replicate, answer_logprobs(mesh_context, decoder, lora, packed, mix)
+    )

@@ -58,8 +58,8 @@ def add_gradient(
     def loss(adapter: Adapter) -> tuple[Array, Array]:
         lora = stacked(mesh_context, decoder.architecture, (adapter,))
         saved = ("projection", "attention") if save else ()
-        logprobs_BT = answer_logprobs(mesh_context, decoder, lora, packed, saved=saved)
-        return objective(logprobs_BT), logprobs_BT
+        predicted = answer_logprobs(mesh_context, decoder, lora, packed, None, saved, objective.teacher_ids_BTK)
+        return objective(predicted.own_BT, predicted.top_BTK), predicted.own_BT
 
     (value, logprobs_BT), gradient = jax.value_and_grad(loss, has_aux=True)(adapter)
     return (

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, TypeVar, cast
 
 from gzero_jax.config import RunConfig
 from gzero_jax.errors import UserError
@@ -24,6 +25,7 @@ from gzero_jax.policy import (
     Sample,
     Samples,
     SequenceGroup,
+    TopLogprobs,
     TrainablePolicy,
     UpdateResult,
     logprobs_as_text,
@@ -34,6 +36,8 @@ from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.accounting.stopwatch import Stopwatch
 from gzero_jax.runs.accounting.usage import TokenUsage
 from gzero_jax.runs.resume.cache import ResultCache
+
+_T = TypeVar("_T")
 
 
 class ResumablePolicy:
@@ -128,17 +132,12 @@ class ResumablePolicy:
             self.usage.add_call(queued, ended, background=self._paused is not None)
 
     def score(self, role: Role, groups: Sequence[SequenceGroup], for_delta: bool = False) -> list[tuple[LogProbs, ...]]:
-        cache = self._cache
-        call = digest((role.value, [(group.prompt, group.answers) for group in groups]))[:32]
-        keys = [f"{call}/{index}" for index in range(len(groups))]
-        scores = {key: tuple(map(logprobs_from_text, cache.loaded[key])) for key in keys if key in cache.loaded}
-        for chunk in self._scoring_chunks(groups):
-            if missing := {keys[index]: groups[index] for index in chunk if keys[index] not in scores}:
-                with cache.stopwatch.timing("scoring"):
-                    scores |= zip(missing, self._backend.score(role, list(missing.values()), for_delta), strict=True)
-                cache.add({key: list(map(logprobs_as_text, scores[key])) for key in missing})
-        self.usage.add("scored", role, groups)
-        return [scores[key] for key in keys]
+        score = functools.partial(self._backend.score, for_delta=for_delta)
+        return self._scored("", score, role, groups, logprobs_as_text, logprobs_from_text)
+
+    def top_logprobs(self, role: Role, groups: Sequence[SequenceGroup]) -> list[tuple[TopLogprobs, ...]]:
+        score = self._backend.top_logprobs
+        return self._scored("top/", score, role, groups, TopLogprobs.as_json, TopLogprobs.from_json)
 
     def reset_optimizer(self) -> None:
         cast(TrainablePolicy, self._backend).reset_optimizer()
@@ -189,6 +188,28 @@ class ResumablePolicy:
             self._cache.add_samples(fresh)
             for request in chunk:
                 yield request, fresh.get(request) or saved[request]
+
+    def _scored(
+        self,
+        prefix: str,
+        score: Callable[[Role, Sequence[SequenceGroup]], list[tuple[_T, ...]]],
+        role: Role,
+        groups: Sequence[SequenceGroup],
+        as_json: Callable[[_T], Any],
+        from_json: Callable[[Any], _T],
+    ) -> list[tuple[_T, ...]]:
+        """What `score` gives for each answer. It is saved under keys with this `prefix`."""
+        cache = self._cache
+        call = digest((role.value, [(group.prompt, group.answers) for group in groups]))[:32]
+        keys = [f"{prefix}{call}/{index}" for index in range(len(groups))]
+        scores = {key: tuple(map(from_json, cache.loaded[key])) for key in keys if key in cache.loaded}
+        for chunk in self._scoring_chunks(groups):
+            if missing := {keys[index]: groups[index] for index in chunk if keys[index] not in scores}:
+                with cache.stopwatch.timing("scoring"):
+                    scores |= zip(missing, score(role, list(missing.values())), strict=True)
+                cache.add({key: list(map(as_json, scores[key])) for key in missing})
+        self.usage.add("scored", role, groups)
+        return [scores[key] for key in keys]
 
     def _scoring_chunks(self, groups: Sequence[SequenceGroup]) -> Iterator[range]:
         start = tokens = 0
