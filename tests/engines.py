@@ -21,7 +21,7 @@ NEVER = StopRule(frozenset())
 MESHES = ["2,2,2", "1,8,1", "2,1,4"]
 
 
-def load(folder, backend="jax", adapter=None, stop=NEVER, longest=256, mesh="1,1,1", **flags):
+def load(folder, backend="jax", adapter=None, stop=NEVER, longest=256, mesh="1,1,1", distills=False, **flags):
     """`adapter` is a PEFT folder for the Solver."""
     model = PretrainedModel.open(str(folder))
     solver = adapter and PeftAdapter.open(adapter, model)
@@ -33,7 +33,7 @@ def load(folder, backend="jax", adapter=None, stop=NEVER, longest=256, mesh="1,1
     devices = jax.devices()[: math.prod(map(int, mesh.split(",")))]
     policy = JaxPolicy(
         model,
-        ExecutionPlan.for_devices(config.engine, config.lora, model.architecture, limits(longest), devices),
+        ExecutionPlan.for_devices(config.engine, config.lora, model.architecture, limits(longest, distills), devices),
         stop,
         Progress(),
     )
@@ -52,8 +52,8 @@ def changed(plan, hardware=None, **fields):
     return dataclasses.replace(plan, **contexts, **fields)
 
 
-def limits(longest):
-    return TokenLimits(longest, longest, longest)
+def limits(longest, distills=False):
+    return TokenLimits(longest, longest, longest, distills=distills)
 
 
 def tokens(count, seed=0):
