@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+import numpy.typing as npt
 
 from gzero_jax.policy import Request, Sample
 
@@ -28,6 +29,12 @@ BASE_MODEL = -1
 _HIT_HALF_LIFE = 32
 
 
+def common_prefix(a: npt.ArrayLike, b: npt.ArrayLike) -> int:
+    """For how many of their first items two lists of tokens, or of pages, are equal."""
+    a, b = np.asarray(a), np.asarray(b)
+    return int(np.append(a[: len(b)] != b[: len(a)], True).argmax())
+
+
 @dataclass(eq=False)
 class Sequence:
     """A request that is being sampled."""
@@ -40,6 +47,8 @@ class Sequence:
     chars: int = 0
     """A lower bound on the length of the answer's text, kept where the request limits that."""
     page_table: list[int] = field(default_factory=list)
+    prefix_tokens: int = 0
+    """How many of its first tokens were in the cache when it was admitted, and so need no prefill."""
     state: int = 0
     """Its row of recurrent states, while it has pages. Its slot could not name one: that changes at every dispatch."""
     accepted_drafts: int = 0

@@ -1,29 +1,50 @@
 """Continuous batching: which sequence holds which decode slot. A freed slot is refilled from the queue.
 
 Sequences are served first come, first served, and those of the background after all others. They take pages as they
-grow, and those with the same prompt share its pages. When a data shard runs out of pages, its last sequence is
-preempted, and is prefilled again later, so any cache that fits the longest sequence is enough. In a recurrent model,
-each also holds a state from when it is admitted.
+grow, and those whose prompts begin alike share the pages of that prefix. When a data shard runs out of pages, its last
+sequence is preempted, and is prefilled again later, so any cache that fits the longest sequence is enough. In a
+recurrent model, each also holds a state from when it is admitted.
 """
 
+import itertools
 import math
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gzero_jax.scheduling.block_manager import MAX_NEW_TOKENS, PAGE_SIZE, BlockManager, Sequence
+from gzero_jax.scheduling.block_manager import MAX_NEW_TOKENS, PAGE_SIZE, BlockManager, Sequence, common_prefix
 from gzero_jax.scheduling.config import SchedulerConfig
 from gzero_jax.scheduling.drafts import Schedule, with_drafts
 
+# Requests that begin alike come one after the other, so a prefix is looked for only in the last few sequences.
+_PREFIX_SOURCES = 8
+
 
 class Admission(NamedTuple):
-    """The device work that each data shard's new sequences need: first prefill, and then copies."""
+    """The device work that each data shard's new sequences need, in this order. A copy is (source, destination)."""
 
+    prefix_copies: list[list[tuple[int, int]]]
+    """The pages on which a shared prefix ends."""
     prefills: list[list[Sequence]]
     tokens: list[int]
     """The tokens to prefill."""
     page_copies: list[list[tuple[int, int]]]
-    """Pairs of source and destination."""
+    """The pages on which a shared prompt ends."""
     state_copies: list[list[tuple[int, int]]]
+    admitted: set[Sequence]
+
+    @classmethod
+    def empty(cls, shards: int) -> "Admission":
+        def lists() -> list[list[Any]]:
+            return [[] for _ in range(shards)]
+
+        return cls(lists(), lists(), [0] * shards, lists(), lists(), set())
+
+
+class Prefix(NamedTuple):
+    """The first tokens of a sequence that another holds in the cache."""
+
+    tokens: int = 0
+    source: Sequence | None = None
 
 
 class Shard:
@@ -50,6 +71,24 @@ class Shard:
         prompt, adapter = sequence.request.prompt, sequence.adapter
         alike = (each for each in self.running if each.adapter == adapter and each.request.prompt == prompt)
         return next((each for each in alike if not (self.block_manager.is_recurrent and each.answer)), None)
+
+    def cached_prefix(self, sequence: Sequence, unwritten: set[Sequence]) -> Prefix:
+        """The longest beginning of a sequence that a running one holds, if that is all of it or at least a page.
+
+        The `unwritten` have yet to be prefilled, so their pages can be shared, but not copied beforehand.
+        """
+        if sibling := self.with_same_prompt(sequence):
+            return Prefix(sequence.num_cached, sibling)
+        if self.block_manager.is_recurrent:  # No state is kept of the middle of a prompt.
+            return Prefix()
+        first_page, longest = sequence.request.prompt[:PAGE_SIZE], Prefix()
+        alike = (each for each in reversed(self.running) if each.request.prompt[:PAGE_SIZE] == first_page)
+        for source in itertools.islice((each for each in alike if each.adapter == sequence.adapter), _PREFIX_SOURCES):
+            tokens = common_prefix(source.prompt[:-1], sequence.prompt[: sequence.num_cached - 1])
+            tokens -= tokens % PAGE_SIZE if source in unwritten else 0
+            if tokens >= PAGE_SIZE and tokens > longest.tokens:
+                longest = Prefix(tokens, source)
+        return longest
 
     def add(self, sequence: Sequence) -> None:
         self.running.insert(self.ahead_of(sequence), sequence)
@@ -81,12 +120,10 @@ class Scheduler:
 
     def admit(self) -> Admission:
         """Takes on sequences for the free slots, and more as long as they fill the last chunk of prefill."""
-        shards = self.shards
-        admission = Admission([[] for _ in shards], [0] * len(shards), [[] for _ in shards], [[] for _ in shards])
+        admission = Admission.empty(len(self.shards))
         while waiting := self._foreground or self._background:
-            index = self._find_shard(waiting[0], admission.tokens)
-            if index is not None:
-                self._admit(waiting.popleft(), index, admission)
+            if place := self._find_shard(waiting[0], admission):
+                self._admit(waiting.popleft(), *place, admission)
             elif waiting is self._background or not self._preempt_background(admission):
                 break
         return admission
@@ -122,38 +159,39 @@ class Scheduler:
         smaller = [size for size in self.config.batch_sizes if size < max(map(len, schedule.sequences))]
         return min(running, max(smaller, default=0) * len(self.shards) + 1)
 
-    def _admit(self, sequence: Sequence, index: int, admission: Admission) -> None:
-        shard = self.shards[index]
-        sibling = shard.with_same_prompt(sequence)
-        full_pages, rest = divmod(sequence.num_cached, PAGE_SIZE)
+    def _admit(self, sequence: Sequence, index: int, prefix: Prefix, admission: Admission) -> None:
+        shard, (tokens, source) = self.shards[index], prefix
+        full_pages, rest = divmod(tokens, PAGE_SIZE)
+        needs_prefill = tokens < sequence.num_cached
+        sequence.prefix_tokens = tokens
+        admission.admitted.add(sequence)
         shard.add(sequence)
-        shard.block_manager.share(sequence, sibling.page_table[:full_pages] if sibling else [])
+        shard.block_manager.share(sequence, source.page_table[:full_pages] if source else [])
         shard.block_manager.allocate(sequence)
         shard.block_manager.give_state(sequence)
-        if sibling and self.config.states:
-            admission.state_copies[index].append((sibling.state, sequence.state))
-        if sibling and rest:
-            # The prompt's last page is only part full, and each sequence writes its own answer into it.
-            admission.page_copies[index].append((sibling.page_table[full_pages], sequence.page_table[full_pages]))
-        elif not sibling and sequence.num_cached:
+        if source and self.config.states:
+            admission.state_copies[index].append((source.state, sequence.state))
+        if source and rest:
+            # The last page is shared only in part, and each sequence writes its own tokens into the remainder.
+            copies = admission.prefix_copies if needs_prefill else admission.page_copies
+            copies[index].append((source.page_table[full_pages], sequence.page_table[full_pages]))
+        if needs_prefill:
             admission.prefills[index].append(sequence)
-            admission.tokens[index] += sequence.num_cached
+            admission.tokens[index] += sequence.num_cached - tokens
 
-    def _find_shard(self, sequence: Sequence, used: list[int]) -> int | None:
-        """The least busy shard with room for the sequence, where each already has `used` tokens to prefill."""
-        config = self.config
+    def _find_shard(self, sequence: Sequence, admission: Admission) -> tuple[int, Prefix] | None:
+        """The least busy shard with room for the sequence, and what that shard has of it in its cache."""
+        config, used = self.config, admission.tokens
         slots = config.background_slots if sequence.in_background else config.slots
         paid_for = math.ceil(max(used) / config.prefill_chunk) * config.prefill_chunk
         for index, shard in sorted(enumerate(self.shards), key=lambda entry: entry[1].ahead_of(sequence)):
-            is_shared = shard.with_same_prompt(sequence) is not None
-            shared_pages = sequence.num_cached // PAGE_SIZE if is_shared else 0
-            tokens = 0 if is_shared else sequence.num_cached
-            ahead = shard.ahead_of(sequence)
-            fills_the_prefill = 0 < tokens <= paid_for - used[index] and ahead < 2 * slots
+            prefix, ahead = shard.cached_prefix(sequence, admission.admitted), shard.ahead_of(sequence)
+            fills_the_prefill = 0 < sequence.num_cached - prefix.tokens <= paid_for - used[index] and ahead < 2 * slots
             # Some pages stay free for running sequences to grow into, or this one would be preempted at once.
-            fits_the_cache = sequence.pages_needed() - shared_pages + ahead // 4 <= len(shard.block_manager.free_pages)
+            pages = sequence.pages_needed() - prefix.tokens // PAGE_SIZE + ahead // 4
+            fits_the_cache = pages <= len(shard.block_manager.free_pages)
             if (ahead < slots or fills_the_prefill) and fits_the_cache and not shard.block_manager.lacks_a_state:
-                return index
+                return index, prefix
         return None
 
     def _preempt_background(self, admission: Admission) -> bool:

@@ -71,6 +71,17 @@ def test_a_shared_prompt_is_prefilled_once(random_model):
     assert policy.sampler.progress.tokens["prefilled"] == 149
 
 
+@pytest.mark.parametrize("flags", [{"decode_slots": 6}, {"decode_slots": 12, "mesh": "2,1,4"}], ids=str)
+def test_a_shared_prefix_is_prefilled_once_and_changes_no_sample(flags, random_model):
+    prompts = [engines.tokens(180, item // 20) + engines.tokens(3 + item % 7, 9 + item) for item in range(40)]
+    requests = [engines.request(prompt, 3 + item % 11, item) for item, prompt in enumerate(prompts)]
+    policy = engines.load(random_model, **flags)
+    together = sample_all(policy, requests)
+    # A prompt that is admitted with the first of its kind shares only whole pages: 128 of the 180 tokens.
+    assert policy.sampler.progress.tokens["prefilled"] < 0.45 * sum(map(len, prompts))
+    assert_same(together, [sample_all(policy, [request])[0] for request in requests])
+
+
 def test_fewer_calls_wait_on_the_devices_than_deadlock_several_cpu_devices(random_model, monkeypatch):
     policy, events = engines.load(random_model, decode_slots=64), []
     for module, name in ((decoding, "prefill"), (replica, "copy_page"), (jax, "block_until_ready")):

@@ -18,7 +18,8 @@ def test_every_slot_reads_its_own_history_and_every_page_and_state_comes_back(se
     rng = np.random.default_rng(seed)
     data_shards, pages, chunk = int(rng.integers(1, 4)), int(rng.choice([7, 10, 40])), int(rng.choice([48, 128]))
     prompts = [engines.tokens(length) for length in (1, 5, 64, 65, 129, 150)]
-    requests = [engines.request(prompts[rng.integers(6)], int(rng.integers(1, 230)), item) for item in range(30)]
+    prompts += [engines.tokens(150)[:shared] + engines.tokens(9, seed) for shared in (64, 100, 128) for seed in (1, 2)]
+    requests = [engines.request(prompts[rng.integers(12)], int(rng.integers(1, 230)), item) for item in range(30)]
     waiting = [Sequence(request, in_background=rng.random() < 0.4) for request in requests]
     rows = int(rng.choice([5, 7])) * recurrent
     scheduler = Scheduler(SchedulerConfig(data_shards, pages, (1, 2, 5), chunk, 3, rng.choice([0, 0.3]), states=rows))
@@ -32,12 +33,15 @@ def test_every_slot_reads_its_own_history_and_every_page_and_state_comes_back(se
             scheduler.add(waiting.pop())
         admission = scheduler.admit()
         for shard in range(data_shards):
+            for sources, targets in side_by_side(admission.prefix_copies):
+                cache[shard, targets[shard]] = cache[shard, sources[shard]]
             for batch in PrefillBatch.all_of(admission, chunk, 6):
-                tokens, positions, visible_until, slot_mapping, _, continued, table, row = (x[shard] for x in batch)
+                tokens, positions, visible_until, slot_mapping, _, counts, table, row = (x[shard] for x in batch)
                 cache[shard].flat[slot_mapping] = tokens
                 for at in np.flatnonzero(slot_mapping):
                     within_chunk = tokens[: at + 1][visible_until[: at + 1] > at]
-                    seen = cache[shard, table].ravel()[: continued[at]] if continued[at] else within_chunk
+                    in_cache = cache[shard, table][np.arange(PAGE_SIZE) < counts[at, :, None]]
+                    seen = in_cache if counts[at].any() else within_chunk
                     assert len(seen) == positions[at] + 1
                     assert tuple(seen) in beginnings
                     states[shard][row[at]] = (*states[shard].get(row[at], ())[: positions[at]], tokens[at])
@@ -50,11 +54,9 @@ def test_every_slot_reads_its_own_history_and_every_page_and_state_comes_back(se
         assert any(schedule.sequences)
         new_tokens = int(rng.choice([1, 9, 32, 128]))
         for shard, sequences in enumerate(schedule.sequences):
-            common = {
-                tuple(table[:count])
-                for table, count in zip(batch.pages_BSN[shard], batch.shared_BS[shard], strict=True)
-            }
-            assert len(common - {()}) <= 1
+            tables, counts = batch.pages_BSN[shard], batch.shared_BS[shard]
+            for table, count, start in zip(tables, counts, batch.positions_BS[shard], strict=True):
+                assert (table[:count] == tables[counts.argmax(), :count]).all() and count * PAGE_SIZE <= start
             for slot, sequence in zip(own_slots(schedule.drafts[shard]), sequences, strict=True):
                 at = shard, slot
                 table, (token,), start = batch.pages_BSN[at], batch.history_BSW[at], batch.positions_BS[at]

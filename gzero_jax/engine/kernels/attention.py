@@ -44,12 +44,12 @@ def attend_paged(
     return _shared_out(mesh_context, q_BSKGH, lambda q: attend(q, cache, pages_BSN, lengths_BS, shared_BS))
 
 
-def attend_chunk(mesh_context: MeshContext, q_BTKGH: Array, cache: Cache, pages_BN: Array, lengths_BT: Array) -> Array:
-    def local(q: Array, cache: Cache, pages: Array, lengths: Array) -> Array:
-        return dispatch.attend_chunk(mesh_context.hardware, q[0], cache, pages[0], lengths[0])[None]
+def attend_chunk(mesh_context: MeshContext, q_BTKGH: Array, cache: Cache, pages_BN: Array, seen_BTN: Array) -> Array:
+    def local(q: Array, cache: Cache, pages: Array, seen: Array) -> Array:
+        return dispatch.attend_chunk(mesh_context.hardware, q[0], cache, pages[0], seen[0])[None]
 
     attend = mesh_context.per_device(local, [_HEADS, cache.axes(), _PER_SHARD, _PER_SHARD], _HEADS)
-    return _shared_out(mesh_context, q_BTKGH, lambda q: attend(q, cache, pages_BN, lengths_BT))
+    return _shared_out(mesh_context, q_BTKGH, lambda q: attend(q, cache, pages_BN, seen_BTN))
 
 
 def write_cache(mesh_context: MeshContext, cache: Cache, k_BTKH: Array, v_BTKH: Array, slot_mapping_BT: Array) -> Cache:

@@ -61,11 +61,11 @@ def attend_paged(
     return attn_out_SKGH[..., : q_SKGH.shape[-1]]
 
 
-def attend_chunk(hardware: Hardware, q_TKGH: Array, cache: Cache, pages_N: Array, lengths_T: Array) -> Array:
+def attend_chunk(hardware: Hardware, q_TKGH: Array, cache: Cache, pages_N: Array, seen_TN: Array) -> Array:
     """`chunk_attention` on a cache that holds what `as_cached` gives."""
     pages_at_once = math.ceil(hardware.attention_block / PAGE_SIZE)
     read = functools.partial(_read, hardware, cache)
-    return chunk_attention(_padded(hardware, q_TKGH), read, pages_N, lengths_T, pages_at_once)[..., : q_TKGH.shape[-1]]
+    return chunk_attention(_padded(hardware, q_TKGH), read, pages_N, seen_TN, pages_at_once)[..., : q_TKGH.shape[-1]]
 
 
 def as_cached(hardware: Hardware, x: Array) -> Array:

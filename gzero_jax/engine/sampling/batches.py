@@ -1,22 +1,26 @@
 """Scheduled sequences as the arrays that the compiled programs take. Host code, with no JAX."""
 
 import itertools
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gzero_jax.scheduling.block_manager import BASE_MODEL, PAGE_SIZE, Sequence
+from gzero_jax.scheduling.block_manager import BASE_MODEL, PAGE_SIZE, Sequence, common_prefix
 from gzero_jax.scheduling.drafts import Schedule
 from gzero_jax.scheduling.scheduler import Admission
 
 NO_TOKEN = -1
 NO_STATE = -1
+# Prompts that share a prefix each add a page of their own to a chunk's list. It has room for one in so many tokens.
+_TOKENS_PER_LISTED_PAGE = 16
 
 
 class PrefillBatch(NamedTuple):
-    """One chunk of each data shard's prompts, laid end to end. Its first prompt may have begun in an earlier chunk.
+    """One chunk of each data shard's prompts, laid end to end.
 
+    A prompt's beginning may be in the cache already: from an earlier chunk, or from another prompt that begins alike.
     So one small program serves prompts of any length, with little padding.
     """
 
@@ -26,37 +30,56 @@ class PrefillBatch(NamedTuple):
     slot_mapping_BT: Any
     """Each token's place in the cache: page × `PAGE_SIZE` + offset."""
     adapter_BT: Any
-    continued_BT: Any
-    """For a token of a prompt that began earlier, how many tokens it sees in the cache. Otherwise 0."""
+    seen_BTN: Any
+    """For a token of such a prompt, how many tokens it sees on each of `pages`. Otherwise zeros."""
     pages_BN: Any
-    """The page table of that prompt."""
+    """The pages of all such prompts, each listed once, and then zeros."""
     states_BT: Any
     """The row of recurrent states of each token's sequence, and `NO_STATE` for padding."""
 
     @classmethod
     def padding(cls, shards: int, chunk: int, pages_per_sequence: int) -> "PrefillBatch":
-        tokens, positions, slot_mapping, continued = np.zeros((4, shards, chunk), np.int32)
+        tokens, positions, slot_mapping = np.zeros((3, shards, chunk), np.int32)
         visible_until = np.tile(np.arange(1, chunk + 1, dtype=np.int32), (shards, 1))  # Padding sees only itself.
         adapter = np.full((shards, chunk), BASE_MODEL, np.int32)
-        pages = np.zeros((shards, pages_per_sequence), np.int32)
+        pages = np.zeros((shards, pages_per_sequence + chunk // _TOKENS_PER_LISTED_PAGE), np.int32)
+        seen = np.zeros((shards, chunk, pages.shape[1]), np.int8)
         states = np.full((shards, chunk), NO_STATE, np.int32)
-        return cls(tokens, positions, visible_until, slot_mapping, adapter, continued, pages, states)
+        return cls(tokens, positions, visible_until, slot_mapping, adapter, seen, pages, states)
 
     @classmethod
     def all_of(cls, admission: Admission, chunk: int, pages_per_sequence: int) -> list["PrefillBatch"]:
         """Lays each shard's sequences end to end, and cuts them into chunks."""
         shards = len(admission.prefills)
-        batches = [cls.padding(shards, chunk, pages_per_sequence) for _ in range(0, max(admission.tokens), chunk)]
+        batches: list[PrefillBatch] = []
         for shard, sequences in enumerate(admission.prefills):
             laid = 0
             for sequence in sequences:
-                left = range(sequence.num_cached)
+                left = range(sequence.prefix_tokens, sequence.num_cached)
                 while left:
                     index, start = divmod(laid, chunk)
-                    piece, left = left[: chunk - start], left[chunk - start :]
+                    if index == len(batches):
+                        batches.append(cls.padding(shards, chunk, pages_per_sequence))
+                    piece = left[: chunk - start]
+                    if piece.start and not batches[index]._list_pages(shard, start, sequence, piece):
+                        laid += chunk - start
+                        continue
                     batches[index]._put(shard, start, sequence, piece)
-                    laid += len(piece)
+                    laid, left = laid + len(piece), left[len(piece) :]
         return batches
+
+    def _list_pages(self, shard: int, start: int, sequence: Sequence, positions: range) -> bool:
+        """Has these positions of a sequence attend to its pages. False if the list has no room for those."""
+        pages = sequence.page_table[: math.ceil(positions.stop / PAGE_SIZE)]
+        listed = list(dict.fromkeys([*filter(None, self.pages_BN[shard].tolist()), *pages]))
+        if len(listed) > self.pages_BN.shape[1]:
+            return False
+        self.pages_BN[shard, : len(listed)] = listed
+        seen_TN = np.array(positions)[:, None] + 1 - PAGE_SIZE * np.arange(len(pages))
+        self.seen_BTN[shard, start : start + len(positions)][:, list(map(listed.index, pages))] = seen_TN.clip(
+            0, PAGE_SIZE
+        )
+        return True
 
     def _put(self, shard: int, start: int, sequence: Sequence, positions: range) -> None:
         """Lays these positions of a sequence into the chunk, from `start` on."""
@@ -69,9 +92,6 @@ class PrefillBatch(NamedTuple):
         )
         self.adapter_BT[span] = sequence.adapter
         self.states_BT[span] = sequence.state
-        if positions.start:
-            self.continued_BT[span] = offsets + 1
-            self.pages_BN[shard, : len(sequence.page_table)] = sequence.page_table
 
 
 def side_by_side(copies: list[list[tuple[int, int]]]) -> list[np.ndarray]:
@@ -139,14 +159,18 @@ def _tokens(sequence: Sequence) -> np.ndarray:
 
 
 def _shared_pages(sequences: list[Sequence], drafts: list[int]) -> dict[Sequence, int]:
-    """The prefix that saves most reading: a prompt of several sequences, or the pages of one with drafts."""
+    """The prefix that saves most reading: one that several sequences share, or the pages of one with drafts."""
     slots = {sequence: 1 + count for sequence, count in zip(sequences, drafts, strict=True)}
-    by_prompt: dict[int, dict[Sequence, int]] = defaultdict(dict)
+    by_first_page: dict[int, list[Sequence]] = defaultdict(list)
     for sequence in sequences:
-        by_prompt[sequence.page_table[0]][sequence] = (len(sequence.prompt) - 1) // PAGE_SIZE
+        by_first_page[sequence.page_table[0]].append(sequence)
+
+    def shared_with(first: Sequence, *others: Sequence) -> dict[Sequence, int]:
+        counts = {each: common_prefix(first.page_table, each.page_table) for each in others}
+        return {first: max(counts.values(), default=0), **counts}
 
     def pages_saved(prefix: dict[Sequence, int]) -> int:
-        return max(prefix.values(), default=0) * (sum(slots[sequence] for sequence in prefix) - 1)
+        return sum(pages * slots[sequence] for sequence, pages in prefix.items()) - max(prefix.values(), default=0)
 
     drafted = ({sequence: sequence.num_cached // PAGE_SIZE} for sequence in sequences if slots[sequence] > 1)
-    return max([{}, *by_prompt.values(), *drafted], key=pages_saved)
+    return max([{}, *itertools.starmap(shared_with, by_first_page.values()), *drafted], key=pages_saved)

@@ -59,12 +59,12 @@ def prefill(
 ) -> SamplerCache:
     """Stores what decoding needs of a chunk of prompts. It makes no logits: last tokens are left to `decode`."""
     pages = cache.pages_per_layer(mesh_context, decoder.architecture)
-    continues_BT111 = (batch.continued_BT > 0)[..., None, None, None]
+    continues_BT111 = batch.seen_BTN.any(axis=-1)[..., None, None, None]
 
     def attend(q: Array, k: Array, v: Array, cache: SamplerCache, layer: Array) -> tuple[Array, SamplerCache]:
         kv = attention.write_cache(mesh_context, cache.kv, k, v, batch.slot_mapping_BT + layer * pages * PAGE_SIZE)
         within_chunk = attention.attend_packed(mesh_context, q, k, v, batch.visible_until_BT)
-        from_cache = attention.attend_chunk(mesh_context, q, kv, batch.pages_BN + layer * pages, batch.continued_BT)
+        from_cache = attention.attend_chunk(mesh_context, q, kv, batch.pages_BN + layer * pages, batch.seen_BTN)
         return jnp.where(continues_BT111, from_cache, within_chunk), cache._replace(kv=kv)
 
     def recur(inputs: Inputs, taps: Array, cache: SamplerCache, layer: Array) -> tuple[Array, SamplerCache]:

@@ -1,5 +1,6 @@
 """One replica's sampling: the scheduler decides, and the compiled programs do."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -40,6 +41,7 @@ class Replica:
         self._profiler = profiler
         self._decoder = decoder
         self._lora = lora
+        self._calls = itertools.count(1)
         self._cache = empty_cache(self._mesh_context, decoder.architecture, plan.pages, plan.states)
 
     def advance(self, steps: int) -> Iterator[tuple[Sequence, Sample]]:
@@ -66,21 +68,26 @@ class Replica:
 
     def _prefill(self) -> None:
         admission = self.scheduler.admit()
-        mesh_context, layers = self._mesh_context, len(self._decoder.architecture.attention_layers)
+        mesh_context = self._mesh_context
         batches = PrefillBatch.all_of(admission, self.scheduler.config.prefill_chunk, self._plan.pages_per_sequence)
+        self._copy_pages(admission.prefix_copies)
         for batch in self._few_at_a_time(batches):
             arguments = mesh_context, self._decoder, self._lora, self._cache, batch
             self._cache = self._profiler.call("prefill", decoding.prefill, *arguments)
-        for sources, destinations in self._few_at_a_time(side_by_side(admission.page_copies)):
-            self._cache = copy_page(mesh_context, self._cache, sources, destinations, layers)
+        self._copy_pages(admission.page_copies)
         for sources, destinations in self._few_at_a_time(side_by_side(admission.state_copies)):
             self._cache = copy_state(mesh_context, self._cache, sources, destinations)
         self.tokens["prefilled"] += sum(admission.tokens)
 
+    def _copy_pages(self, copies: list[list[tuple[int, int]]]) -> None:
+        layers = len(self._decoder.architecture.attention_layers)
+        for sources, destinations in self._few_at_a_time(side_by_side(copies)):
+            self._cache = copy_page(self._mesh_context, self._cache, sources, destinations, layers)
+
     def _few_at_a_time(self, work: Iterable[_T]) -> Iterator[_T]:
         """Lets the devices catch up now and then. XLA's CPU runtime can deadlock with 32 calls behind a collective."""
-        for count, item in enumerate(work, start=1):
-            if count % _MOST_QUEUED == 0:
+        for item in work:
+            if next(self._calls) % _MOST_QUEUED == 0:
                 jax.block_until_ready(self._cache)
             yield item
 

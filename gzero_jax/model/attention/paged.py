@@ -1,4 +1,4 @@
-"""Attention to a paged KV cache in plain XLA: from one new token per slot, or from a chunk of a prompt."""
+"""Attention to a paged KV cache in plain XLA: from one new token per slot, or from a chunk of prompts."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -39,26 +39,30 @@ def paged_attention(
     same that many full pages, which are read once for all of them.
     """
     q_KSGH = q_SKGH.swapaxes(0, 1)
-    state = _attend_to_one_sequence(q_KSGH, read, pages_SN[shared_S.argmax()], shared_S * _page_size(read), 1)
+    seen_SN = _page_size(read) * (jnp.arange(pages_SN.shape[1]) < shared_S[:, None])
+    state = _attend_to_common_pages(q_KSGH, read, pages_SN[shared_S.argmax()], seen_SN, 1)
     return _add_own_pages(state, q_KSGH, read, pages_SN, lengths_S, shared_S, pages_at_once).result()
 
 
-def chunk_attention(q_TKGH: Array, read: Read, pages_N: Array, lengths_T: Array, pages_at_once: int) -> Array:
-    """Token t sees the first `lengths[t]` tokens of one sequence's pages. It costs nothing if all lengths are 0."""
-    return _attend_to_one_sequence(q_TKGH.swapaxes(0, 1), read, pages_N, lengths_T, pages_at_once).result()
+def chunk_attention(q_TKGH: Array, read: Read, pages_N: Array, seen_TN: Array, pages_at_once: int) -> Array:
+    """Token t sees the first `seen[t, n]` tokens of `pages[n]`. It costs nothing if none sees any."""
+    return _attend_to_common_pages(q_TKGH.swapaxes(0, 1), read, pages_N, seen_TN, pages_at_once).result()
 
 
 def _page_size(read: Read) -> int:
     return jax.eval_shape(read, jnp.zeros(1, jnp.int32))[0].shape[2]
 
 
-def _attend_to_one_sequence(q_KSGH: Array, read: Read, pages_N: Array, lengths_S: Array, at_once: int) -> _Softmax:
-    block = at_once * _page_size(read)
+def _attend_to_common_pages(q_KSGH: Array, read: Read, pages_N: Array, seen_SN: Array, at_once: int) -> _Softmax:
+    """Reads each page once, for all queries."""
+    page = _page_size(read)
+    in_use = jnp.where(seen_SN > 0, jnp.arange(len(pages_N)) + 1, 0).max()
 
     def add_block(index: Array, state: _Softmax) -> _Softmax:
-        pages_C = pages_N.at[index * at_once + jnp.arange(at_once)].get(mode="clip")
-        k_KBH, v_KBH = (x.reshape(len(x), block, -1) for x in read(pages_C))
-        seen = (index * block + jnp.arange(block) < lengths_S[:, None])[:, None]
+        index_C = index * at_once + jnp.arange(at_once)
+        k_KBH, v_KBH = (x.reshape(len(x), at_once * page, -1) for x in read(pages_N.at[index_C].get(mode="clip")))
+        seen_SC = seen_SN.at[:, index_C].get(mode="fill", fill_value=0)
+        seen = (jnp.arange(page) < seen_SC[..., None]).reshape(len(seen_SC), 1, -1)
         scores_KSGB = jnp.where(seen, contract("ksgh,kbh->ksgb", q_KSGH, k_KBH), MASKED)
         running_max_KSG = jnp.maximum(state.running_max_KSG, scores_KSGB.max(axis=-1))
         weights_KSGB = seen * jnp.exp(scores_KSGB - running_max_KSG[..., None])
@@ -69,7 +73,7 @@ def _attend_to_one_sequence(q_KSGH: Array, read: Read, pages_N: Array, lengths_S
             state.attn_out_KSGH * decay_KSG[..., None] + contract("ksgb,kbh->ksgh", weights_KSGB, v_KBH),
         )
 
-    return jax.lax.fori_loop(0, -(-lengths_S.max() // block), add_block, _Softmax.empty(q_KSGH.shape))
+    return jax.lax.fori_loop(0, -(-in_use // at_once), add_block, _Softmax.empty(q_KSGH.shape))
 
 
 def _add_own_pages(
