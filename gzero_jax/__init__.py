@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from gzero_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from gzero_jax.api import Model, Run, compare, evaluate, export, load, report, run
+    from gzero_jax.api import Model, Run, compare, evaluate, export, learn, load, report, run
 
 __version__ = "0.7.0"
-__all__ = ["Model", "Run", "UserError", "compare", "evaluate", "export", "load", "report", "run"]
+__all__ = ["Model", "Run", "UserError", "compare", "evaluate", "export", "learn", "load", "report", "run"]
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,7 @@ _CHECKOUT = ("gzero_jax", "launch_tpu", "configs", "pyproject.toml", "requiremen
 _WANDB_VARIABLES = ("WANDB_API_KEY", "WANDB_ENTITY", "WANDB_BASE_URL", "WANDB_MODE")
 _MODELS = ("model_name", "judge_model")
 _READ = (
-    *("adapter", "challenger_prompt_file", "questions", "documents", "plugin", "prices"),
+    *("adapter", "challenger_prompt_file", "questions", "documents", "hint_file", "plugin", "prices"),
     *("eval_data", "eval_tasks", "validation_tasks", "input", "responses", "labels"),
 )
 _WRITTEN = ("eval_cache", "output", "sheet")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gzero_jax.config import CHECK_MODEL, Config
 from gzero_jax.config.declare import flag
+from gzero_jax.config.learning import with_defaults_for
 from gzero_jax.errors import UserError
 from gzero_jax.evals.judges.keys import refuse_key_in
 from gzero_jax.flags.describe import group_help
@@ -13,7 +14,7 @@ from gzero_jax.flags.parse import parse_with
 from gzero_jax.hardware.accelerators import Slice
 from gzero_jax.io.digest import digest
 
-COMMANDS = ("run", "sweep", "eval", "calibrate", "dpo")
+COMMANDS = ("run", "learn", "sweep", "eval", "calibrate", "dpo")
 ACTIONS = {
     "up": "create a slice, run on it, and delete it (the default); the same command goes on watching",
     "status": "say what the slice and the run are doing",
@@ -119,6 +120,7 @@ def parse_options(arguments: Sequence[str]) -> Options:
     action = actions[0] if actions else "up"
     command = "check" if action == "check" else commands[0] if commands else "sweep" if config.sweep.is_set else "run"
     refuse_key_in(config.judge.judge_url)
+    config = with_defaults_for(command, config)
     if config.engine.emulate:
         raise UserError("--emulate runs on a CPU, and would leave the slice idle. Leave it out.")
     if action == "check" and "model_name" not in config.given:

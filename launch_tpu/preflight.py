@@ -55,7 +55,7 @@ def _check_inputs(options: Options, config: Config) -> None:
         from gzero_jax.pretrained.model import PretrainedModel
         from gzero_jax.session.model import open_model
 
-        model = open_model(config, trains=options.command in ("run", "sweep", "dpo"))
+        model = open_model(config, trains=options.command in ("run", "learn", "sweep", "dpo"))
         if launch.checks("model"):
             model.pretrained.check_weights()
             if config.judge.judge_model:
@@ -91,8 +91,8 @@ def _check_data(command: str, model: "ModelSource") -> None:
         files = material.UserFiles.read(config.rollouts)
         preflight.try_out(plugin, files.questions)
         _, own_rows = files.encode(model.chat)
-        controls = [config.pool.control, *config.sweep.sweep_controls]
-        preflight.check_controls(controls, config.rollouts, config.grpo, own_rows)
+        preflight.check_pool_size(config.pool, config.rollouts)
+        preflight.check_controls([config.pool.control, *config.sweep.sweep_controls], config, own_rows)
         check_held_out(load_tests_and_validation(model, plugin, [each.text for each in files.questions])[1])
         preflight.check_validation_prompts(model.chat, config.rounds)
 
@@ -100,7 +100,7 @@ def _check_data(command: str, model: "ModelSource") -> None:
 def _check_fit(options: Options, config: Config) -> None:
     """`plan` describes a whole run. Of that, `eval` and `calibrate` only sample."""
     plan = dispatch("plan", dataclasses.replace(config, typed=frozenset()))
-    plays_rounds = options.command in ("run", "sweep")
+    plays_rounds = options.command in ("run", "learn", "sweep")
     peaks = [plan.data["peak_gib"][name] for name in ("prefill", "decode")]
     sampling_fits = all(peak is not None and peak <= plan.data["limit_gib"] for peak in peaks)
     if plan.status and not (sampling_fits and options.command in ("eval", "calibrate")):

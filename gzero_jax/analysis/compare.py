@@ -12,7 +12,7 @@ from gzero_jax.errors import UserError
 from gzero_jax.evals.evaluator import regraded
 from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.kept import SEEN, Resamples
-from gzero_jax.evals.summary import PAPER_FIGURES, as_change, meaning_of
+from gzero_jax.evals.summary import PAPER_FIGURES, SELF_TEST, as_change, meaning_of
 from gzero_jax.io.progress import counted
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.plugin import Grade
@@ -52,7 +52,7 @@ class Contender(NamedTuple):
         manifest = run.manifest()
         # A file may have changed under one name.
         for name, contents in (manifest.get("contents", {}) | {"plugin": manifest.get("plugin", "")}).items():
-            if name in ("questions", "documents", "plugin"):
+            if name in ("questions", "documents", "hint_file", "plugin"):
                 flags[name] = "functions from Python" if contents is None else contents and f"contents {contents[:8]}"
         flags["plugin's reward"] = manifest.get("contents", {}).get("reward", "")
         return cls(str(run.path), number, flags, resamples, summary, run.evaluation(number))
@@ -73,6 +73,8 @@ class Contender(NamedTuple):
 def compare(ours: Sequence[Contender], theirs: Sequence[Contender], grade: Grade | None = None) -> dict[str, Any]:
     """For each task, our mean scores and their `change` from theirs. It refuses runs that were not tested alike."""
     tasks = [task for task in ours[0].resamples.tests if all(task in each.resamples.tests for each in (*ours, *theirs))]
+    if SELF_TEST in tasks and len({str(each.resamples.tests[SELF_TEST]) for each in (*ours, *theirs)}) > 1:
+        tasks.remove(SELF_TEST)  # Each seed holds out questions of its own.
     ours, theirs = ([each.graded_now(tasks, grade) for each in group] for group in (ours, theirs))
     _check_tested_alike([*ours, *theirs], tasks)
     seeds = [[each.flags["seed"] for each in group] for group in (ours, theirs)]

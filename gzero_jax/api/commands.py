@@ -32,6 +32,25 @@ def run(
     return call("run", flags, reward=reward, keep=keep, grade=grade)
 
 
+def learn(
+    *,
+    keep: Callable[[str, str, str, str], bool] | None = None,
+    grade: Callable[[str, str], float] | None = None,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Teaches a model your documents or your guide, or resumes doing so.
+
+    Args:
+        keep: As in `run`.
+        grade: As in `run`.
+        **flags: The flags of `gzero learn`: `model_name`, and `documents` or `hint_file`, among others.
+
+    Returns:
+        What `run` does. Each round's `eval` has the self-test, and your own tests.
+    """
+    return call("learn", flags, keep=keep, grade=grade)
+
+
 def evaluate(
     run: PathLike | None = None,
     *,

@@ -45,7 +45,7 @@ class Run(os.PathLike[str]):
             return finished_rounds(self._folder)
 
     def metrics(self, stage: Literal["challenger", "solver"] = "solver") -> list[dict[str, Any]]:
-        """A row for each step of GRPO (`challenger`) or DPO (`solver`) in all rounds, with its `round`."""
+        """A row for each step of GRPO (`challenger`) or of the Solver (`solver`) in all rounds, with its `round`."""
         if stage not in _TRAINING:
             raise UserError(f"The stages that have metrics are {' and '.join(_TRAINING)}, not {stage!r}.")
         with from_python():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gzero_jax.config import ANSWER_FLAGS, ROUND_FLAGS, Config
+from gzero_jax.config.learning import with_defaults_for
 from gzero_jax.dependencies import explaining_import_errors
 from gzero_jax.errors import explaining_memory_errors
 from gzero_jax.evals.judges.keys import refuse_key_in
@@ -52,11 +53,11 @@ _WORKLOAD = (
 )
 _TOKEN_LIMITS = ("challenger_max_tokens", "solver_max_tokens", "eval_tasks", "validation_tasks", "eval_max_tokens")
 
+_A_RUN = ("rounds", *_SELF_PLAY, "wandb_project", "hosted", *_ON_DEVICES)
+
 COMMANDS = {
-    "run": Command(
-        "Run rounds of G-Zero: GRPO, pool, filter, DPO, evaluation. This is the default.",
-        ("rounds", *_SELF_PLAY, "wandb_project", "hosted", *_ON_DEVICES),
-    ),
+    "learn": Command("Teach a model your --documents, or the guide in a --hint_file.", ("documents", "model", *_A_RUN)),
+    "run": Command("Run rounds of G-Zero: GRPO, pool, filter, DPO, evaluation. This is the default.", _A_RUN),
     "sample": Command("Answer rows of {prompt}.", ("input", "output", *ANSWER_FLAGS, "round", *_ON_DEVICES)),
     "score": Command("Measure delta for rows of {question, hint, a_hard}.", ("input", "output", "round", *_ON_DEVICES)),
     "chat": Command(
@@ -73,7 +74,18 @@ COMMANDS = {
     ),
     "eval": Command(
         "Evaluate a model, a run or given responses, with intervals.",
-        ("eval", "judge", "plugin", "questions", "responses", "round", "output", "save_seconds", *_ON_DEVICES),
+        (
+            "eval",
+            "judge",
+            "plugin",
+            "questions",
+            "hint_file",
+            "responses",
+            "round",
+            "output",
+            "save_seconds",
+            *_ON_DEVICES,
+        ),
     ),
     "export": Command(
         "Write a run's Solver as a PEFT adapter, or as a whole model.",
@@ -108,6 +120,7 @@ COMMANDS = {
 def dispatch(name: str, config: Config) -> Result:
     """Runs a command, on one host or on many."""
     refuse_key_in(config.judge.judge_url)
+    config = with_defaults_for(name, config)
     note_unread_by(name, config, {other: config.flags(*command.flags) for other, command in COMMANDS.items()})
     uses_devices = COMMANDS[name].uses_devices
     processes = start_processes(name, config) if uses_devices else start_alone(name, config.hosts, config.engine)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 from gzero_jax.analysis.calibration.draw import (
     CRITERIA,
@@ -15,7 +16,7 @@ from gzero_jax.analysis.calibration.draw import (
 )
 from gzero_jax.analysis.calibration.relation import describe_calibration, relate
 from gzero_jax.commands import Result
-from gzero_jax.config import ANSWER_FLAGS, Config
+from gzero_jax.config import ANSWER_FLAGS, HINT_FLAGS, Config
 from gzero_jax.errors import UserError
 from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.flags.unread import note_unread
@@ -97,7 +98,7 @@ def _from_run(config: Config, hosts: Hosts) -> _Source:
     pool = [entry.without_tokens() for entry in run.stream_pool(number)]
     if not pool:
         raise UserError(f"The pool of round {number} is empty. Name another --round.")
-    solver = run.config.with_flags(**run.recorded_config().flags(*ANSWER_FLAGS))
+    solver = run.config.with_flags(**run.recorded_config().flags(*ANSWER_FLAGS, *HINT_FLAGS, "documents"))
     return _Source(pool, run.calibration(number), solver, run, number)
 
 
@@ -133,12 +134,13 @@ def _hinted_answers(source: _Source, indices: Sequence[int]) -> list[str]:
     if run:
         run.check_inputs(model.identity)
     limit = config.model.max_prompt_tokens
-    if not all(model.chat.fits(source.pool[index].proposal.hinted_question) for index in indices):
+    # It only writes prompts, which takes no policy.
+    context = RoundContext(cast(Any, None), model.chat, config.rollouts, Material(()), config.model.seed, source.round)
+    if not all(context.fits(source.pool[index].proposal) for index in indices):
         raise UserError(f"A question with its hint is longer than --max_prompt_tokens={limit}. Raise the flag.")
     unfinished = source.folder / "unfinished" / digest(model.weights if run else model.identity_as_computed)[:12]
     solver = model.after_round(run, source.round - 1) if run else model
     with resumable_solver(solver, "calibrate", config.rollouts.solver_max_tokens, unfinished) as policy:
-        context = RoundContext(policy, model.chat, config.rollouts, Material(()), config.model.seed, source.round)
         samples = sample_all(policy, (hinted_request(context, source.pool, index) for index in indices))
     return [model.chat.answer_text(sample.token_ids) for sample in samples]
 

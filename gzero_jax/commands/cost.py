@@ -23,7 +23,7 @@ from gzero_jax.pretrained.sizes import Sizes
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.opening import folder_at, run_named
-from gzero_jax.runs.stages import EVAL, SOLVER, STAGES, WATCH
+from gzero_jax.runs.stages import EVAL, HELD_OUT, SOLVER, STAGES, WATCH
 
 Json = Mapping[str, Any]
 
@@ -73,10 +73,14 @@ def _rest(run: RunFolder, done: Workload, assumptions: Assumptions) -> Workload 
     if run.manifest()["inputs"].get("command") != "run" or config.sweep.is_set or run.stop_record():
         return None
 
+    if config.rollouts.gives_hints and run.self_test_record(config.rounds.num_rounds):  # Its files need not be here.
+        return None
+
     def is_done(number: int, stage: str) -> bool:
         if stage in STAGES:
             return bool(run.stage(number, STAGES[stage]).record())
-        return bool({WATCH.name: run.watch_record, EVAL.name: run.evaluation_summary}[stage](number))
+        records = {WATCH.name: run.watch_record, EVAL.name: run.evaluation_summary, HELD_OUT.name: run.self_test_record}
+        return bool(records[stage](number))
 
     rest = assumptions.rest_of(done, len(run.rounds_with(SOLVER)) + 1, is_done)
     return rest if rest.stages else None

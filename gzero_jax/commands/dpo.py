@@ -26,6 +26,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     rows = list(input_rows(config.io, PAIR_KEYS))
     if "dpo_max_steps" not in config.given:  # Its default is the length of a round, whose pool is sized to match.
         config = config.with_flags(dpo_max_steps=0)
+    config = config.with_flags(objective="dpo", hint_file="", documents_as_hints=False)  # A flag file may be a run's.
     folder = folder_for_training(config, hosts)
     config = folder.config
     texts, input_digest = pairs_as_begun(rows, folder.recorded_inputs().get("--input"))

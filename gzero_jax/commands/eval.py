@@ -28,8 +28,15 @@ from gzero_jax.runs.lock import lock_folder
 from gzero_jax.runs.opening import RECORDED_FLAGS, existing_run, folder_at
 from gzero_jax.runs.stages import EVAL, POOL, SOLVER
 from gzero_jax.runs.summary import summarise_rounds
+from gzero_jax.session.data.hints import read_guide
 from gzero_jax.session.data.material import read_questions
-from gzero_jax.session.evaluation import load_and_encode_tasks, note_unused_graders, prepare_evaluators, prepare_judge
+from gzero_jax.session.evaluation import (
+    load_and_encode_tasks,
+    note_unused_graders,
+    prepare_evaluators,
+    prepare_judge,
+    with_hints,
+)
 from gzero_jax.session.inference import resumable_solver
 from gzero_jax.session.model import ModelSource, open_model
 from gzero_jax.upgrade.inputs import questions_not_kept
@@ -81,6 +88,7 @@ def _evaluate_model(config: Config, hosts: Hosts) -> Result:
     plugin = Plugin.load(config.rollouts.plugin, config.functions, hosts)
     model = open_model(config)
     tasks = load_and_encode_tasks(model.config, model.chat, plugin, _questions_in(config.rollouts.questions))
+    tasks = _with_hints(tasks, model)
     model = _with_a_dtype(model, hosts)
     evaluator = _evaluator(model, plugin, tasks)
     against_the_base = [task.name for task in evaluator.tasks if task.benchmark.needs_base]
@@ -102,7 +110,7 @@ def _evaluate_model(config: Config, hosts: Hosts) -> Result:
 
     with lock_folder(folder):
         base = None
-        if against_the_base:
+        if against_the_base or (model.adapter and any(task.prompted for task in tasks)):
             plain = dataclasses.replace(model, adapter=None)
             base = evaluate(plain, _evaluator(plain, plugin, tasks), folder / "base", None)
         return _result(model.pretrained.name, evaluate(model, evaluator, folder, base), folder)
@@ -117,6 +125,7 @@ def _evaluate_run(config: Config, hosts: Hosts) -> Result:
     plugin = Plugin.load(config.rollouts.plugin, config.functions, hosts)
     questions = [*_questions_of(run), *_questions_in(config.rollouts.questions)]
     tasks = load_and_encode_tasks(model.config, model.chat, plugin, questions)
+    tasks = _with_hints(tasks, model, run)
     model = _with_a_dtype(model.with_dtype(run.dtype()), hosts)
     evaluator = _evaluator(model, plugin, tasks, [run])
 
@@ -143,6 +152,16 @@ def _evaluate_run(config: Config, hosts: Hosts) -> Result:
     if config.io.output:
         SharedPath(as_path(config.io.output) / "summary.json", hosts).write_json(evaluation.summary)
     return _result(f"Round {chosen} of {run.path}", evaluation, run.evaluation(chosen))
+
+
+def _with_hints(tasks: Sequence[Task], model: ModelSource, run: RunFolder | None = None) -> list[Task]:
+    """A run that learned a guide or documents has them in its pool, so their files need not be here."""
+    if run and (recorded := run.recorded_config().rollouts).gives_hints:
+        hints = list(dict.fromkeys(entry.hint for entry in run.stream_pool(1)))
+        guide, passages = ("".join(hints), []) if recorded.hint_file else ("", hints)
+    else:
+        guide, passages = read_guide(model.config.rollouts.hint_file), []
+    return [with_hints(task, model.chat, guide, passages) for task in tasks]
 
 
 def _with_a_dtype(model: ModelSource, hosts: Hosts) -> ModelSource:

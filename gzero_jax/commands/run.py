@@ -9,7 +9,6 @@ from gzero_jax.config import Config
 from gzero_jax.flags.unread import note_unread
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import say, show
-from gzero_jax.method.objectives.dpo import Dpo
 from gzero_jax.runs.collapse import result_of
 from gzero_jax.runs.summary import summarise_rounds
 from gzero_jax.training.job import TrainingRun, open_job
@@ -31,7 +30,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
 
 def _play(run: TrainingRun, report: Callable[[str], None]) -> dict[str, Any]:
     folder = run.folder
-    stopped = play(run, Dpo(folder.config.dpo), report)
+    stopped = play(run, report)
     if stopped:
         report(folder.labelled(f"Stopped. {stopped}"))
     if collapse := result_of(folder).collapse:

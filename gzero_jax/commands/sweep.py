@@ -8,7 +8,6 @@ from gzero_jax.errors import UserError
 from gzero_jax.flags.unread import note_unread
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import as_table, say
-from gzero_jax.method.objectives.dpo import Dpo
 from gzero_jax.training.arms import play_arms
 from gzero_jax.training.job import open_job
 from gzero_jax.training.preflight import check_controls
@@ -22,7 +21,7 @@ def checked_arms(config: Config) -> list[Arm]:
         )
     arms = Arm.all_of(config)
     largest = max(arm.size for arm in arms)
-    if largest > config.pool.num_questions:
+    if 0 < config.pool.num_questions < largest:
         raise UserError(f"--sweep_pool_sizes are parts of one pool. Raise --num_questions to {largest}.")
     return arms
 
@@ -32,7 +31,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     note_unread(config, ["stop_pool_early"], "the arms share one whole pool")
     config = config.with_flags(stop_pool_early=False)
     setup = prepare_self_play(config, hosts, "sweep")
-    check_controls({arm.control for arm in arms}, config.rollouts, config.grpo, setup.rows)
+    check_controls({arm.control for arm in arms}, config, setup.rows)
     if evaluators := setup.tests.evaluators:
         settings, seeds = {(arm.window, arm.size) for arm in arms}, {arm.seed for arm in arms}
         has_controls = any(arm.control != arms[0].control for arm in arms)
@@ -42,7 +41,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
         (run,) = job.runs
         folder = run.folder
         (folder.sweep / "summary.json").remove()
-        summary = tabulate(play_arms(run, Dpo(folder.config.dpo), arms))
+        summary = tabulate(play_arms(run, arms))
         summary |= {"rounds": config.rounds.num_rounds, "own_pools": config.sweep.sweep_own_pools}
         (folder.sweep / "summary.json").write_json(summary)
     lines = [as_table(sweep_cells(summary)), sweep_remark(summary), *sweep_verdict(summary)]

@@ -27,9 +27,17 @@ PAPER_BENCHMARKS = ("aime24", "aime25", "ifeval", "alpaca")
 BENCHMARKS = (*PAPER_BENCHMARKS,)
 """Every benchmark. Each has a module of its name in `evals/benchmarks/`."""
 ANSWER_FLAGS = ("solver_max_tokens", "solver_sample_temperature")
-ROLLOUT_FLAGS = ("challenger_max_tokens", "challenger_prompt_file", "questions", "documents", *ANSWER_FLAGS)
+HINT_FLAGS = ("hint_file", "documents_as_hints")
+ROLLOUT_FLAGS = (
+    "challenger_max_tokens",
+    "challenger_prompt_file",
+    "questions",
+    "documents",
+    *HINT_FLAGS,
+    *ANSWER_FLAGS,
+)
 VALIDATION_FLAGS = ("keep_if_no_worse", "validation_tasks")
-ROUND_FLAGS = ("lora", *ROLLOUT_FLAGS, "grpo", "pool", "filter", "dpo", *VALIDATION_FLAGS)
+ROUND_FLAGS = ("lora", *ROLLOUT_FLAGS, "grpo", "pool", "filter", "objective", "dpo", "distill", *VALIDATION_FLAGS)
 """The flags that describe a round, by name or by group."""
 LORA_TARGETS = (
     *("q_proj", "k_proj", "v_proj", "o_proj"),
@@ -43,6 +51,7 @@ CHECK_MODEL = "Qwen/Qwen3-0.6B-Base"
 _INT32 = 2**31 - 1
 """The most for a flag that sizes an array or a list of work."""
 _MOST_SEEDS = 100
+_PROBE_TOKENS = 256
 
 
 def parse_window(text: str, flag_name: str) -> tuple[float, float]:
@@ -226,6 +235,15 @@ class RoundsConfig:
     """Rounds, and the checks after each"""
 
     num_rounds: int = flag(1, "How many rounds to run. Raise it to extend a finished run.", at_least=1)
+    objective: str = flag(
+        "dpo",
+        "What trains the Solver. dpo has it prefer its hinted answers, and distill has it match its hinted "
+        "distribution. learn takes distill.",
+        choices=("dpo", "distill"),
+    )
+    check_teacher: bool = flag(
+        True, "Stop before training if the guide or the documents do not help the base model, even in its prompt."
+    )
     seeds: tuple[str, ...] = flag(
         (), "Do one whole run for each of these seeds, side by side on one loaded model, in <tag>/seed_<seed>."
     )
@@ -243,7 +261,7 @@ class RoundsConfig:
         False, "End the run after a round in which the monitor sees a collapse, or a sign of one."
     )
     keep_if_no_worse: bool = flag(
-        False, "Undo a round's DPO if the Solver got worse on held-out prompts: in repetition, length or score."
+        False, "Undo a round's training if the Solver got worse on held-out prompts: in repetition, length or score."
     )
     validation_tasks: tuple[str, ...] = flag(
         (), "Your own tests whose mean score must not fall for a round to be kept. They must not be in --eval_tasks."
@@ -294,6 +312,11 @@ class RolloutConfig:
         "A folder or a file of Markdown and plain text, or a file of {text} rows. "
         "Long ones are cut into passages, and each proposal is grounded in one.",
     )
+    documents_as_hints: bool = flag(
+        False,
+        "Have the Proposer write only questions, each with its passage of --documents as the hint. learn sets it.",
+    )
+    hint_file: str = flag("", "A text, such as a style guide, that is the hint for every question.")
     solver_max_tokens: int = flag(8192, "The most tokens in one of the Solver's answers.", at_least=1)
     solver_sample_temperature: float = flag(
         0.7, "The temperature at which the Solver's answers are sampled. 0 is greedy.", at_least=0
@@ -303,6 +326,20 @@ class RolloutConfig:
     def __post_init__(self) -> None:
         if self.questions and self.documents:
             raise UserError("--questions gives the questions, and --documents has the Proposer write them. Choose one.")
+        if self.hint_file and self.documents:
+            raise UserError("A run learns the guide in --hint_file, or --documents. Choose one, and then do the other.")
+        if self.documents_as_hints and not self.documents:
+            raise UserError("--documents_as_hints needs --documents: name their folder or file.")
+
+    @property
+    def gives_hints(self) -> bool:
+        """Whether the hints are a guide or passages. Those stand before the question."""
+        return bool(self.hint_file) or self.documents_as_hints
+
+    @property
+    def probe_max_tokens(self) -> int:
+        """Given hints are taught on short answers, and the probes have to show that longer ones still end."""
+        return max(self.solver_max_tokens, _PROBE_TOKENS * self.gives_hints)
 
 
 @dataclass(frozen=True)
@@ -359,7 +396,10 @@ class PoolConfig:
     """Phase 2: the pool"""
 
     num_questions: int = flag(
-        2000, "How many proposals are sampled for a round's pool.", at_least=1, largest_count=_INT32
+        2000,
+        "How many proposals are sampled for a round's pool. 0 takes as many as a guide or the documents call for.",
+        at_least=0,
+        largest_count=_INT32,
     )
     full_pool: bool = flag(
         False, "Sample a hinted answer for every question in the pool, not only for the pairs that DPO will read."
@@ -447,6 +487,33 @@ class DpoConfig:
     dpo_weight_decay: float = flag(0.0, "Each DPO step multiplies LoRA's B by exp(-learning rate * this).", at_least=0)
     dpo_freeze_a: bool = flag(
         False, "Have DPO train only LoRA's B, so that later rounds take no larger steps than the first."
+    )
+
+
+@dataclass(frozen=True)
+class DistillConfig:
+    """Phase 3 with --objective=distill"""
+
+    distill_lr: float = flag(
+        1e-3, "The Solver's learning rate at a round's first step of distillation. It then falls linearly.", at_least=0
+    )
+    distill_batch_size: int = flag(
+        4, "The number of questions in a step of distillation.", at_least=1, largest_count=_INT32
+    )
+    distill_num_epochs: int = flag(
+        1, "The most passes that distillation makes over the questions.", at_least=1, largest_count=_INT32
+    )
+    distill_max_steps: int = flag(0, "The most steps of distillation in a round. 0 means no limit.", at_least=0)
+    reading_share: float = flag(
+        0.33,
+        "With --documents_as_hints, the share of the loss that is the passages' own likelihood. 1 is reading alone.",
+        at_least=0,
+        at_most=1,
+    )
+    replay_weight: float = flag(
+        0.25,
+        "With --documents_as_hints, the weight in the loss of the KL from the Solver's own answers to general prompts.",
+        at_least=0,
     )
 
 
@@ -627,6 +694,7 @@ class Config:
     pool: PoolConfig = PoolConfig()
     filter: FilterConfig = FilterConfig()
     dpo: DpoConfig = DpoConfig()
+    distill: DistillConfig = DistillConfig()
     eval: EvalConfig = EvalConfig()
     judge: JudgeConfig = JudgeConfig()
     sweep: SweepConfig = SweepConfig()

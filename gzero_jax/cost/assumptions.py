@@ -14,7 +14,7 @@ from gzero_jax.config import Config
 from gzero_jax.cost.workload import StageWork, Workload
 from gzero_jax.runs.accounting.expected import ExpectedBatch, ExpectedRound, ExpectedWork
 from gzero_jax.runs.accounting.usage import Batch
-from gzero_jax.runs.stages import EVAL, WATCH
+from gzero_jax.runs.stages import EVAL, HELD_OUT, WATCH
 
 # A stage of more answers is priced as several of this many, which bounds the time that an estimate takes.
 _MOST_ANSWERS = 20_000
@@ -67,16 +67,19 @@ class Assumptions:
             if repeats > 0:
                 yield from self._stages([*expected.grpo(), *expected.pool(), *expected.pairs()], number, repeats)
                 yield from self._measurement(expected, number - 1, repeats)
-                yield from self._stages(expected.dpo(), number, repeats)
+                yield from self._stages(expected.solver(), number, repeats)
         yield from self._measurement(expected, last, repeats=1)
 
     def _measurement(self, expected: ExpectedRound, number: int, repeats: int) -> Iterator[StageWork]:
         rounds = self.config.rounds
-        for work in self._stages([*expected.probes(), *expected.evaluation()], number, repeats):
+        for work in self._stages(
+            [*expected.probes(), *expected.evaluation(), *expected.self_test(number)], number, repeats
+        ):
             is_probes = work.stage == WATCH.name
             may_wait = not (self.config.run.deterministic or (is_probes and number and rounds.stop_on_warning))
+            may_wait &= work.stage != HELD_OUT.name
             # The base model's probes are no stage of their own, so that a mean round holds its share of them.
-            passes = 0 if is_probes and not number else 1
+            passes = 0 if work.stage != EVAL.name and not number else 1
             yield work._replace(in_background=rounds.fill_tails and may_wait, passes=passes)
 
     def _sweep(self) -> Iterator[StageWork]:
@@ -91,9 +94,11 @@ class Assumptions:
             own = ExpectedRound(arm.config(config), self.assumed)
             # A control's arm finds the real pairs in the pool, from the real arm before it.
             pairs = own.control() if arm.control != arms[0].control else own.pairs()
-            yield from self._stages([*pairs, *own.dpo()], 1, seeds)
+            yield from self._stages([*pairs, *own.solver()], 1, seeds)
             if rounds > 1:
-                yield from self._stages([*own.grpo(), *own.pool(), *own.pairs(), *own.dpo()], 2, seeds * (rounds - 1))
+                yield from self._stages(
+                    [*own.grpo(), *own.pool(), *own.pairs(), *own.solver()], 2, seeds * (rounds - 1)
+                )
             yield from self._stages(own.evaluation(), rounds, seeds * rounds)
 
     def _stages(self, parts: Sequence[ExpectedWork], number: int, repeats: int) -> Iterator[StageWork]:

@@ -157,7 +157,7 @@ class JaxPolicy:
         if not (math.isfinite(result.loss) and math.isfinite(result.gradient_norm)):
             raise UserError(
                 "The loss or its gradient is not finite, so the update was not applied. "
-                "Lower --challenger_lr or --dpo_lr, and add --redo to start that stage again."
+                "Lower --challenger_lr, --dpo_lr or --distill_lr, and add --redo to start that stage again."
             )
         state = self.optimizer or fresh_adam(mesh_context, adapter)
         self.adapters[role], self.optimizer = adam_step(mesh_context, adapter, state, gradient, StepSizes.of(step))

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from gzero_jax.errors import UserError
@@ -12,8 +13,8 @@ from gzero_jax.evals.benchmarks.open_ended import by_grader
 from gzero_jax.evals.judges.cached import CachedJudge
 from gzero_jax.evals.judges.judge import Judge
 from gzero_jax.evals.kept import GRADER, PROBLEMS, SEEN, Resamples, add_to_summary
-from gzero_jax.evals.responses import ResponseSampler, Solver
-from gzero_jax.evals.summary import Evaluation, Graded, Scores, summarise
+from gzero_jax.evals.responses import ResponseSampler, Solver, prompted_name
+from gzero_jax.evals.summary import HINT_TOKENS, PROMPTED, Evaluation, Graded, Scores, summarise
 from gzero_jax.evals.task import UNFINISHED, WHOLE_TEXT, Grades, Problem, Responses, Sampling, Task
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row
@@ -85,7 +86,7 @@ class Evaluator:
         responses = self.sampler.responses(folder, solver, is_base=base is None)
         if base and base.folder and any(task.benchmark.calls_a_plugin for task in self.tasks):
             # What the user's function reads may have changed in the hours since it graded the base.
-            base = self._grade(base.folder, {name: each.responses for name, each in base.tasks.items()}, None, ())
+            base = self._grade(base.folder, self.sampler.responses(base.folder, solver, is_base=True), None, ())
         return self._grade(folder, responses, base, trained_on)
 
     def regrade(self, folder: SharedPath, base: Evaluation, trained_on: Collection[str]) -> None:
@@ -123,8 +124,19 @@ class Evaluator:
             ):
                 graded[task.name] = own._replace(counts={**own.counts, "proposed_in_training": len(proposed)})
         evaluation = summarise(graded, base)
+        if not base and (prompted := dict(self._grade_prompted(folder, responses, evaluation))):
+            evaluation = summarise(graded, prompted=prompted)
         add_to_summary(folder, evaluation, {task.name: self.test_of(task) for task in tasks})
         return evaluation._replace(folder=folder)
+
+    def _grade_prompted(
+        self, folder: SharedPath, responses: Mapping[str, Responses], base: Evaluation
+    ) -> Iterator[tuple[str, Graded]]:
+        """The base model with the hints in its prompts, graded as a trained Solver is."""
+        for task in (task for task in self._against(base) if task.prompted):
+            graded = self.grader.grade(task, responses[prompted_name(task)], folder / PROMPTED)
+            added = (len(a.token_ids) - len(b.token_ids) for a, b in zip(task.prompted, task.problems, strict=True))
+            yield task.name, graded._replace(counts={**graded.counts, HINT_TOKENS: round(fmean(added))})
 
     def _against(self, base: Evaluation | None) -> Iterator[Task]:
         """The tasks, with the base model's responses where they are graded against those."""

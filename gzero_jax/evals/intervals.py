@@ -40,6 +40,11 @@ class BootstrapEstimate:
         unseen = np.maximum(self.highs - self.lows, other.highs - other.lows) / 2
         return BootstrapEstimate(self.value - other.value, seen - unseen, seen + unseen)
 
+    def over(self, other: "BootstrapEstimate") -> "BootstrapEstimate":
+        """The ratio of two changes from one base. The other has to be a gain."""
+        seen = np.maximum((other.lows + other.highs) / 2, np.finfo(np.float32).eps)
+        return BootstrapEstimate(self.value / other.value, self.lows / seen, self.highs / seen)
+
     @property
     def interval(self) -> tuple[float, float]:
         low = np.quantile(self.lows, 0.025)

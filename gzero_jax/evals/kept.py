@@ -8,7 +8,7 @@ import numpy as np
 
 from gzero_jax.errors import BadFile
 from gzero_jax.evals.intervals import BootstrapEstimate
-from gzero_jax.evals.summary import PAPER_FIGURES, Evaluation, Figure, average_of
+from gzero_jax.evals.summary import PAPER_FIGURES, SELF_TEST, Evaluation, Figure, average_of
 from gzero_jax.io.progress import say
 from gzero_jax.io.shared_path import SharedPath
 
@@ -52,7 +52,8 @@ def add_to_summary(folder: SharedPath, evaluation: Evaluation, tests: Mapping[st
     if has_fewer and all(name.split()[0] in others for name in averaged_before):
         average = {"average": earlier["average"]}  # It cannot be taken anew without their resampled values.
     Resamples(figures, {task: test for task, test in kept.tests.items() if task in others} | dict(tests)).write(folder)
-    summary_file.write_json(average | others | {task: evaluation.summary[task] for task in evaluation.tasks})
+    entries = average | others | {task: evaluation.summary[task] for task in evaluation.tasks}
+    summary_file.write_json(dict(sorted(entries.items(), key=lambda entry: entry[0] == SELF_TEST)))  # The first leads.
 
 
 def _unless_damaged(file: SharedPath) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from gzero_jax.evals.benchmarks import benchmark_named
 from gzero_jax.evals.benchmarks.final_answer import ANSWER_KEYS, BY_FINAL_ANSWER, DATA_SET_KEYS, by_final_answer
 from gzero_jax.evals.benchmarks.open_ended import by_grader, by_judge
 from gzero_jax.evals.sources import find_file, from_hub, stem_of
+from gzero_jax.evals.summary import SELF_TEST
 from gzero_jax.evals.task import Benchmark, Problem, Task
 from gzero_jax.io.digest import digest
 from gzero_jax.io.files import as_path, exists
@@ -18,7 +19,7 @@ from gzero_jax.plugin import Plugin
 from gzero_jax.text.conversations import PROMPT_KEYS, read_prompt
 from gzero_jax.text.overlap import seen_among, user_text
 
-_TAKEN_NAMES = (*BENCHMARKS, "average", "summary")
+_TAKEN_NAMES = (*BENCHMARKS, "average", "summary", SELF_TEST)
 
 
 def benchmark_for(name: str) -> Benchmark:
@@ -65,7 +66,7 @@ def _load(name: str, config: EvalConfig, judge: JudgeConfig, plugin: Plugin) -> 
             raise UserError(
                 f"--eval_tasks: your own test cannot be named {name}. For a benchmark's data, use --eval_data."
             )
-        rows = list(read_rows(file, (*PROMPT_KEYS, *ANSWER_KEYS, *DATA_SET_KEYS)))
+        rows = list(read_rows(file, (*PROMPT_KEYS, *ANSWER_KEYS, *DATA_SET_KEYS, "hint")))
     if not rows:
         raise UserError(f"{file or name} has no rows.")
     problems = [Problem(number, read_prompt(row), row) for number, row in enumerate(rows)]

@@ -2,14 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gzero_jax.errors import UserError
 from gzero_jax.evals.response_cache import Response, ResponseCache
-from gzero_jax.evals.task import Problem, Responses, Task
+from gzero_jax.evals.summary import PROMPTED
+from gzero_jax.evals.task import Problem, Responses, Sampling, Task
 from gzero_jax.io.digest import digest
 from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.io.shared_path import SharedPath
@@ -72,6 +73,11 @@ def _with_response(row: Row) -> Row:
     return row if response is None else row.with_fields(response=response)
 
 
+def prompted_name(task: Task) -> str:
+    """The name of the prompted base's responses, which puts their files in a folder of their own."""
+    return f"{PROMPTED}/{task.name}"
+
+
 class _Wanted(NamedTuple):
     """A response that a task needs."""
 
@@ -111,19 +117,25 @@ class ResponseSampler:
         self._identity = identity
         self._cache = cache
         self._wanted_by_problem = {
-            task.name: [self._wanted_for(task, each) for each in task.problems] for task in tasks
+            task.name: [self._wanted_for(task.name, task.sampling, each) for each in task.problems] for task in tasks
         }
-        self._current_keys = {_key(alias, each.request): each.key for each in self._wanted() if alias}
+        self._tasks = list(self._wanted_by_problem)
+        self._wanted_by_problem |= {
+            name: [self._wanted_for(name, task.sampling, each) for each in task.prompted]
+            for task in tasks
+            if task.prompted and (name := prompted_name(task))
+        }
+        self._current_keys = {_key(alias, each.request): each.key for each in self._wanted(self._tasks) if alias}
 
     def missing(self, folder: SharedPath, is_base: bool) -> list[Request]:
         """What `responses` would have to sample."""
         kept = self._kept(folder, is_base)
-        return [each.request for each in self._wanted() if each.key not in kept[each.task]]
+        return [each.request for each in self._wanted(kept) if each.key not in kept[each.task]]
 
     def responses(self, folder: SharedPath, solver: Solver, is_base: bool = False) -> dict[str, Responses]:
         """The responses of the model that `folder` is for. Those of the base model are shared through the cache."""
         kept = self._kept(folder, is_base)
-        if missing := [each for each in self._wanted() if each.key not in kept[each.task]]:
+        if missing := [each for each in self._wanted(kept) if each.key not in kept[each.task]]:
             # All tasks share one queue, and so wait for one long tail.
             with solver([each.request for each in missing]) as samples:
                 for each, sample in zip(missing, samples, strict=True):
@@ -140,30 +152,29 @@ class ResponseSampler:
 
     def current(self, folder: SharedPath) -> dict[str, Responses]:
         """The responses to those tasks on which a Solver was last evaluated with just these requests."""
-        kept = {task: self._read_kept(folder, task, "responses") for task in self._wanted_by_problem}
-        wanted = {task: {each.key for each in self._wanted() if each.task == task} for task in kept}
+        kept = {task: self._read_kept(folder, task, "responses") for task in self._tasks}
+        wanted = {task: {each.key for each in self._wanted([task])} for task in kept}
         return {task: self._as_responses(task, rows) for task, rows in kept.items() if rows.keys() == wanted[task]}
 
     def _as_responses(self, task: str, rows: Mapping[str, Mapping[str, Any]]) -> Responses:
         mark = self._chat.thinking_mark
         return [[Row({**rows[each.key], **mark}, task) for each in wanted] for wanted in self._wanted_by_problem[task]]
 
-    def _wanted(self) -> Iterator[_Wanted]:
-        return (each for problems in self._wanted_by_problem.values() for wanted in problems for each in wanted)
+    def _wanted(self, tasks: Iterable[str]) -> Iterator[_Wanted]:
+        return (each for task in tasks for wanted in self._wanted_by_problem[task] for each in wanted)
 
     def _kept(self, folder: SharedPath, is_base: bool) -> _Kept:
-        kept = {
-            task: self._read_kept(folder, task, "earlier_responses", "responses") for task in self._wanted_by_problem
-        }
+        tasks = self._wanted_by_problem if is_base else self._tasks
+        kept = {task: self._read_kept(folder, task, "earlier_responses", "responses") for task in tasks}
         if is_base and self._cache:
             read = functools.cache(self._cache.read)
-            for each in self._wanted():
+            for each in self._wanted(kept):
                 if each.key not in kept[each.task] and (response := read(each.part).get(each.request.digest())):
                     kept[each.task][each.key] = self._row(each, response)
         return kept
 
     def _share(self, cache: ResponseCache, kept: _Kept) -> None:
-        for part, wanted in itertools.groupby(self._wanted(), lambda each: each.part):
+        for part, wanted in itertools.groupby(self._wanted(kept), lambda each: each.part):
             shared = cache.read(part)
             # A row under an alias may be of another dtype than its run's, so other runs are not given it.
             own = [each for each in wanted if kept[each.task][each.key]["key"] == each.key]
@@ -181,14 +192,14 @@ class ResponseSampler:
             **self._chat.thinking_mark,
         }
 
-    def _wanted_for(self, task: Task, problem: Problem) -> list[_Wanted]:
-        max_tokens, samples, temperature = task.sampling
+    def _wanted_for(self, task: str, sampling: Sampling, problem: Problem) -> list[_Wanted]:
+        max_tokens, samples, temperature = sampling
         max_tokens = min(max_tokens, self._chat.context_length - len(problem.token_ids))
         seed = self._seed if temperature else 0
         # No key holds the round, so all rounds draw the same random numbers, and differ by less chance.
-        keys = (RngKey(seed, 0, f"eval/{task.name}/{sample}", problem.number) for sample in range(samples))
+        keys = (RngKey(seed, 0, f"eval/{task}/{sample}", problem.number) for sample in range(samples))
         requests = (Request(Role.SOLVER, problem.token_ids, max_tokens, temperature, key) for key in keys)
-        return [_Wanted(task.name, problem.recorded_prompt, _key(self._identity, each), each) for each in requests]
+        return [_Wanted(task, problem.recorded_prompt, _key(self._identity, each), each) for each in requests]
 
     def _store(self, folder: SharedPath, kept: _Kept) -> None:
         for task, rows in kept.items():

@@ -17,6 +17,13 @@ PAPER_FIGURES = (
 ABOUT_INTERVALS = (
     "Intervals are 95% over problems. They leave out the spread between training seeds, which one run cannot show."
 )
+SELF_TEST = "self-test"
+"""The task of a run's own held-out questions."""
+ABOUT_THE_SELF_TEST = "the run's own questions, held out of training. It measures agreement with the teacher where the hint matters, not truth"
+PROMPTED = "prompted"
+"""The base model with the hint in its prompt."""
+HINT_TOKENS = "hint_tokens"
+"""The mean number of tokens that the hint adds to a prompt."""
 
 
 Scores = dict[tuple[str, str], Score]
@@ -45,6 +52,8 @@ class Evaluation(NamedTuple):
     figures: Mapping[tuple[str, str], Figure]
     """The scores that are complete."""
     folder: SharedPath | None = None
+    prompted: Mapping[str, Graded] = {}
+    """The base model with the hints in its prompts, on the tasks that have them."""
 
 
 class ScoreLine(NamedTuple):
@@ -58,19 +67,41 @@ class ScoreLine(NamedTuple):
     meaning: str = ""
 
 
-def summarise(tasks: Mapping[str, Graded], base: Evaluation | None = None) -> Evaluation:
+def summarise(
+    tasks: Mapping[str, Graded], base: Evaluation | None = None, prompted: Mapping[str, Graded] | None = None
+) -> Evaluation:
     """The summary, in percent and points. Its average takes those of the paper's seven scores that are complete."""
     figures: dict[tuple[str, str], Figure] = {}
     entries = {}
+    prompted = base.prompted if base else prompted or {}
     for task, graded in tasks.items():
         before = base.tasks[task] if base else Graded({}, {})
         levels, changes = _estimates(graded.scores, before.scores)
         entries[task] = _entry(levels, changes) | {"complete": not graded.counts["missing"], **graded.counts}
+        if task in prompted:
+            entries[task] |= _beside_prompted(prompted[task], before if base else graded, changes)
         if graded.seen_scores:
             entries[task]["seen_scores"] = _entry(*_estimates(graded.seen_scores, before.seen_scores))
         if not graded.counts["missing"]:
             figures |= {(task, name): Figure(level, changes.get(name)) for name, level in levels.items()}
-    return Evaluation(tasks, average_of(figures) | entries, figures)
+    return Evaluation(tasks, average_of(figures) | entries, figures, prompted=prompted)
+
+
+def _beside_prompted(prompted: Graded, base: Graded, changes: _Estimates) -> dict[str, Any]:
+    """The prompted base's entry, and the share of its lead over the base that these changes have made up."""
+    levels, gaps = _estimates(prompted.scores, base.scores)
+    closed = {name: _share_of(gaps[name], changes[name]) for name in changes if name in gaps and gaps[name].value > 0}
+    entry = _entry(levels, gaps) | {HINT_TOKENS: prompted.counts[HINT_TOKENS]}
+    return {PROMPTED: entry} | ({"gap_closed": closed} if closed else {})
+
+
+def _share_of(gap: BootstrapEstimate, change: BootstrapEstimate) -> dict[str, Any]:
+    """A ratio has no interval if its denominator may be zero."""
+    share = change.over(gap)
+    return {
+        "percent": 100 * share.value,
+        "interval": [100 * end for end in share.interval] if gap.interval[0] > 0 else None,
+    }
 
 
 def _estimates(scores: Mapping[str, Score], before: Mapping[str, Score]) -> tuple[_Estimates, _Estimates]:
@@ -120,6 +151,24 @@ def score_lines(summary: Mapping[str, Any]) -> Iterator[ScoreLine]:
             yield line
 
 
+def describe_gaps(summary: Mapping[str, Any]) -> Iterator[str]:
+    """For each score that has a prompted base: where it stands between that and the base."""
+    for task, entry in summary.items():
+        prompted = entry.get(PROMPTED, {})
+        for name in prompted.get("change", ()):
+            level, label = prompted[name], f"{task} {name}"
+            base = level - prompted["change"][name]["points"]
+            if "change" not in entry:
+                yield f"{label}: the base scores {base:.1f}, and {level:.1f} with the hint in its prompt."
+                continue
+            text = f"{label}: base {base:.1f}, trained {entry[name]:.1f}, base with the hint in its prompt {level:.1f}."
+            if closed := entry.get("gap_closed", {}).get(name):
+                interval = " [{:.0f}, {:.0f}]".format(*closed["interval"]) if closed["interval"] else ""
+                gap = "that gap" if interval else "that gap, which is itself within noise"
+                text += f" Training closed {closed['percent']:.0f}%{interval} of {gap}."
+            yield f"{text} Without the hint, each request saves {counted(prompted[HINT_TOKENS], 'prompt token')}."
+
+
 def describe_seen(entry: Mapping[str, Any]) -> str:
     """A task's problems that were among the training questions, and their scores."""
     if "seen_scores" not in entry:
@@ -146,8 +195,11 @@ def describe_evaluation(summary: Mapping[str, Any]) -> str:
             if each.change:
                 line = f"{line:<57}{each.change:>6} from the base {each.change_interval}: {each.meaning}"
             lines.append(line)
-        if task != "average":
+        if task == SELF_TEST:
+            lines.append(f"    {task}: {entry['problems']} of {ABOUT_THE_SELF_TEST}")
+        elif task != "average":
             lines.append(f"    {task}: {'; '.join(_remarks(entry))}")
+    lines += [f"  {line}" for line in describe_gaps(summary)]
     if any("change" in entry for entry in summary.values()):
         lines.append(f"  {ABOUT_INTERVALS}")
         if "average" in summary:

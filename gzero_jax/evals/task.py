@@ -125,6 +125,8 @@ class Task:
     """By problem number, where the benchmark `needs_base`. There are none while the base itself is graded."""
     seed: int = 0
     """For what grading draws at random."""
+    prompted: Sequence[Problem] = ()
+    """The problems again, encoded with their hints, if they have any. Only the base model is asked these."""
 
     def turns(self, problem: Problem, system_prompt: str = "") -> list[Turn]:
         """The conversation that the model is asked.

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from gzero_jax.config import BENCHMARKS, Config
+from gzero_jax.config import BENCHMARKS, HINT_FLAGS, Config
 from gzero_jax.errors import UserError
 from gzero_jax.io.files import as_path, exists
 from gzero_jax.io.progress import say
@@ -13,8 +13,8 @@ _NO_ROWS = "it makes its own rows. `gzero dpo` trains on a file of pairs, and `g
 # What people most likely want, when they give one of these flags to a command that has no use for it.
 _ADVICE = {
     **{(name, flag): _NAME_ITS_FOLDER for name in ("sample", "score", "chat") for flag in ("tag", "storage_path")},
-    **{(name, "input"): _NO_ROWS for name in ("run", "sweep")},
-    **{(name, "output"): "a run is written to --storage_path and --tag" for name in ("run", "dpo", "sweep")},
+    **{(name, "input"): _NO_ROWS for name in ("learn", "run", "sweep")},
+    **{(name, "output"): "a run is written to --storage_path and --tag" for name in ("learn", "run", "dpo", "sweep")},
     **{(name, "lora_targets"): "it counts every matrix, which is the most there can be" for name in ("plan", "cost")},
     ("eval", "input"): "your own test goes in --eval_tasks, and answers to grade in --responses",
     ("export", "dtype"): "a merged model's precision is --merge_dtype",
@@ -35,8 +35,12 @@ def note_unread_by(command: str, config: Config, read_by: Mapping[str, Collectio
     for flag, value in hosted.items():
         if value or flag in config.typed:
             say(f"Note: --{flag} belongs to the authors' hosted code, and is ignored.")
-    if command == "run" and any(config.flags("sweep").values()) and config.typed.isdisjoint(config.flags("sweep")):
-        say("Note: these flags describe a sweep, and `run` plays only one run. `gzero sweep` plays them all.")
+    if (
+        command in ("learn", "run")
+        and any(config.flags("sweep").values())
+        and config.typed.isdisjoint(config.flags("sweep"))
+    ):
+        say(f"Note: these flags describe a sweep, and `{command}` plays only one run. `gzero sweep` plays them all.")
     idle = {flag: reason for flags, reason in _idle_flags(command, config) for flag in flags}
     for flag in sorted(config.typed - hosted.keys()):
         places_traces = config.engine.profile and flag in ("storage_path", "tag")
@@ -73,6 +77,13 @@ def _idle_flags(command: str, config: Config) -> Iterator[tuple[Collection[str],
         yield config.flags("judge"), "people fill in the sheet"
     if not config.grpo.run_phase1:
         yield config.flags("grpo").keys() - {"run_phase1", "bleu_distance_threshold"}, "--run_phase1 is false"
+    if command != "dpo":
+        unused = "dpo" if config.rounds.objective == "distill" else "distill"
+        yield config.flags(unused), f"--objective is {config.rounds.objective}"
+    if config.rounds.objective == "distill" and not config.rollouts.documents_as_hints:
+        yield ("reading_share", "replay_weight"), "the hints are not passages of --documents"
+    if not any(config.flags(*HINT_FLAGS).values()):
+        yield ("check_teacher",), "there is neither --hint_file nor --documents_as_hints"
     if command == "sweep" and config.sweep.sweep_windows:
         yield ("pct_low", "pct_high", "family_windows"), "--sweep_windows gives the windows"
     if command == "sweep" and config.sweep.sweep_controls:

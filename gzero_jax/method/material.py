@@ -22,6 +22,8 @@ class Source:
     """The place of its question or document among the user's, from 0."""
     passage: Passage | None = None
     """The part of that document, unless it is a whole row."""
+    prompt_prefix: str = ""
+    """What stands before the question when the Solver is trained on it."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class Material:
     sources: Sequence[Source]
     longest_prompt: int = 0
     """The most tokens in a source's prompt, if that is over `--max_prompt_tokens`."""
+    guide: str = ""
+    passages: Sequence[Passage] = ()
+    """The guide or the passages, where those are the hints."""
+
+    @property
+    def hints(self) -> list[str]:
+        return [self.guide] if self.guide else [each.titled_text for each in self.passages]
 
     @property
     def needs_proposer(self) -> bool:
@@ -41,10 +50,14 @@ class Material:
         return any(source.question for source in self.sources)
 
     def for_pool(self, count: int, seed: int, round: int) -> list[Source]:
-        """A source for each of a pool's proposals. A pool has none of the user's questions twice."""
+        """A source for each of a pool's proposals; or all, for a count of 0. No question of the user's comes twice."""
+        count = count or len(self.sources)
         if self.has_questions:
             count = min(count, len(self.sources))
         return _take(self.sources, RngKey(seed, 0, "sources/pool", 0), (round - 1) * count, count)
+
+    def for_self_test(self, count: int, seed: int) -> list[Source]:
+        return _take(self.sources, RngKey(seed, 0, "sources/self_test", 0), 0, min(count, len(self.sources)))
 
     def for_grpo(self, grpo: GrpoConfig, seed: int, round: int, step: int) -> list[Source]:
         """A source for each of a step's proposals. A group shares one, or its mean would be no fair baseline."""

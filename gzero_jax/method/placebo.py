@@ -21,13 +21,12 @@ def mismatched(
     context: RoundContext, proposals: Sequence[Proposal], index: int, answer: Tokens = ()
 ) -> Proposal | None:
     """A question with the next hint that is not its own, and with which the answer still fits. There may be none."""
-    own, chat = proposals[index], context.chat
-    room = chat.context_length - len(answer)
+    own = proposals[index]
     others = itertools.chain(proposals[index + 1 :], proposals[:index])
     swapped = (
         Proposal(own.question, each.hint) for each in others if each.hint != own.hint and each.question != own.question
     )
-    return next((each for each in swapped if chat.fits(each.hinted_question, room)), None)
+    return next((each for each in swapped if context.fits(each, answer)), None)
 
 
 def mismatched_logps(
@@ -35,7 +34,7 @@ def mismatched_logps(
 ) -> list[float | None]:
     """mean_t log p(a_t | q, h', a_<t) for the answers to the first proposals, where h' is another's hint."""
     groups = {
-        index: SequenceGroup(context.chat.prompt(swapped.hinted_question), (answer,))
+        index: SequenceGroup(context.hinted_prompt(swapped), (answer,))
         for index, answer in enumerate(answers)
         if (swapped := mismatched(context, proposals, index, answer))
     }

@@ -104,7 +104,7 @@ def parse_proposal(text: str, question: str = "") -> Proposal | None:
 
     Where the `question` is given, only the hint is read.
     """
-    blocks = [_last_block(text, tag) for tag in (("hint",) if question else ("question", "hint"))]
+    blocks = [last_block(text, tag) for tag in (("hint",) if question else ("question", "hint"))]
     if not all(_FENCES.sub("", block).strip() for block in blocks):  # A Markdown fence around nothing is empty too.
         return None
     if any(placeholder in block.lower() for block in blocks for placeholder in _PLACEHOLDERS):
@@ -112,7 +112,7 @@ def parse_proposal(text: str, question: str = "") -> Proposal | None:
     return Proposal(question or blocks[0], blocks[-1])
 
 
-def _last_block(text: str, tag: str) -> str:
+def last_block(text: str, tag: str) -> str:
     # A block runs from the first opening tag after the previous block. Splitting finds it in linear time.
     for before_closing in reversed(text.split(f"</{tag}>")[:-1]):
         _, opened, block = before_closing.partition(f"<{tag}>")

@@ -11,6 +11,8 @@ from gzero_jax.method.proposals import Proposal
 from gzero_jax.method.task_families import family_of
 from gzero_jax.policy import Tokens
 
+PROMPT_PREFIX = "prompt_prefix"
+"""The key of what a pair's prompt has before its question. A teacher that saw it would often just repeat it."""
 _PER_TOKEN = ("_ids", "_chars", "_deltas")
 _STOPPED = "a_assisted_longer_than"
 _PLACEBO = "delta_mismatched"
@@ -108,7 +110,7 @@ class Pair:
     @classmethod
     def from_entry(cls, entry: PoolEntry) -> "Pair":
         return cls(
-            prompt=entry.question,
+            prompt=f"{entry.extra.get(PROMPT_PREFIX) or ''}{entry.question}",
             chosen=entry.a_assisted or "",
             rejected=entry.a_hard,
             delta=entry.delta,

@@ -9,7 +9,11 @@ from gzero_jax.method.context import RoundContext
 from gzero_jax.method.delta import DeltaScore, score_halves
 from gzero_jax.method.material import Source
 from gzero_jax.method.proposals import Proposal
-from gzero_jax.policy import LogProbs, Request, Role, Sample, SequenceGroup
+from gzero_jax.policy import LogProbs, Request, Role, Sample, SequenceGroup, Tokens, sample_all
+from gzero_jax.text.overlap import seen_among
+
+# At 1, about half of a small model's questions make no sense.
+_QUESTION_TEMPERATURE = 0.8
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,33 @@ class Rollout:
     """None if the proposal is not valid."""
 
 
+def with_questions(context: RoundContext, stage: str, sources: Mapping[int, Source]) -> dict[int, Source]:
+    """Completes sources that have their hint. A question that is invalid, held out or asked before is dropped.
+
+    They come back with those of one hint together, which lets an engine compute that hint once.
+    """
+    unwritten = sorted(
+        (item for item, source in sources.items() if source.prompt), key=lambda item: sources[item].prompt
+    )
+    requests = (
+        context.proposer_request(sources[item], f"{stage}/proposal", item, _QUESTION_TEMPERATURE) for item in unwritten
+    )
+    samples = dict(zip(unwritten, sample_all(context.policy, requests), strict=True))
+    first_with: dict[Proposal, int] = {}
+    for item, source in sources.items():
+        proposal = (
+            context.read_proposal(source, samples[item]) if source.prompt else Proposal(source.question, source.hint)
+        )
+        if proposal:
+            first_with.setdefault(proposal, item)
+    held_out = set(seen_among((each.question for each in first_with), context.held_out))
+    return {
+        item: dataclasses.replace(sources[item], prompt=(), question=proposal.question)
+        for proposal, item in sorted(first_with.items(), key=lambda each: each[0].hint)
+        if proposal.question not in held_out
+    }
+
+
 def collect_rollouts(
     context: RoundContext, stage: str, sources: Mapping[int, Source], *, overlap: bool, also_hinted: bool = False
 ) -> list[Rollout]:
@@ -53,7 +84,7 @@ def collect_rollouts(
         kinds = {"a_hard": False, "a_assisted": True} if also_hinted else {"a_hard": False}
         return [context.solver_request(proposal, f"{stage}/{k}", item, with_hint=hinted) for k, hinted in kinds.items()]
 
-    proposals = {item: Proposal(source.question, source.hint) for item, source in sources.items() if source.hint}
+    proposals = {item: Proposal(source.question, source.hint) for item, source in sources.items() if not source.prompt}
     proposer_queue = deque(
         context.proposer_request(source, f"{stage}/proposal", item)
         for item, source in sources.items()
@@ -84,17 +115,17 @@ def collect_rollouts(
                     proposals[item] = proposal
                     solver_queue.extend(answer_requests(item, proposal))
 
-    def score_after(questions: Mapping[int, str]) -> dict[int, LogProbs]:
-        groups = [SequenceGroup(chat.prompt(text), (a_hard[item].token_ids,)) for item, text in questions.items()]
-        return dict(zip(questions, score_halves(policy, groups), strict=True))
+    def score_after(prompts: Mapping[int, Tokens]) -> dict[int, LogProbs]:
+        groups = [SequenceGroup(prompt, (a_hard[item].token_ids,)) for item, prompt in prompts.items()]
+        return dict(zip(prompts, score_halves(policy, groups), strict=True))
 
     # The sampler gave log p(a_hard | q), so as a rule only the hinted half of δ is left to compute.
-    valid = sorted(proposals)
+    valid = [item for item in sources if item in proposals]
     if policy.is_coarse:
-        for item, logprobs in score_after({item: proposals[item].question for item in valid}).items():
+        for item, logprobs in score_after({item: chat.prompt(proposals[item].question) for item in valid}).items():
             a_hard[item] = dataclasses.replace(a_hard[item], logprobs=logprobs)
     scored = {}
-    for item, logprobs in score_after({item: proposals[item].hinted_question for item in valid}).items():
+    for item, logprobs in score_after({item: context.hinted_prompt(proposals[item]) for item in valid}).items():
         text = chat.answer_text(a_hard[item].token_ids)
         scored[item] = ScoredProposal(proposals[item], a_hard[item], logprobs, text, a_assisted.get(item, ""))
     return [Rollout(samples.get(item), scored.get(item)) for item in sources]

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from gzero_jax.method.context import RoundContext
-from gzero_jax.method.proposer.diversity import cluster_shares, highest_bleu, repeated_share
+from gzero_jax.method.proposer.diversity import cluster_shares, highest_bleu, ngrams, repeated_share
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.policy import Policy, Request, RngKey, Role, Sample, SequenceGroup, sample_all
 from gzero_jax.text.chat import Chat
 
 # Clustering is quadratic, and the pool's order is random.
 _QUESTIONS_COMPARED = 128
+# An answer recites if over this share of its 4-grams is in the guide or the documents.
+_RECITED_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def fixed_requests(context: RoundContext, texts: Sequence[str], stage: str, temp
         Request(
             Role.SOLVER,
             prompt,
-            min(context.rollouts.solver_max_tokens, context.chat.context_length - len(prompt)),
+            min(context.rollouts.probe_max_tokens, context.chat.context_length - len(prompt)),
             temperature,
             RngKey(context.seed, 0, stage, item),
         )
@@ -62,6 +64,22 @@ def answer_metrics(answers: Sequence[str]) -> Metrics:
         "answer_chars": float(statistics.median(map(len, answers))),
         "repetition": statistics.fmean(map(repeated_share, answers)),
     }
+
+
+def learning_metrics(samples: ProbeSamples, chat: Chat, hints: Sequence[str]) -> Metrics:
+    """How learning a text can go wrong: answers no longer end, or they recite it whatever is asked."""
+    answers = [*samples.answers, *(chat.answer_text(draw.token_ids) for draw in samples.draws)]
+    return {
+        "ended": statistics.fmean(draw.finish_reason == "stop" for draw in samples.draws),
+        "recited": count_recited(answers, hints) / len(answers),
+    }
+
+
+def count_recited(answers: Sequence[str], texts: Sequence[str]) -> int:
+    own = [ngrams(answer)[-1].keys() for answer in answers]
+    wanted = set[str]().union(*own)
+    in_texts = set[str]().union(*(wanted.intersection(ngrams(text)[-1]) for text in texts))
+    return sum(len(grams & in_texts) > _RECITED_SHARE * len(grams) for grams in own)
 
 
 def kl_divergence(policy: Policy, requests: Sequence[Request], earlier: ProbeSamples) -> float:

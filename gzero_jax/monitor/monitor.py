@@ -13,13 +13,14 @@ from gzero_jax.method.trainer import Metrics
 from gzero_jax.monitor.metrics import (
     ProbeSamples,
     kl_divergence,
+    learning_metrics,
     probe_requests,
     probe_solver,
     proposer_metrics,
     solver_metrics,
 )
 from gzero_jax.monitor.probes import PROBES
-from gzero_jax.monitor.warnings import cut_off_warning, diagnose, proposer_warnings, solver_warnings
+from gzero_jax.monitor.warnings import cut_off_warning, diagnose, learning_warnings, proposer_warnings, solver_warnings
 from gzero_jax.policy import Policy, Request, Sample
 from gzero_jax.runs.collapse import collapses_in, describe_collapse, describe_noise
 from gzero_jax.runs.describe import placebo_warning, why_undone
@@ -42,10 +43,13 @@ class Monitor:
         self._folder = folder
         self._runner = runner
         self._chat = context.chat
+        self._material = context.material
         self._is_strict = config.stop_on_warning
         self._prompts = list(filter(context.chat.fits, PROBES[: config.watch_prompts]))
         self._requests = probe_requests(context, self._prompts)
-        self._key = digest((dict(weights), [request.digest() for request in self._requests]))[:32]
+        self._key = digest((dict(weights), [request.digest() for request in self._requests], *context.material.hints))[
+            :32
+        ]
         self._records: dict[int, Record] = {}
         folder.stop_file.remove()
 
@@ -100,7 +104,10 @@ class Monitor:
             collapse = describe_collapse(samples.answers, base["answers"], floor)
             if collapse := collapse or describe_noise(metrics, base["figures"]):
                 warnings.append(f"the Solver has collapsed: {collapse}.")
-            warnings += solver_warnings(metrics, last, base["figures"], floor)
+            if self._material.hints:
+                warnings += learning_warnings(metrics, base["figures"], bool(self._material.guide))
+            else:
+                warnings += solver_warnings(metrics, last, base["figures"], floor)
         solver_is_sound = not warnings
         notices = []
         if number:
@@ -121,7 +128,8 @@ class Monitor:
 
     def _proposer_metrics(self, number: int, pool: Sequence[PoolEntry]) -> Metrics:
         config = self._folder.config
-        if config.rollouts.questions:  # The user's own come again in every round, which is no collapse.
+        # The user's own come again in every round, and those on one sentence are alike. Neither is a collapse.
+        if config.rollouts.questions or config.rollouts.gives_hints:
             return {}
         earlier = [question for each in range(1, number) for question in self._questions(each)]
         return proposer_metrics([entry.question for entry in pool], earlier, config.grpo.bleu_distance_threshold)
@@ -134,6 +142,8 @@ class Monitor:
         pairs = [Pair.from_row(row) for row in (folder.round(number) / "dpo_data.jsonl").read_rows()]
         if self._chat.opens_thinking or any(thinking.OPEN in pair.chosen for pair in pairs):
             say("Note: this Solver thinks. Delta, the filter's lengths and DPO take in its thinking with its answer.")
+        if folder.config.rounds.objective != "dpo":  # Distillation learns as much from the beginning of an answer.
+            return
         examples = encode_pairs(pairs[: pairs_needed(folder.config.dpo)], self._chat)
         if warning := cut_off_warning([answer for each in examples for answer in each.answers], self._chat.stop_rule):
             yield warning
@@ -142,6 +152,8 @@ class Monitor:
         def probe(policy: Policy) -> tuple[ProbeSamples, Metrics]:
             samples = probe_solver(policy, self._chat, self._requests)
             metrics = solver_metrics(samples)
+            if hints := self._material.hints:
+                metrics |= learning_metrics(samples, self._chat, hints)
             if number:
                 earlier = sorted({0, number - 1})
                 kl = {each: kl_divergence(policy, self._requests, self._samples(each)) for each in earlier}

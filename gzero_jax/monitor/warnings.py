@@ -16,6 +16,8 @@ _LARGEST_STEP = 0.2
 _LEAST_DIVERSITY = 0.5
 _MOST_OVERLAP = 0.6
 _MOST_CUT_OFF = 0.5
+_FEWER_ENDED = 0.3
+_MORE_RECITED = 0.1
 
 _ADVICE = {
     "too_long": "Lower --solver_max_tokens, or raise --chosen_max_chars.",
@@ -43,10 +45,25 @@ def solver_warnings(now: Metrics, last: Metrics, base: Metrics, floor: int) -> I
         )
     if not _LOWEST_ENTROPY * base["entropy"] <= now["entropy"] <= _HIGHEST_ENTROPY * base["entropy"]:
         yield f"entropy has gone from {base['entropy']:.2f} to {now['entropy']:.2f} nats a token."
-    if now["repetition"] > base["repetition"] + _MORE_REPETITION:
-        yield f"{now['repetition']:.0%} of an answer is repetition, against {base['repetition']:.0%} at the start."
+    yield from _repetition_warning(now, base)
     if now["kl_from_last"] > _LARGEST_STEP:
         yield f"this round alone moved the Solver by a KL of {now['kl_from_last']:.2f} nats a token."
+
+
+def learning_warnings(now: Metrics, base: Metrics, is_guide: bool) -> Iterator[str]:
+    """For a Solver that is taught a text. It is meant to move far, and a guide may well ask for another length."""
+    if not is_guide and (drift := length_drift(now, base)):
+        yield f"the probes' {drift}."
+    yield from _repetition_warning(now, base)
+    if now["ended"] < base["ended"] - _FEWER_ENDED:
+        yield f"only {now['ended']:.0%} of the probes' answers end, against {base['ended']:.0%} at the start."
+    if now["recited"] > base["recited"] + _MORE_RECITED:
+        yield f"{now['recited']:.0%} of the probes' answers recite the {'guide' if is_guide else 'documents'}."
+
+
+def _repetition_warning(now: Metrics, base: Metrics) -> Iterator[str]:
+    if now["repetition"] > base["repetition"] + _MORE_REPETITION:
+        yield f"{now['repetition']:.0%} of an answer is repetition, against {base['repetition']:.0%} at the start."
 
 
 def length_drift(now: Metrics, base: Metrics) -> str:

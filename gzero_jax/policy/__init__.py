@@ -281,5 +281,6 @@ def sample_all(policy: Policy, requests: Iterable[Request]) -> list[Sample]:
     """Returns one sample per request, in the requests' order. Their keys must differ."""
     queue = deque(requests)
     keys = [request.key for request in queue]
+    assert len(set(keys)) == len(keys)
     samples = {request.key: sample for request, sample in policy.sample(queue, {request.role for request in queue})}
     return [samples[key] for key in keys]

@@ -47,7 +47,8 @@ def choose_round(run: RunFolder, number: int) -> int:
         return number
     result, stopped = result_of(run), run.stop_record()
     if not result.round:
-        raise UserError(f"{run.path}: {result.collapse} Train at a lower --dpo_lr, or name one in --round.")
+        rate = f"--{run.recorded_config().rounds.objective}_lr"
+        raise UserError(f"{run.path}: {result.collapse} Train at a lower {rate}, or name one in --round.")
     if reason := result.collapse or (stopped or {}).get("reason"):
         say(run.labelled(f"Note: taking round {result.round}. {reason}"))
     elif run.watch_record(0) and not run.watch_record(result.round):

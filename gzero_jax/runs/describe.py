@@ -17,6 +17,7 @@ _STEP_FORMATS = {
     "challenger/valid_frac": "valid {:.0%}",
     "challenger/delta_mean_valid": "delta {:.3f}",
     "dpo_loss": "loss {:.4f}",
+    "distill_loss": "loss {:.4f}",
     "margin": "margin {:.4f}",
 }
 
@@ -38,7 +39,7 @@ def describe_training(record: Mapping[str, Any], untrained: str = "not trained")
 
 
 def why_undone(record: Mapping[str, Any]) -> str:
-    """Why a round's DPO was undone, if it was."""
+    """Why a round's training was undone, if it was."""
     return "; ".join(record.get("validation", {}).get("worse", ()))
 
 

@@ -28,7 +28,7 @@ class RunFolder:
     label: str = ""
     """What tells it from the other runs of its command, in messages."""
     contents: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
-    """What the command's files bring: a digest of its `questions` or `documents`, and whether it has a `reward`."""
+    """What the command's files bring: a digest of each of the user's texts, and whether it has a `reward`."""
     questions: Sequence[str] = dataclasses.field(default=(), compare=False)
     """The user's own prompts that the command trains on. They are kept, so that an evaluation can set them apart."""
     former_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
@@ -167,6 +167,15 @@ class RunFolder:
 
     def evaluation_summary(self, number: int) -> Record | None:
         return (self.evaluation(number) / "summary.json").read_object()
+
+    def self_test_file(self, number: int) -> SharedPath:
+        return self.round(number) / "self_test.json"
+
+    def self_test_record(self, number: int) -> Record | None:
+        return self.self_test_file(number).read_object("Delete it to take the self-test again.")
+
+    def held_out_questions(self) -> list[str]:
+        return [row["question"] for row in (self.self_test_record(0) or {}).get("rows", ())]
 
     def watch_file(self, number: int) -> SharedPath:
         return self.path / "watch" / f"round_{number}.json"

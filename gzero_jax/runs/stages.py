@@ -14,8 +14,13 @@ Record = dict[str, Any]
 """What a finished stage says of itself, in its marker and in `rounds_summary.json`."""
 
 # These name files, which may move. Their contents are compared instead.
-_PATH_FLAGS = ("model_name", "adapter", "challenger_prompt_file", "questions", "documents", "validation_tasks")
-_PAIRS_NEEDED = ("dpo_max_steps", "dpo_batch_size")
+_USERS_TEXTS = ("questions", "documents", "hint_file")
+_PATH_FLAGS = ("model_name", "adapter", "challenger_prompt_file", *_USERS_TEXTS, "validation_tasks")
+
+
+def _pairs_needed(config: Config) -> tuple[str, ...]:
+    objective = config.rounds.objective
+    return "objective", f"{objective}_max_steps", f"{objective}_batch_size"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,19 +55,20 @@ class Stage:
 WATCH = Stage("watch", outputs=("watch/stopped.json", "watch/round_{}.json"))
 VALIDATION = Stage("validation")
 EVAL = Stage("eval", outputs=("round_{}/eval",))
+HELD_OUT = Stage("self_test", outputs=("round_{}/self_test.json",))
 # Its drawn pairs outlive a deleted marker, because they are the key to sheets that people may still be filling in.
 CALIBRATION = Stage("calibration", outputs=("calibration/round_{}/summary.json",))
 
 GRPO = Stage(
     "challenger",
     flags=("model", "quantize", "lora", *ROLLOUT_FLAGS, "grpo"),
-    contents=("questions", "documents", "reward"),
+    contents=(*_USERS_TEXTS, "reward"),
     role=Role.PROPOSER,
 )
 POOL = Stage(
     "pool",
     flags=("model", "quantize", "lora", *ROLLOUT_FLAGS, "num_questions", "stop_pool_early", "run_phase1"),
-    more_flags=lambda config: ("filter", *_PAIRS_NEEDED) if config.pool.stop_pool_early else (),
+    more_flags=lambda config: ("filter", *_pairs_needed(config)) if config.pool.stop_pool_early else (),
     sample_flags=(
         "renderer_name",
         "system_prompt",
@@ -72,7 +78,7 @@ POOL = Stage(
         *ANSWER_FLAGS,
         "run_phase1",
     ),
-    contents=("questions", "documents"),
+    contents=_USERS_TEXTS,
     outputs=("calibration/round_{}", "round_{}/raw_pool.jsonl"),
     followers=(CALIBRATION,),
     describe=describe_pool,
@@ -80,17 +86,18 @@ POOL = Stage(
 PAIRS = Stage(
     "pairs",
     flags=("pool", "filter"),
-    more_flags=lambda config: () if config.pool.full_pool else _PAIRS_NEEDED,
+    more_flags=lambda config: () if config.pool.full_pool else _pairs_needed(config),
     outputs=("round_{}/dpo_data.jsonl",),
     describe=describe_selection,
 )
 SOLVER = Stage(
     "solver",
-    flags=("model", "quantize", "lora", "dpo", *VALIDATION_FLAGS),
+    flags=("model", "quantize", "lora", "objective", *VALIDATION_FLAGS),
+    more_flags=lambda config: (config.rounds.objective,),
     contents=("validation_tasks",),
     outputs=("round_{}/validation",),
     role=Role.SOLVER,
-    followers=(WATCH, EVAL),
+    followers=(WATCH, EVAL, HELD_OUT),
     describe=functools.partial(describe_training, untrained="NOT TRAINED: no pair is left"),
 )
 

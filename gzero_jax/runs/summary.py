@@ -18,6 +18,8 @@ _WATCH_FORMATS = {
     "kl_from_base": "KL from the base {:.4f}",
     "kl_from_last": "from the last round {:.4f}",
     "repetition": "repetition {:.0%}",
+    "ended": "{:.0%} end",
+    "recited": "{:.0%} recite",
     "diversity": "distinct questions {:.0%}",
     "overlap": "overlap {:.2f}",
 }
@@ -65,7 +67,8 @@ def describe_round(summary: Mapping[str, Any]) -> str:
     if families := summary.get(PAIRS.name, {}).get("families"):
         lines.append(f"  {'families':<11}{describe_families(families)}")
     if watch := summary.get("watch"):
-        lines.append(f"  {'watch':<11}{describe_metrics(_WATCH_FORMATS, watch)}")
+        if figures := describe_metrics(_WATCH_FORMATS, watch):
+            lines.append(f"  {'watch':<11}{figures}")
         lines += [f"  WARNING    {warning}" for warning in watch["warnings"]]
     return "\n".join(lines)
 

@@ -25,6 +25,7 @@ NO_TARGET = -1
 _WINDOW = 128
 # A longer pack costs memory and perhaps a compilation, so it has to waste clearly less.
 _WORTH_A_LONGER_PACK = 1.1
+_MUCH_OF_A_PACK = 0.25
 
 
 class Unfolding(NamedTuple):
@@ -107,16 +108,23 @@ def _pack_whole(
         pending.sort(key=lambda index: -needs[index])
         length, *longer = (length for length in lengths if length >= needs[pending[0]])
         packs, efficiency = _fill(groups, pending, shapes[length], length, repeats)
-        # Only the second length is ever taken by choice, and not if it would take devices' own packs from them.
-        for other in (each for each in longer if each in lengths[:2] and shapes[each] == shapes[length]):
+        # A longer one is not taken by choice if it would take devices' own packs from them.
+        for other in [each for each in longer if shapes[each] == shapes[length]]:
+            if other not in lengths[:2] and not _shares_much(groups, pending, length):
+                continue
             other_packs, other_efficiency = _fill(groups, pending, shapes[other], other, repeats)
             if other_efficiency > efficiency * _WORTH_A_LONGER_PACK:
-                length = other
-                packs = other_packs
+                length, packs, efficiency = other, other_packs, other_efficiency
         batch = _lay_out(groups, packs, length, repeats)
         placed = {span.group for span in batch.spans}
         pending = [index for index in pending if index not in placed]
         yield batch
+
+
+def _shares_much(groups: Sequence[SequenceGroup], pending: list[int], length: int) -> bool:
+    """Whether a prefix, such as a guide, would fill much of every pack. Only that is worth the longest length."""
+    first, *others = (groups[index].prompt for index in pending[:2])
+    return any(_common_prefix(first, other) > _MUCH_OF_A_PACK * length for other in others)
 
 
 def _size(group: SequenceGroup) -> int:

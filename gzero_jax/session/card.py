@@ -23,7 +23,10 @@ _MERGE_IT = "Export it with `--merge`, and follow that card."
 def model_card(source: ModelSource, run: RunFolder, number: int, merged: bool, rounding: str) -> str:
     """`rounding` says what merging cost, if it is merged."""
     model, chat, control = source.pretrained, source.chat, run.control()
-    front = [f"library_name: {'transformers' if merged else 'peft'}", "tags: [g-zero, dpo]"]
+    front = [
+        f"library_name: {'transformers' if merged else 'peft'}",
+        f"tags: [g-zero, {run.recorded_config().rounds.objective}]",
+    ]
     front += [f"base_model: {model.name}"] if model.commit else []
     paragraphs = [
         "---\n" + "\n".join(front) + "\n---",

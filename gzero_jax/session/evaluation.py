@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
+from gzero_jax.evals.benchmarks.final_answer import answer_fields
 from gzero_jax.evals.evaluator import Evaluator, Grader
 from gzero_jax.evals.judges.judge import Judge
 from gzero_jax.evals.judges.local import LocalJudge
@@ -13,11 +14,12 @@ from gzero_jax.evals.kept import PROBLEMS, Resamples
 from gzero_jax.evals.loading import benchmark_for, load_tasks, task_names
 from gzero_jax.evals.response_cache import ResponseCache
 from gzero_jax.evals.responses import ResponseSampler
-from gzero_jax.evals.task import Task
+from gzero_jax.evals.task import Problem, Task
 from gzero_jax.flags.unread import note_unread
 from gzero_jax.io.digest import digest
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, say
+from gzero_jax.method.material import Material
 from gzero_jax.plugin import Plugin
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.stages import VALIDATION
@@ -26,7 +28,10 @@ from gzero_jax.session.inference import load_policy
 from gzero_jax.session.limits import limits_for
 from gzero_jax.session.model import ModelSource, open_model
 from gzero_jax.text.chat import Chat
+from gzero_jax.text.hints import with_guide, with_passage
 from gzero_jax.text.overlap import seen_among, user_text
+from gzero_jax.text.retrieval import Index
+from gzero_jax.text.turns import Turn
 from gzero_jax.upgrade.records import former_identity, validates_on_all_prompts
 
 
@@ -39,11 +44,18 @@ class RunTests(NamedTuple):
 
 
 def prepare_run_tests(
-    model: ModelSource, plugin: Plugin, runs: Sequence[RunFolder], dtype: str, questions: Sequence[str]
+    model: ModelSource,
+    plugin: Plugin,
+    runs: Sequence[RunFolder],
+    dtype: str,
+    questions: Sequence[str],
+    material: Material,
 ) -> RunTests:
     """`--eval_tasks` and `--validation_tasks`, for runs that compute in `dtype` and train on the user's `questions`."""
     config, hosts = model.config, plugin.hosts
     tests, held_out = load_tests_and_validation(model, plugin, questions)
+    passages = [each.titled_text for each in material.passages]
+    tests = [with_hints(task, model.chat, material.guide, passages) for task in tests]
     note_unused_graders(config, plugin, [*tests, *held_out])
     evaluators = prepare_evaluators(model.with_dtype(dtype), hosts, tests, runs) if tests else []
     if not held_out:
@@ -115,6 +127,33 @@ def _encoded(task: Task, chat: Chat) -> Task:
         for each in task.problems
     ]
     return dataclasses.replace(task, problems=problems)
+
+
+def with_hints(task: Task, chat: Chat, guide: str = "", passages: Sequence[str] = ()) -> Task:
+    """A user's own test, with the prompts of the prompted base. They are laid out as the teacher's are.
+
+    A problem's hint is the guide; or else its row's `hint`; or else the one of the passages that matches it best.
+    """
+    if task.benchmark.source or not (guide or passages or any(each.row.has("hint") for each in task.problems)):
+        return task
+    index = Index(passages)
+
+    def hinted(problem: Problem) -> Problem:
+        turns: Sequence[Turn] = problem.turns
+        hint = guide or (problem.row.text("hint").strip() if problem.row.has("hint") else "")
+        if passages:
+            turns = with_passage(
+                turns, hint or index.best_match(" ".join([problem.prompt, *answer_fields(problem.row)]))
+            )
+        elif hint:
+            turns = with_guide(turns, hint, chat.system_prompt)
+        return problem._replace(token_ids=encode_prompt(chat, problem.row, turns))
+
+    try:
+        return dataclasses.replace(task, prompted=list(map(hinted, task.problems)))
+    except UserError as error:  # The test itself is sound.
+        say(f"Note: {task.name} is not scored with its hints in the prompt. {error}")
+        return task
 
 
 def load_tests_and_validation(

@@ -10,12 +10,13 @@ def run_limits(config: Config, context_length: int, request: int = 0, runs: int 
     """The limits of a run. A short `request` for the Proposer counts as a full prompt, so `plan` needs no tokenizer."""
     prompt = config.model.max_prompt_tokens
     proposal = min(max(request, prompt) + config.rollouts.challenger_max_tokens, context_length)
-    answer = min(config.rollouts.solver_max_tokens, context_length)
+    answer = min(config.rollouts.probe_max_tokens, context_length)
     answered = min(prompt + answer, context_length)
     has_tests = config.eval.eval_tasks or config.rounds.validation_tasks
     evaluated = min(prompt + config.eval.eval_max_tokens, context_length) if has_tests else 0
     sampled, scored = max(proposal, answered, evaluated), max(proposal, answered)
-    return TokenLimits(sampled, scored, max(proposal, answered + answer), runs, trains=True)
+    distills = config.rounds.objective == "distill"
+    return TokenLimits(sampled, scored, max(proposal, answered + answer), runs, trains=True, distills=distills)
 
 
 def limits_for(groups: Sequence[SequenceGroup], trains: bool = False) -> TokenLimits:

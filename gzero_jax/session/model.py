@@ -177,7 +177,19 @@ def _open_chat(config: Config, base: PretrainedModel, run: RunFolder | None, tra
     if chat := former_chat(base, own, began, has_no_system_prompt and (trains or "system_prompt" not in config.typed)):
         return config, chat
     template = began.get("chat_template", trained.template)
-    return config, Chat(base, own.renderer_name, own.system_prompt, template, own.max_prompt_tokens)
+    chat = Chat(base, own.renderer_name, own.system_prompt, template, own.max_prompt_tokens)
+    may_skip_thinking = "enable_thinking" in chat.own_template and chat.stop == "<|im_end|>"
+    if (
+        trains
+        and config.rollouts.gives_hints
+        and may_skip_thinking
+        and own.renderer_name == "auto"
+        and "renderer_name" not in config.typed
+    ):
+        # The answers that teach a hint are short, and would end before the thinking does.
+        say("Note: thinking is turned off. To keep it, give --renderer_name=auto and a high --solver_max_tokens.")
+        return _open_chat(config.with_flags(renderer_name="qwen3_disable_thinking"), base, run, trains)
+    return config, chat
 
 
 def _check_lora_targets(config: Config, architecture: Architecture) -> None:

@@ -27,6 +27,7 @@ _OWN_TO_A_HOST = {
     "challenger_prompt_file",
     "questions",
     "documents",
+    "hint_file",
     "plugin",
     "compilation_cache",
     "storage_path",

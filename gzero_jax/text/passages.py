@@ -29,6 +29,12 @@ _BREAKS = (
     re.compile(r"\n"),
     re.compile(r"\s"),
 )
+_SENTENCE_END = re.compile(
+    r"""(?<=[.!?]) (?<!\b[A-Z]\.) (?<!\b[A-Z][a-z]\.) \s+ (?![\sa-z])  # Not after an initial, or a word such as St.
+      | (?<=[。！？]) | \n[ \t]*\n | \n (?=[ \t]*(?:[-*+|]|\d+[.)])\ )""",
+    re.VERBOSE,
+)
+_SHORTEST_SENTENCE = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +80,16 @@ def cut_into_passages(document: Document, fits: Callable[[str], bool] = lambda _
                 raise UserError(f"{document.source}: the prompt has no room for a passage. Raise --max_prompt_tokens.")
             line, counted_to = line + text.count("\n", counted_to, at), at
             yield Passage(piece, title, document.source + ("" if document.kind == "row" else f", line {line}"))
+
+
+def sentences(text: str) -> list[str]:
+    """A passage's sentences, items and rows. A short one, such as a heading, stays with the next."""
+    found, pending = [], ""
+    for piece in _SENTENCE_END.split(text):
+        if len(pending := " ".join([*pending.split(), *piece.split()])) >= _SHORTEST_SENTENCE:
+            found.append(pending)
+            pending = ""
+    return [*found, pending] if pending else found
 
 
 def _outline(document: Document) -> tuple[list[_Section], str]:

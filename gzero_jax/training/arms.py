@@ -10,7 +10,6 @@ from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.summary import Evaluation, Scores, primary_change
 from gzero_jax.io.digest import digest
 from gzero_jax.io.progress import say
-from gzero_jax.method.objectives import Objective
 from gzero_jax.method.records import Pool
 from gzero_jax.policy import Role
 from gzero_jax.runs.describe import describe_placebo, placebo_warning
@@ -31,12 +30,12 @@ class _FirstPool:
     restore_proposer: Callable[[], None]
 
 
-def play_arms(sweep: TrainingRun, objective: Objective, arms: Sequence[Arm]) -> dict[Arm, Outcome]:
+def play_arms(sweep: TrainingRun, arms: Sequence[Arm]) -> dict[Arm, Outcome]:
     base = _BaseScores(sweep.evaluator, sweep) if sweep.evaluator else None
     outcomes: dict[Arm, Outcome] = {}
     for source, its_arms in _by_source(sweep, arms):
-        first = _build_first_pool(source, objective)
-        outcomes |= {arm: _play_arm(sweep, objective, arm, first, base) for arm in its_arms}
+        first = _build_first_pool(source)
+        outcomes |= {arm: _play_arm(sweep, arm, first, base) for arm in its_arms}
     return {arm: outcomes[arm] for arm in arms}
 
 
@@ -50,11 +49,11 @@ def _by_source(sweep: TrainingRun, arms: Sequence[Arm]) -> Iterator[tuple[Traini
         yield sweep.fork(own, sweep.setup.inputs), [arm for arm in arms if arm.has_own_pool and arm.seed == seed]
 
 
-def _build_first_pool(source: TrainingRun, objective: Objective) -> _FirstPool:
+def _build_first_pool(source: TrainingRun) -> _FirstPool:
     runner, folder = source.runner, source.folder
     runner.resume([each for each in source.stages(1) if each.stage in (GRPO, POOL)])
     train_proposer(source, 1)
-    pool = fill_pool(source, 1, objective)
+    pool = fill_pool(source, 1)
     runner.restore()
 
     record, seed = folder.records(1)[POOL.name], folder.config.model.seed
@@ -65,12 +64,12 @@ def _build_first_pool(source: TrainingRun, objective: Objective) -> _FirstPool:
     return _FirstPool(pool, seed, runner.policy.snapshot(Role.PROPOSER))
 
 
-def _play_arm(
-    sweep: TrainingRun, objective: Objective, arm: Arm, first: _FirstPool, base: "_BaseScores | None"
-) -> Outcome:
+def _play_arm(sweep: TrainingRun, arm: Arm, first: _FirstPool, base: "_BaseScores | None") -> Outcome:
     say(f"Arm {arm.name}")
     config, shared = arm.config(sweep.folder.config), first.pool.entries
-    proposals = min(arm.size, first.pool.proposals)  # The user's questions may be fewer than --num_questions.
+    proposals = min(
+        arm.size or first.pool.proposals, first.pool.proposals
+    )  # The user's questions may be fewer than --num_questions.
     indices = arm.pool_order(len(shared), first.seed)[: round(len(shared) * proposals / first.pool.proposals)]
     given = Pool([shared[index] for index in indices], proposals)
     inputs = {"command": "sweep", "pool": digest([(each.question, each.hint, each.a_hard) for each in given.entries])}
@@ -88,8 +87,8 @@ def _play_arm(
             pool = runner.compute(1, POOL, lambda: given, save_pool, load_pool)
         else:
             train_proposer(run, number)
-            pool = fill_pool(run, number, objective)
-        train_solver(run, number, objective, make_pairs(run, number, objective, pool))
+            pool = fill_pool(run, number)
+        train_solver(run, number, make_pairs(run, number, pool))
         changes = base.changes(run, number) if base else changes
 
     for index, entry in zip(indices, folder.whole_pool(1), strict=True):
@@ -97,7 +96,7 @@ def _play_arm(
             shared[index] = entry
     counts = [summary[PAIRS.name]["pairs"] for summary in summarise_rounds(folder)[:rounds]]
     choosing, reporting, whole = changes
-    trained_on = sum(min(pairs, objective.pairs_needed or pairs) for pairs in counts)
+    trained_on = sum(min(pairs, run.objective.pairs_needed or pairs) for pairs in counts)
     return Outcome(trained_on, choosing, reporting, whole, proposals)
 
 

@@ -13,6 +13,7 @@ from gzero_jax.errors import Stopped
 from gzero_jax.evals.evaluator import Evaluator
 from gzero_jax.io.progress import Progress
 from gzero_jax.method.context import RoundContext
+from gzero_jax.method.objectives import Objective, objective_of
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.runs.accounting.budget import Budget, hourly_price
@@ -24,7 +25,7 @@ from gzero_jax.runs.resume.changes import StaleStages
 from gzero_jax.runs.resume.plugin import logging_rewards
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.runner import StageRunner
-from gzero_jax.runs.stages import EVAL, GRPO, SOLVER, STAGES, VALIDATION
+from gzero_jax.runs.stages import EVAL, GRPO, HELD_OUT, SOLVER, STAGES, VALIDATION
 from gzero_jax.runs.summary import summarise_rounds
 from gzero_jax.runs.tracking.callback import Callback
 from gzero_jax.runs.tracking.status import StatusFile
@@ -54,6 +55,10 @@ class TrainingRun:
     def trains_proposer(self) -> bool:
         return self.folder.config.grpo.run_phase1 and self.setup.material.needs_proposer
 
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.folder.config)
+
     def stages(self, rounds: int) -> list[StageFolder]:
         """The stages that it plays in so many rounds, in order."""
         played = [stage for stage in STAGES.values() if stage is not GRPO or self.trains_proposer]
@@ -71,6 +76,7 @@ class TrainingRun:
             earlier_pool=folder.whole_pool,
             reward=logging_rewards(reward, folder.stage(number, GRPO)) if reward else None,
             keep=setup.plugin.keep,
+            held_out=folder.held_out_questions() if number and setup.material.hints else (),
         )
 
     def fork(self, config: Config, inputs: Mapping[str, str]) -> "TrainingRun":
@@ -152,7 +158,7 @@ def _callbacks(
 ) -> list[Callback]:
     callbacks: list[Callback] = []
     if setup.command == "run":
-        time_left = TimeLeft(assumed_tokens(folder.config), folder.config.rounds.num_rounds, progress)
+        time_left = TimeLeft(assumed_tokens(folder.config, setup.material), folder.config.rounds.num_rounds, progress)
         progress.estimates.append(time_left.seconds)
         callbacks.append(time_left)
     if setup.command != "sweep" and folder.config.run.wandb_project:
@@ -191,7 +197,7 @@ def _begin(setup: Setup, folder: RunFolder, stale: StaleStages) -> None:
         (folder.evaluation(0) / "summary.json").remove()  # Evaluations add to it, and it belongs to no stage.
     engine = setup.plan.as_json()
     if folder.manifest().get("engine", engine)["dtype"] != engine["dtype"]:
-        for number, stage in itertools.product((0, *folder.rounds()), (EVAL, VALIDATION)):
+        for number, stage in itertools.product((0, *folder.rounds()), (EVAL, HELD_OUT, VALIDATION)):
             folder.stage(number, stage).unfinished.remove()  # Its samples would be filed under the new precision.
     begin_run(folder, setup.model.as_json(), setup.identity, engine, setup.plugin.file_digest)
     summarise_rounds(folder)

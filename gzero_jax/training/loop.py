@@ -4,13 +4,13 @@ The `runner` saves each stage's work, and loads a stage that is finished instead
 begins a run and resumes one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
-from gzero_jax.method.objectives import Objective
 from gzero_jax.method.pool.build import PoolSettings, build_pairs, build_pool
+from gzero_jax.method.pool.filter import Selection
 from gzero_jax.method.proposer.grpo import GrpoTrainer
-from gzero_jax.method.records import Pair, Pool
+from gzero_jax.method.records import Pool
 from gzero_jax.runs.pools import load_pairs, load_pool, save_pairs, save_pool
 from gzero_jax.runs.stages import GRPO, PAIRS, POOL, SOLVER
 from gzero_jax.runs.summary import summarise_rounds
@@ -19,22 +19,23 @@ from gzero_jax.training.measurements import Measurements
 from gzero_jax.training.validation import Validator
 
 
-def play(run: TrainingRun, objective: Objective, report: Callable[[str], None]) -> str:
+def play(run: TrainingRun, report: Callable[[str], None]) -> str:
     """Plays a run's rounds. Returns the reason for which it ended early, if it did."""
     config = run.folder.config
     rounds = config.rounds.num_rounds
     measurements = Measurements(run, config.rounds, config.run.deterministic, report)
     run.runner.resume(run.stages(rounds), measurements.overdue())
+    measurements.check_teacher()
 
     # A Solver stays as it is until the next Phase 3, so it is measured in the slots that Phases 1 and 2 leave idle.
     measurements.begin(0)
     for number in range(1, rounds + 1):
         train_proposer(run, number)
-        pool = fill_pool(run, number, objective)
-        pairs = make_pairs(run, number, objective, pool)
+        pool = fill_pool(run, number)
+        pairs = make_pairs(run, number, pool)
         measurements.finish(number - 1)
 
-        train_solver(run, number, objective, pairs)
+        train_solver(run, number, pairs)
         measurements.begin(number)
         if reason := measurements.reason_to_stop(number):
             break
@@ -48,28 +49,28 @@ def train_proposer(run: TrainingRun, number: int) -> None:
         run.runner.train(number, GRPO, GrpoTrainer(run.context(number), run.folder.config.grpo))
 
 
-def fill_pool(run: TrainingRun, number: int, objective: Objective) -> Pool:
+def fill_pool(run: TrainingRun, number: int) -> Pool:
     """Phase 2: the Proposer fills a pool, and each entry gets its δ."""
-    build = partial(build_pool, run.context(number), _pool_settings(run, objective))
+    build = partial(build_pool, run.context(number), _pool_settings(run))
     return run.runner.compute(number, POOL, build, save_pool, load_pool)
 
 
-def make_pairs(run: TrainingRun, number: int, objective: Objective, pool: Pool) -> Sequence[Pair]:
+def make_pairs(run: TrainingRun, number: int, pool: Pool) -> Selection:
     """Phase 2: the entries inside the δ window get a hinted answer, and become pairs."""
-    build = partial(build_pairs, run.context(number), _pool_settings(run, objective), pool.entries)
-    return run.runner.compute(number, PAIRS, build, save_pairs, load_pairs).pairs
+    build = partial(build_pairs, run.context(number), _pool_settings(run), pool.entries)
+    return run.runner.compute(number, PAIRS, build, save_pairs, load_pairs)
 
 
-def train_solver(run: TrainingRun, number: int, objective: Objective, pairs: Sequence[Pair]) -> None:
+def train_solver(run: TrainingRun, number: int, pairs: Selection) -> None:
     """Phase 3: the Solver learns to give its hinted answers without the hint."""
     validate = None
     if run.folder.config.rounds.keep_if_no_worse:
         validator = Validator(run)
         validator.measure_base()
         validate = partial(validator.validate, number)
-    run.runner.train(number, SOLVER, objective.trainer(run.context(number), pairs), validate)
+    run.runner.train(number, SOLVER, run.objective.trainer(run.context(number), pairs), validate)
     summarise_rounds(run.folder)
 
 
-def _pool_settings(run: TrainingRun, objective: Objective) -> PoolSettings:
-    return PoolSettings(run.folder.config.pool, run.folder.config.filter, objective.pairs_needed)
+def _pool_settings(run: TrainingRun) -> PoolSettings:
+    return PoolSettings(run.folder.config.pool, run.folder.config.filter, run.objective.pairs_needed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from gzero_jax.config import GrpoConfig, RolloutConfig, RoundsConfig
+from gzero_jax.config import Config, PoolConfig, RolloutConfig, RoundsConfig
 from gzero_jax.errors import UserError
 from gzero_jax.method.pool.controls import NEEDS_OTHER_HINTS
 from gzero_jax.monitor.probes import VALIDATION_PROMPTS
@@ -13,14 +13,24 @@ from gzero_jax.text.chat import Chat
 from gzero_jax.upgrade.records import began_under_its_limit
 
 
-def check_controls(
-    controls: Collection[str], rollouts: RolloutConfig, grpo: GrpoConfig, rows: Sequence[UserRow]
-) -> None:
+def check_pool_size(pool: PoolConfig, rollouts: RolloutConfig) -> None:
+    if not (pool.num_questions or rollouts.gives_hints):
+        raise UserError(
+            "--num_questions must be at least 1, unless a --hint_file or --documents_as_hints set the size."
+        )
+
+
+def check_controls(controls: Collection[str], config: Config, rows: Sequence[UserRow]) -> None:
     """Refuses a placebo that would not differ from the real thing, or from nothing."""
+    rollouts, grpo, distills = config.rollouts, config.grpo, config.rounds.objective == "distill"
     hints = {each.hint for each in rows}
+    if "mismatched_hint" in controls and rollouts.gives_hints and (rollouts.hint_file or len(rows) < 2):
+        raise UserError(f"{NEEDS_OTHER_HINTS} A guide, or a single passage, is only one. Take --control=no_hint.")
+    if "shuffled_labels" in controls and distills:
+        raise UserError("--objective=distill has no labels to shuffle. Take the control mismatched_hint or no_hint.")
     if "mismatched_hint" in controls and len(hints) == 1 and all(hints):
         raise UserError(f"{NEEDS_OTHER_HINTS} All rows of --questions have the same. Choose another control.")
-    if "no_hint" in controls and not rollouts.solver_sample_temperature:
+    if "no_hint" in controls and not (distills or rollouts.solver_sample_temperature):
         raise UserError("The control no_hint needs two answers that differ. Raise --solver_sample_temperature above 0.")
     if grpo.reward_over_placebo and rollouts.questions and grpo.challenger_batch_size < 2:
         raise UserError("--reward_over_placebo needs two of --questions in a step. Raise --challenger_batch_size.")

@@ -13,11 +13,12 @@ from gzero_jax.method.material import Material
 from gzero_jax.plugin import Plugin
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.opening import folder_for_training
+from gzero_jax.session.data.hints import describe_hints
 from gzero_jax.session.data.material import UserFiles, UserRow, content_digests, describe_material
 from gzero_jax.session.evaluation import RunTests, prepare_run_tests
 from gzero_jax.session.limits import run_limits
 from gzero_jax.session.model import ModelSource, open_model
-from gzero_jax.training.preflight import check_controls, check_validation_prompts, try_out
+from gzero_jax.training.preflight import check_controls, check_pool_size, check_validation_prompts, try_out
 
 if TYPE_CHECKING:
     from gzero_jax.engine.mesh.plan import ExecutionPlan
@@ -51,6 +52,7 @@ def prepare_self_play(config: Config, hosts: Hosts, command: Literal["run", "swe
     config = job.config
     folders = [_folder_of_seed(job, int(seed)) for seed in config.rounds.seeds] if has_seeds else [job]
 
+    check_pool_size(config.pool, config.rollouts)
     files = UserFiles.read(config.rollouts, folders[0])
     plugin = Plugin.load(config.rollouts.plugin, config.functions, hosts)
     try_out(plugin, files.questions)
@@ -58,13 +60,15 @@ def prepare_self_play(config: Config, hosts: Hosts, command: Literal["run", "swe
     eldest = max((*folders, *job.seed_folders()), key=lambda run: (bool(run.recorded_inputs()), bool(run.manifest())))
     model = open_model(config, eldest, trains=True)
     material, rows = files.encode(model.chat)
-    contents = content_digests(config.rollouts, rows)
-    hosts.check_same({"their --questions or --documents": digest(contents)})
-    if rows:
+    contents = content_digests(config.rollouts, rows, material.guide)
+    hosts.check_same({"their --questions, --documents or --hint_file": digest(contents)})
+    if material.hints:
+        say(describe_hints(material, config.pool.num_questions))
+    elif rows:
         say(describe_material(config.rollouts, rows, config.pool.num_questions))
     if plugin.reward and not (config.grpo.run_phase1 and material.needs_proposer):
         say("Note: the plugin's `reward` is for the Proposer, which this run does not train.")
-    check_controls([config.pool.control], config.rollouts, config.grpo, rows)
+    check_controls([config.pool.control], config, rows)
 
     limits = run_limits(config, model.chat.context_length, material.longest_prompt, len(folders))
     plan = model.plan_execution(limits, hosts)
@@ -72,7 +76,7 @@ def prepare_self_play(config: Config, hosts: Hosts, command: Literal["run", "swe
     check_validation_prompts(model.chat, config.rounds, folders[0])
     tests = Setup.tests
     if config.eval.eval_tasks or config.rounds.validation_tasks:
-        tests = prepare_run_tests(model, plugin, folders, plan.mesh_context.dtype, questions)
+        tests = prepare_run_tests(model, plugin, folders, plan.mesh_context.dtype, questions, material)
 
     contents |= ({"reward": "yes"} if plugin.reward else {}) | dict(tests.contents)
     folders = [dataclasses.replace(folder, contents=contents, questions=questions) for folder in folders]

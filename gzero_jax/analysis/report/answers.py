@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from gzero_jax.evals.summary import PROMPTED
 from gzero_jax.io.rows import Row
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.runs.folder import RunFolder
@@ -24,6 +25,8 @@ class BeforeAndAfter(NamedTuple):
     prompt: str
     before: Answer
     after: Answer
+    prompted: Answer | None = None
+    """The base model's answer with the hint in its prompt."""
 
     @property
     def change(self) -> float:
@@ -64,15 +67,15 @@ def answer_lists(folder: RunFolder, numbers: Sequence[int]) -> list[AnswerList]:
 
 def _evaluated(folder: RunFolder, number: int, task: str) -> Iterator[BeforeAndAfter]:
     before, after = (_graded_answers(folder.evaluation(each), task) for each in (0, number))
+    prompted = _graded_answers(folder.evaluation(0) / PROMPTED, task)
     for prompt in filter(before.__contains__, after):
         # Of a problem's many answers, the two with the same random numbers whose verdicts differ most are shown.
         shown = max(
             zip(before[prompt], after[prompt], strict=False), key=lambda both: abs(BeforeAndAfter("", *both).change)
         )
         means = (_mean_grade(answers[prompt]) for answers in (before, after))
-        yield BeforeAndAfter(
-            _shortened(prompt), *(a._replace(grade=mean) for a, mean in zip(shown, means, strict=True))
-        )
+        base, trained = (answer._replace(grade=mean) for answer, mean in zip(shown, means, strict=True))
+        yield BeforeAndAfter(_shortened(prompt), base, trained, *prompted.get(prompt, [])[:1])
 
 
 def _graded_answers(folder: SharedPath, task: str) -> dict[str, list[Answer]]:

@@ -50,7 +50,7 @@ def draw_charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[str | Non
 
 def _steps(phase: str, key: str, axes: Axes, run: RunRecord, shown: Callable[[np.ndarray], Any] = np.asarray) -> None:
     for each in run.rounds:
-        if values := [step[key] for step in getattr(each, phase)]:
+        if values := [step[key] for step in getattr(each, phase) if key in step]:
             steps = np.arange(1, len(values) + 1)
             axes.plot(steps, shown(np.array(values)), ".-", color=_colour(each.number), label=f"round {each.number}")
     _count_along(axes, "step")
@@ -155,8 +155,9 @@ def _charts(runs: Sequence[RunRecord]) -> dict[str, Callable[[Axes, RunRecord], 
         "δ, with the kept window shaded": partial(_deltas, edges),
         "Pairs lost at each filter rule": partial(_dropped, rules),
         "The pool: answer length": _lengths,
-        "DPO: loss": partial(_steps, "dpo", "dpo_loss"),
-        "DPO: margin": partial(_steps, "dpo", "margin"),
+        "DPO: loss": partial(_steps, "solver", "dpo_loss"),
+        "DPO: margin": partial(_steps, "solver", "margin"),
+        "Distillation: loss": partial(_steps, "solver", "distill_loss"),
         "Rows in each task family": partial(_families, "rows"),
         "Mean δ in each task family": partial(_families, "delta_mean"),
         "GRPO: reward lost to the optional penalties": partial(

@@ -52,17 +52,17 @@ class Outcome(NamedTuple):
 def outcomes(
     pool: Iterable[PoolEntry], pair_filter: PairFilter, config: FilterConfig, needed: float, is_trained: bool
 ) -> Iterator[tuple[PoolEntry, Outcome]]:
-    """Each entry with its outcome, where DPO reads the first `needed` pairs."""
+    """Each entry with its outcome, where training reads the first `needed` pairs."""
     pairs = 0
     for entry in pool:
         reason = pair_filter.drop_reason(entry)
         if reason in (None, UNANSWERED) and pairs >= needed:
-            yield entry, Outcome("not needed", "DPO had its pairs", is_dropped=reason is not None)
+            yield entry, Outcome("not needed", "training had its pairs", is_dropped=reason is not None)
         elif reason:
             yield entry, Outcome(REASONS[reason], _detail(reason, entry, pair_filter, config), is_dropped=True)
         else:
             pairs += 1
-            yield entry, Outcome(TRAINED) if is_trained else Outcome("kept", "DPO has yet to train on it")
+            yield entry, Outcome(TRAINED) if is_trained else Outcome("kept", "the Solver has yet to train on it")
 
 
 def _detail(reason: str, entry: PoolEntry, pair_filter: PairFilter, config: FilterConfig) -> str:
@@ -91,7 +91,7 @@ def _detail(reason: str, entry: PoolEntry, pair_filter: PairFilter, config: Filt
 
 
 class ListedEntries:
-    """Keeps the first entries that DPO trained on, and a random sample of all others, within a number of bytes."""
+    """Keeps the first entries that were trained on, and a random sample of all others, within a number of bytes."""
 
     def __init__(self, run: str, number: int, most_bytes: int) -> None:
         self._run = run

@@ -15,7 +15,16 @@ from gzero_jax.analysis.compare import comparison_cells, comparison_remarks
 from gzero_jax.analysis.report.charts import PROBE_ENTROPY, PROBE_KL, PROBE_LENGTHS, REPETITION, draw_charts
 from gzero_jax.analysis.report.record import RoundRecord, RunRecord
 from gzero_jax.analysis.sweep import sweep_cells, sweep_remark, sweep_verdict
-from gzero_jax.evals.summary import ABOUT_INTERVALS, ScoreLine, describe_seen, describe_undecided, score_lines
+from gzero_jax.evals.summary import (
+    ABOUT_INTERVALS,
+    ABOUT_THE_SELF_TEST,
+    SELF_TEST,
+    ScoreLine,
+    describe_gaps,
+    describe_seen,
+    describe_undecided,
+    score_lines,
+)
 from gzero_jax.io.progress import counted
 from gzero_jax.runs.describe import describe_control, describe_placebo, placebo_warning, why_undone
 from gzero_jax.runs.stages import POOL, SOLVER
@@ -82,6 +91,8 @@ class Overview(NamedTuple):
     control: str
     """What the run is a control for, in words, if it is one."""
     placebos: list[str]
+    gaps: list[str]
+    """Where the result stands between the base and the base with the hint in its prompt."""
 
 
 def _overview_of(run: RunRecord) -> Overview:
@@ -111,7 +122,14 @@ def _overview_of(run: RunRecord) -> Overview:
             for each in run.rounds
             if (placebo := each.stages.get(POOL.name, {}).get("placebo"))
         ],
+        list(_gaps(next((summary for number, summary in evaluations if number <= run.result.round), {}))),
     )
+
+
+def _gaps(summary: Mapping[str, Any]) -> Iterator[str]:
+    yield from describe_gaps(summary)
+    if SELF_TEST in summary:
+        yield f"The {SELF_TEST} has {summary[SELF_TEST]['problems']} of {ABOUT_THE_SELF_TEST}."
 
 
 def _headline(run: RunRecord, scores: list[tuple[int, ScoreLine]]) -> str:

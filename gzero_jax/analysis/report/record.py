@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gzero_jax.analysis.report.answers import AnswerList, answer_lists
 from gzero_jax.analysis.report.entries import ListedEntries, outcomes
-from gzero_jax.method.objectives.dpo import pairs_needed
+from gzero_jax.method.objectives import objective_of
 from gzero_jax.method.pool.filter import PairFilter
 from gzero_jax.runs.accounting.budget import Spent
 from gzero_jax.runs.accounting.ledger import LedgerEntry
@@ -33,7 +33,7 @@ class RoundRecord:
     stages: Mapping[str, Json]
     """The records of the finished stages."""
     grpo: Sequence[Json]
-    dpo: Sequence[Json]
+    solver: Sequence[Json]
     pool: Sequence[EntrySizes]
     window: Sequence[float] | None
     listed: Sequence[str]
@@ -49,7 +49,7 @@ class RoundRecord:
         stream = functools.partial(folder.stream_pool, number) if POOL.name in stages else tuple
         config = folder.filter_config(number)
         pair_filter = PairFilter(stream(), config)
-        needed = pairs_needed(folder.config.dpo) or math.inf
+        needed = objective_of(folder.config).pairs_needed or math.inf
         pool = []
         for index, (entry, outcome) in enumerate(
             outcomes(stream(), pair_filter, config, needed, SOLVER.name in stages)
@@ -61,7 +61,7 @@ class RoundRecord:
             number=number,
             stages=stages,
             grpo=[row.fields for row in folder.stage(number, GRPO).metrics.read_rows()],
-            dpo=[row.fields for row in folder.stage(number, SOLVER).metrics.read_rows()],
+            solver=[row.fields for row in folder.stage(number, SOLVER).metrics.read_rows()],
             pool=pool,
             window=pair_filter.window,
             listed=listed.in_pool_order(),

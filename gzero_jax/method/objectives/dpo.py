@@ -8,6 +8,7 @@ import numpy as np
 
 from gzero_jax.config import DpoConfig
 from gzero_jax.method.context import RoundContext
+from gzero_jax.method.pool.filter import Selection
 from gzero_jax.method.records import Pair
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.policy import Example, LogProbs, OptimizerStep, Role, SequenceGroup, TrainablePolicy
@@ -25,8 +26,8 @@ class Dpo:
     def pairs_needed(self) -> int | None:
         return pairs_needed(self.config)
 
-    def trainer(self, context: RoundContext, pairs: Sequence[Pair]) -> "DpoTrainer":
-        return DpoTrainer(context.policy, encode_pairs(pairs, context.chat), self.config)
+    def trainer(self, context: RoundContext, selection: Selection) -> "DpoTrainer":
+        return DpoTrainer(context.policy, encode_pairs(selection.pairs, context.chat), self.config)
 
 
 def pairs_needed(config: DpoConfig) -> int | None:

@@ -22,8 +22,8 @@ from gzero_jax.method.pool.filter import (
     select_pairs,
     with_length_floor,
 )
-from gzero_jax.method.records import Pool, PoolEntry
-from gzero_jax.method.rollouts import ScoredProposal, collect_rollouts
+from gzero_jax.method.records import PROMPT_PREFIX, Pool, PoolEntry
+from gzero_jax.method.rollouts import ScoredProposal, collect_rollouts, with_questions
 from gzero_jax.method.task_families import family_of
 from gzero_jax.policy import Request, Role, Sample
 from gzero_jax.text.chat import Chat
@@ -146,6 +146,7 @@ def add_hinted_answers(context: RoundContext, settings: PoolSettings, pool: Sequ
         request_next()
     if has_enough():
         return result
+    queue = context.by_hint(queue)
     with contextlib.closing(context.policy.sample(queue, {Role.SOLVER})) as samples:
         for request, sample in samples:
             index = request.key.item
@@ -171,14 +172,18 @@ def _with_hinted_answer(entry: PoolEntry, sample: Sample, chat: Chat, config: Fi
 
 def _entries(context: RoundContext, sources: Sequence[Source], items: range) -> list[PoolEntry]:
     taken = {item: sources[item] for item in items}
-    rollouts = zip(taken.values(), collect_rollouts(context, "pool", taken, overlap=False), strict=True)
-    return [_as_entry(source, rollout.scored, context.chat) for source, rollout in rollouts if rollout.scored]
+    if context.rollouts.gives_hints:
+        taken = with_questions(context, "pool", taken)
+    rollouts = dict(zip(taken, collect_rollouts(context, "pool", taken, overlap=False), strict=True))
+    return [_as_entry(taken[item], scored, context.chat) for item in sorted(taken) if (scored := rollouts[item].scored)]
 
 
 def _as_entry(source: Source, scored: ScoredProposal, chat: Chat) -> PoolEntry:
     origin: dict[str, object] = {} if source.row is None else {"source_row": source.row}
     if source.passage:
         origin |= {"source": source.passage.source, "source_title": source.passage.title}
+    if source.prompt_prefix:
+        origin[PROMPT_PREFIX] = source.prompt_prefix
     token_deltas = scored.a_hard.logprobs - scored.hinted_logprobs
     return PoolEntry(
         question=scored.proposal.question,

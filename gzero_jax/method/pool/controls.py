@@ -1,7 +1,7 @@
 """Controls: the real pairs, with what the hint gave them taken out. The questions and their count stay."""
 
 import dataclasses
-from collections import Counter, deque
+from collections import Counter
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from gzero_jax.method.placebo import mismatched
 from gzero_jax.method.pool.filter import PairFilter, Selection, rule_broken_by
 from gzero_jax.method.proposals import Proposal
 from gzero_jax.method.records import Pair, PoolEntry
-from gzero_jax.policy import Request, Role
+from gzero_jax.policy import Request, Role, Tokens
 
 NEEDS_OTHER_HINTS = "The control mismatched_hint needs hints that differ from question to question."
 # The real chosen answers have passed the filter. A control's get a few tries at that, so that only the hint differs.
@@ -27,6 +27,16 @@ def apply_control(context: RoundContext, control: str, selection: Selection, con
     else:
         pairs, counts = _with_other_chosen(context, selection, config, with_hint=control == "mismatched_hint")
     return dataclasses.replace(selection, pairs=pairs, counts={**selection.counts, "control": control, **counts})
+
+
+def chosen_prompts(context: RoundContext, control: str, selection: Selection) -> list[Tokens]:
+    """The prompt after which each pair's chosen answer was sampled."""
+    proposals = [entry.proposal for entry in selection.pool]
+    if control == "no_hint":
+        return [context.chat.prompt(proposals[index].question) for index in selection.kept]
+    if control == "mismatched_hint":
+        return [context.hinted_prompt(_mismatched(context, proposals, index)) for index in selection.kept]
+    return [context.hinted_prompt(proposals[index]) for index in selection.kept]
 
 
 def _with_shuffled_labels(context: RoundContext, selection: Selection) -> tuple[list[Pair], dict[str, int]]:
@@ -52,7 +62,7 @@ def _with_other_chosen(
         return context.solver_request(asked[index], f"control/{draws[index]}", index, with_hint=with_hint)
 
     answered: dict[int, PoolEntry] = {}
-    queue = deque(map(next_request, asked))
+    queue = context.by_hint(map(next_request, asked))
     for request, sample in context.policy.sample(queue, {Role.SOLVER}):
         index, text = request.key.item, chat.answer_text(sample.token_ids)
         entry = dataclasses.replace(pool[index], a_assisted=text, a_assisted_ids=sample.token_ids)

@@ -1,18 +1,21 @@
 """The tokens that a stage uses. Cached results count as new ones do, so a restart changes nothing."""
 
 import itertools
+import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from gzero_jax.io.progress import TokenKind
-from gzero_jax.policy import Request, Role, Sample, SequenceGroup
+from gzero_jax.policy import Request, Role, Sample, SequenceGroup, Tokens
 
 Kind = Literal["sampled", "scored", "trained"]
 Lengths = Sequence[int] | np.ndarray
+_SHORTEST_SHARED = 64
+"""The sampler shares no prefix of less than a page."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Batch:
     prompts: Lengths
     answers: Lengths
     prompt_tokens: int
-    """The prompt tokens that are computed: each distinct prompt once, less its last, which counts with the answer."""
+    """The prompt tokens that are computed: a long prefix once, and none's last, which counts with the answer."""
     overlaps: bool = False
     """Whether each of these samples began as soon as one of the batch before had ended."""
     after: Lengths | None = None
@@ -44,7 +47,7 @@ class TokenUsage:
             return
         prompts = [len(group.prompt) for group in groups for _ in group.answers]
         answers = [len(answer) for group in groups for answer in group.answers]
-        distinct = sum(len(prompt) - 1 for prompt in {group.prompt for group in groups})
+        distinct = _computed_tokens({group.prompt for group in groups})
         self.batches.append(Batch(kind, role.value, prompts, answers, distinct, **details))
         self.tokens += Counter[TokenKind]({"prefilled": distinct if kind == "sampled" else 0, kind: sum(answers)})
 
@@ -79,3 +82,11 @@ class TokenUsage:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "TokenUsage":
         return cls(Counter(fields["tokens"]), [Batch(**batch) for batch in fields["batches"]])
+
+
+def _computed_tokens(prompts: Iterable[Tokens]) -> int:
+    total = 0
+    for before, prompt in itertools.pairwise([(), *sorted(prompts)]):
+        shared = len(os.path.commonprefix([before[:-1], prompt[:-1]]))  # noqa: RUF071  (these are no paths)
+        total += len(prompt) - 1 - shared * (shared >= _SHORTEST_SHARED)
+    return total

@@ -71,7 +71,8 @@ def _changed_flag(folder: StageFolder, saved: Mapping[str, str]) -> str:
         if name not in folder.stage.contents:
             return f"{folder} was made with --{name}={then}, not {now[name]}"
         what = "a `reward` in --plugin" if name == "reward" else f"--{name}"
-        return f"{folder} was made {'without' if not then else 'with other rows in' if now[name] else 'with'} {what}"
+        other = "with another text in" if name == "hint_file" else "with other rows in"
+        return f"{folder} was made {'without' if not then else other if now[name] else 'with'} {what}"
     return ""
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from gzero_jax.config import Config
 from gzero_jax.hardware.prices import Prices
 from gzero_jax.io.progress import Progress, TokenKind
+from gzero_jax.method.material import Material
 from gzero_jax.runs.accounting.expected import ExpectedBatch, ExpectedRound
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import StageFolder
@@ -23,10 +24,10 @@ _WEIGHTS: Mapping[TokenKind, float] = {"sampled": 1.0, "prefilled": 0.25, "score
 _FIRST_SHARE = 0.1
 
 
-def assumed_tokens(config: Config) -> dict[str, float]:
+def assumed_tokens(config: Config, material: Material | None = None) -> dict[str, float]:
     """The weighted tokens of each stage that a round has."""
     tokens = dict[str, float]()
-    for work in ExpectedRound(config, Prices.load(config.cost.prices).assumed).all_stages():
+    for work in ExpectedRound(config, Prices.load(config.cost.prices).assumed, material).all_stages():
         tokens[work.stage] = tokens.get(work.stage, 0) + work.times * sum(map(_weighted_tokens, work.batches))
     return tokens
 

@@ -1,4 +1,4 @@
-"""Reading `--questions` and `--documents`, and putting each question or passage into the Proposer's request."""
+"""Reading `--questions`, `--documents` and `--hint_file`, and putting each into the Proposer's request."""
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from gzero_jax.config import RolloutConfig
 from gzero_jax.errors import UserError
-from gzero_jax.io.digest import digest_of_list
+from gzero_jax.io.digest import digest, digest_of_list
 from gzero_jax.io.documents import Document, read_documents
 from gzero_jax.io.files import as_path
 from gzero_jax.io.progress import counted
@@ -22,11 +22,14 @@ from gzero_jax.method.proposals import (
     Proposal,
     filled,
 )
+from gzero_jax.method.questions import GUIDE_REQUEST, SENTENCE_REQUEST
 from gzero_jax.policy import Tokens
 from gzero_jax.runs.folder import RunFolder
+from gzero_jax.session.data.hints import check_guide_fits, material_for_documents, material_for_guide, read_guide
 from gzero_jax.session.data.rows import MOST_CHARACTERS_PER_TOKEN, encode_prompt, load_request
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.conversations import PROMPT_KEYS, read_prompt
+from gzero_jax.text.hints import with_guide
 from gzero_jax.text.passages import Passage, cut_into_passages
 from gzero_jax.text.turns import Turn, Turns, digest_of_turns
 from gzero_jax.upgrade.inputs import as_a_table
@@ -58,6 +61,7 @@ class UserFiles:
     request: Turns
     questions: list[UserRow]
     documents: list[Document]
+    guide: str = ""
 
     @classmethod
     def read(cls, config: RolloutConfig, run: RunFolder | None = None) -> "UserFiles":
@@ -65,7 +69,8 @@ class UserFiles:
         request = request_as_begun(request_in(config), run.recorded_inputs().get(_REQUEST) if run else None)
         recorded = run.manifest().get("contents", {}) if run else {}
         questions = read_questions(config.questions, recorded.get("questions"))
-        return cls(config, request, questions, _read_documents(config.documents, recorded.get("documents")))
+        documents = _read_documents(config.documents, recorded.get("documents"))
+        return cls(config, request, questions, documents, read_guide(config.hint_file))
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -74,6 +79,11 @@ class UserFiles:
 
     def encode(self, chat: Chat) -> tuple[Material, list[UserRow]]:
         """The Proposer's prompts, and the questions or passages that they were made from."""
+        if self.guide:
+            return self._for_the_guide(chat), self.questions
+        if self.config.documents_as_hints:
+            material = material_for_documents(chat, self.request, self.documents, self.config)
+            return material, [UserRow(n, each.source, each.titled_text) for n, each in enumerate(material.passages)]
         if self.documents:
             prompts = _GroundedPrompts(chat, self.request)
             if not (passages := list(_passages(self.documents, prompts.fits))):
@@ -83,6 +93,21 @@ class UserFiles:
         sources = [_question_source(chat, self.request, each) for each in self.questions]
         sources = sources or [Source(_proposer_prompt(chat, self.request, "--challenger_prompt_file"))]
         return Material(sources, max(len(source.prompt) for source in sources)), self.questions
+
+    def _for_the_guide(self, chat: Chat) -> Material:
+        name = self.config.hint_file
+        check_guide_fits(chat, self.guide, name, 1 if self.questions else self.config.challenger_max_tokens)
+        if not self.questions:
+            return material_for_guide(chat, self.request, self.guide)
+        if len({each.text for each in self.questions}) < 2:
+            raise UserError("--questions has one question, which the self-test would take. Add more, or leave it out.")
+        if hinted := next((each for each in self.questions if each.hint), None):
+            raise UserError(f"{hinted.origin} has a hint, but {name} is the hint for every question. Leave one out.")
+        for each in self.questions:  # Refuses one that is too long.
+            encode_prompt(
+                chat, Row({}, each.origin), with_guide([Turn("user", each.text)], self.guide, chat.system_prompt)
+            )
+        return Material([Source((), each.text, self.guide, each.number) for each in self.questions], guide=self.guide)
 
 
 def read_questions(name: str, recorded_digest: str | None = None) -> list[UserRow]:
@@ -98,16 +123,19 @@ def read_questions(name: str, recorded_digest: str | None = None) -> list[UserRo
     return questions
 
 
-def content_digests(config: RolloutConfig, rows: Sequence[UserRow]) -> dict[str, str]:
+def content_digests(config: RolloutConfig, rows: Sequence[UserRow], guide: str) -> dict[str, str]:
     """What stands for the files among a stage's flags, so that they may move, but not change unnoticed."""
     contents = digest_of_list((each.text, each.hint) for each in rows)[:32]
-    return {name: contents for name in ("questions", "documents") if getattr(config, name)}
+    digests = {"questions": contents, "documents": contents, "hint_file": digest(guide)[:32]}
+    return {name: each for name, each in digests.items() if getattr(config, name)}
 
 
 def request_in(config: RolloutConfig) -> Turns:
     """The turns that ask for a proposal: those of `--challenger_prompt_file`, or else ours."""
     if config.challenger_prompt_file:
         return load_request(config.challenger_prompt_file)
+    if config.gives_hints:
+        return GUIDE_REQUEST if config.hint_file else SENTENCE_REQUEST
     return HINT_REQUEST if config.questions else GROUNDED_REQUEST if config.documents else DEFAULT_REQUEST
 
 
