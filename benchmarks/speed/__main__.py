@@ -28,7 +28,7 @@ Settings = Mapping[str, Any]
 Figures = Mapping[str, float]
 
 # Everyone gets the allocator settings that gzero-jax gives itself.
-_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
 # A peer starts from the settings that have been its best. One short, noisy trial must not talk it into worse ones.
 _CLEARLY_FASTER = 0.9
 
@@ -128,7 +128,7 @@ class Log:
             command = [sys.executable, "-m", "benchmarks.speed.turn", json.dumps(turn), str(output)]
             if limit:
                 command = ["timeout", str(limit), *command]  # It also ends the server that a turn may have started.
-            ran = subprocess.run(command, env=os.environ | _ALLOCATOR, capture_output=True, text=True, check=False)
+            ran = subprocess.run(command, env=os.environ | ALLOCATOR, capture_output=True, text=True, check=False)
             figures = None
             if output.exists():
                 figures = json.loads(output.read_text()) | {"wall": time.perf_counter() - started}

@@ -501,7 +501,10 @@ class DistillConfig:
         4, "The number of questions in a step of distillation.", at_least=1, largest_count=_INT32
     )
     distill_num_epochs: int = flag(
-        1, "The most passes that distillation makes over the questions.", at_least=1, largest_count=_INT32
+        0,
+        "The passes that distillation makes over the questions. 0 makes one, or up to 8 if that is under 48 steps.",
+        at_least=0,
+        largest_count=_INT32,
     )
     distill_max_steps: int = flag(0, "The most steps of distillation in a round. 0 means no limit.", at_least=0)
     reading_share: float = flag(
@@ -511,7 +514,7 @@ class DistillConfig:
         at_most=1,
     )
     replay_weight: float = flag(
-        0.25,
+        0.5,
         "With --documents_as_hints, the weight in the loss of the KL from the Solver's own answers to general prompts.",
         at_least=0,
     )

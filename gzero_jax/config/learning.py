@@ -20,14 +20,14 @@ _FOR_GIVEN_HINTS = {
     "dpo_max_steps": 0,
     # A step has a few short answers, so a longer pack would be mostly padding.
     "micro_batch_tokens": 256,
-    "watch_prompts": 16,
+    "watch_prompts": 8,
     "eval_tasks": (),
     "eval_max_tokens": 512,
 }
 # A fact takes one sentence, which has to be right. It takes larger steps to learn than a manner does.
 _FOR_DOCUMENTS = {"solver_max_tokens": 48, "solver_sample_temperature": 0.3, "distill_lr": 3e-3}
 # A guide may say how an answer ends.
-_FOR_A_GUIDE = {"solver_max_tokens": 256, "distill_num_epochs": 2}
+_FOR_A_GUIDE = {"solver_max_tokens": 256}
 # Hardly any text has fewer, so a guide's size bounds its tokens before there is a tokenizer.
 _BYTES_PER_TOKEN = 2
 

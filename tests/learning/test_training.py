@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import gzero_jax
-from gzero_jax.config import Config
+from gzero_jax.config import Config, DistillConfig
 from gzero_jax.config.learning import with_defaults_for
 from gzero_jax.flags.parse import parse
 from gzero_jax.method.general_prompts import GENERAL_PROMPTS
+from gzero_jax.method.objectives.distill import Distill
 from gzero_jax.method.questions import parse_question
 from gzero_jax.monitor.probes import PROBES, VALIDATION_PROMPTS
 from gzero_jax.text.passages import sentences
@@ -54,11 +55,26 @@ def test_every_sentence_gets_questions_whose_passage_stands_before_them(learn, l
 
 
 def test_the_work_follows_the_text(learn, learner, documents, tmp_path):
-    small = learn(documents, "--json").data["rounds"][0]
+    small = learn(documents, "--distill_num_epochs=1", "--json").data["rounds"][0]
     (tmp_path / "notes/more.md").write_text("\n\n".join(page.replace("the", "one") for page in PAGES.values()))
-    large = learn(documents, "--json", tag="large").data["rounds"][0]
+    large = learn(documents, "--distill_num_epochs=1", "--json", tag="large").data["rounds"][0]
     assert large["pool"]["proposals"] == 2 * small["pool"]["proposals"]
     assert large["solver"]["steps"] > small["solver"]["steps"]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "flags", "steps"),
+    [
+        (1000, {}, 250),
+        (70, {}, 48),
+        (4, {}, 8),
+        (0, {}, 0),
+        (70, {"distill_num_epochs": 1}, 18),
+        (70, {"distill_max_steps": 5}, 5),
+    ],
+)
+def test_few_questions_get_more_passes(pairs, flags, steps):
+    assert Distill(DistillConfig(**flags), "none").count_steps(pairs) == steps
 
 
 @pytest.mark.parametrize(

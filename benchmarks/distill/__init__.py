@@ -1,0 +1,1 @@
+"""What `gzero learn` gains, and how fast it is. Each module is a command."""
