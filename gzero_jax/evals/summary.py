@@ -19,7 +19,10 @@ ABOUT_INTERVALS = (
 )
 SELF_TEST = "self-test"
 """The task of a run's own held-out questions."""
-ABOUT_THE_SELF_TEST = "the run's own questions, held out of training. It measures agreement with the teacher where the hint matters, not truth"
+ABOUT_THE_SELF_TEST = (
+    "the run's own questions, held out of training. "
+    "It measures agreement with the teacher where the hint matters, not truth"
+)
 PROMPTED = "prompted"
 """The base model with the hint in its prompt."""
 HINT_TOKENS = "hint_tokens"
