@@ -7,7 +7,7 @@ from gzero_jax.errors import UserError
 if TYPE_CHECKING:
     from gzero_jax.api import Model, Run, compare, evaluate, export, learn, load, report, run
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = ["Model", "Run", "UserError", "compare", "evaluate", "export", "learn", "load", "report", "run"]
 
 

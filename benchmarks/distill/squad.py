@@ -51,9 +51,10 @@ def main() -> None:
     for arm, folders in runs.items():
         for seed, folder in zip(given.seeds, folders, strict=True):
             entry = gzero_jax.Run(folder).rounds()[-1]["eval"][task]
+            closed, prompted = entry["gap_closed"]["accuracy"]["percent"], entry["prompted"]["accuracy"]
             print(
                 f"{arm}, seed {seed}: {entry['accuracy']:.1f}%, {with_interval(entry['change']['accuracy'])} from the "
-                f"base; {entry['gap_closed']['accuracy']['percent']:.0f}% of the gap to {entry['prompted']['accuracy']:.1f}%"
+                f"base; {closed:.0f}% of the gap to {prompted:.1f}%"
             )
         if arm != "learn":
             change = gzero_jax.compare(runs["learn"], folders)[task]["change"]["accuracy"]

@@ -47,9 +47,8 @@ class Monitor:
         self._is_strict = config.stop_on_warning
         self._prompts = list(filter(context.chat.fits, PROBES[: config.watch_prompts]))
         self._requests = probe_requests(context, self._prompts)
-        self._key = digest((dict(weights), [request.digest() for request in self._requests], *context.material.hints))[
-            :32
-        ]
+        asked = [request.digest() for request in self._requests]
+        self._key = digest((dict(weights), asked, *context.material.hints))[:32]
         self._records: dict[int, Record] = {}
         folder.stop_file.remove()
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 import nbclient
@@ -150,12 +151,10 @@ def test_it_runs_as_it_is_and_shows_a_gain(tmp_path, monkeypatch):
 @pytest.mark.optimised
 def test_the_worked_example_gains_beyond_noise(tmp_path, monkeypatch):
     monkeypatch.chdir(NOTEBOOK.parents[1])
-    (summary,) = cli.gzero("--flagfile=examples/letters/letters.flags", f"--storage_path={tmp_path}", "--json").data[
-        "rounds"
-    ]
-    entry = summary["eval"]["held_out"]
-    change = entry["change"]["score"]
-    assert entry["score"] > 60 and entry["score"] - change["points"] < 10 and not change["within_noise"]
+    command = re.search(r"gzero (learn .*?[^\\])\n", Path("README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    (summary,) = cli.gzero(*command.replace("\\", "").split(), f"--storage_path={tmp_path}", "--json").data["rounds"]
+    entry = summary["eval"]["handbook_test"]
+    assert entry["gap_closed"]["accuracy"]["percent"] > 40 and not entry["change"]["accuracy"]["within_noise"]
 
 
 def test_every_public_name_says_what_it_does():
