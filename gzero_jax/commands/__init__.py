@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gzero_jax.config import ANSWER_FLAGS, ROUND_FLAGS, Config
+from gzero_jax.config import ANSWER_FLAGS, HINT_FLAGS, ROUND_FLAGS, Config
 from gzero_jax.config.learning import with_defaults_for
 from gzero_jax.dependencies import explaining_import_errors
 from gzero_jax.errors import explaining_memory_errors
@@ -92,7 +92,8 @@ COMMANDS = {
         (*_FOLDER, "round", "merge", "merge_dtype", "output", "model_name", "backend", "json"),
     ),
     "check": Command(
-        "Check parity with NumPy and measure speed on the devices at hand.", (*_ON_DEVICES, *_TOKEN_LIMITS)
+        "Check parity with NumPy and measure speed on the devices at hand.",
+        (*_ON_DEVICES, *_TOKEN_LIMITS, "objective", *HINT_FLAGS),
     ),
     "plan": Command(
         "Compile a run for a TPU slice without having it, and say whether it fits, how long it takes and its price.",

@@ -179,7 +179,7 @@ def test_all_dropped_rows_can_be_listed_and_each_says_why(report, folder, withou
     assert len(headers) == len(rows) - 3 and sum("3 characters, under the floor of 5" in each for each in headers) == 1
     assert any(f"outside the δ window: it keeps {min(row['delta'] for row in rows):.4f} to" in each for each in headers)
     page.select_option("#round", "round 2")
-    assert "not needed: DPO had its pairs" in page.inner_text("#list")
+    assert "not needed: training had its pairs" in page.inner_text("#list")
 
 
 def test_the_list_follows_its_controls_after_back_and_starts_in_view(report, folder, without_charts):

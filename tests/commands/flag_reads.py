@@ -9,6 +9,8 @@ from gzero_jax.config import Config
 
 _FLAGS = Config().flags()
 _CHECKS = ("__post_init__", "__eq__", "dispatch")
+# A command that sets a flag itself never reads the user's value.
+_SET_BY = {"dpo": {"objective", "hint_file", "documents_as_hints"}}
 _reads = set()
 
 
@@ -16,7 +18,7 @@ def checking_dispatch(name, config):
     groups = {key: _recording(type(group))(**vars(group)) for key, group in config.groups().items()}
     _reads.clear()
     result = dispatch(name, dataclasses.replace(config, **groups))
-    unlisted = _reads - Config().flags(*COMMANDS[name].flags).keys()
+    unlisted = _reads - Config().flags(*COMMANDS[name].flags).keys() - _SET_BY.get(name, set())
     assert not unlisted, f"`{name} --help` lacks {sorted(unlisted)}"
     return result
 

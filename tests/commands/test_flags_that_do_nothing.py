@@ -23,7 +23,7 @@ def rows(tmp_path, monkeypatch):
     [
         (["sample"], "--tag=g_zero_demo", "--model_name"),
         (["score"], "--seed=1", "no random numbers"),
-        (["filter"], "--dpo_lr=1e-5", "It is for run, dpo"),
+        (["filter"], "--dpo_lr=1e-5", "It is for learn, run, dpo"),
         (["sample", "--backend=numpy"], "--decode_slots=4", "numpy"),
         (["run"], "--judge_timeout=120", "no --judge_url"),
         (["report"], "--nomerge", "It is for export"),

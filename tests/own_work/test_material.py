@@ -157,7 +157,7 @@ def test_a_run_of_0_5_goes_on_with_the_rows_that_it_took_from_a_file(talker, tmp
     run = types.SimpleNamespace(manifest=lambda: {"contents": recorded}, recorded_inputs=dict)
     files = dataclasses.replace(UserFiles.read(config.rollouts, run), request=[Turn("user", "Ask.")])
     _, rows = files.encode(open_model(config).chat)
-    assert [row.text for row in rows] == texts and content_digests(config.rollouts, rows) == recorded
+    assert [row.text for row in rows] == texts and content_digests(config.rollouts, rows, "") == recorded
 
 
 @pytest.mark.parametrize(

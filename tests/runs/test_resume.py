@@ -139,10 +139,10 @@ def test_a_mistyped_flag_discards_no_unfinished_stage(method, calls, flag, stage
     flags = "--challenger_steps=2", f"--run_phase1={stage != 'pool'}", "--save_seconds=0"
     work, count = getattr(FakePolicy, method), itertools.count()
 
-    def work_or_stop(*arguments):
+    def work_or_stop(*arguments, **keywords):
         if next(count) == calls:
             raise KeyboardInterrupt
-        return work(*arguments)
+        return work(*arguments, **keywords)
 
     with mock.patch.object(FakePolicy, method, work_or_stop):
         assert cli.run(talker, tmp_path, *flags).status == 75
