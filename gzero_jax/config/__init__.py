@@ -502,7 +502,7 @@ class DistillConfig:
     )
     distill_num_epochs: int = flag(
         0,
-        "The passes that distillation makes over the questions. 0 makes one, or up to 8 if that is under 48 steps.",
+        "The passes that distillation makes over the questions. 0 makes two, or up to 8 if that is under 48 steps.",
         at_least=0,
         largest_count=_INT32,
     )

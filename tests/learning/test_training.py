@@ -65,7 +65,7 @@ def test_the_work_follows_the_text(learn, learner, documents, tmp_path):
 @pytest.mark.parametrize(
     ("pairs", "flags", "steps"),
     [
-        (1000, {}, 250),
+        (1000, {}, 500),
         (70, {}, 48),
         (4, {}, 8),
         (0, {}, 0),

@@ -27,6 +27,7 @@ from gzero_jax.text.passages import Passage
 QUESTIONS_PER_PASSAGE = 4
 """A step reads one passage, and replays one general prompt, for every so many of its questions."""
 _CHARACTERS_FOR_A_TITLE = 30
+_PASSES = 2
 # An adapter starts at zero, and needs some steps to grow however little there is to learn.
 _FEWEST_STEPS = 48
 _MOST_PASSES = 8
@@ -48,7 +49,7 @@ class Distill:
     def count_steps(self, pairs: int) -> int:
         config = self.config
         one_pass = pairs / config.distill_batch_size
-        enough = max(one_pass, min(_FEWEST_STEPS, _MOST_PASSES * one_pass))
+        enough = max(_PASSES * one_pass, min(_FEWEST_STEPS, _MOST_PASSES * one_pass))
         uncapped = math.ceil(config.distill_num_epochs * one_pass or enough)
         return min(uncapped, config.distill_max_steps or uncapped)
 
