@@ -1,8 +1,8 @@
 """From the same questions to the same number of steps: our distillation, and TRL's `SDFTTrainer`.
 
 Both sample one answer to each question from the teacher, and train LoRA by forward KL over its top 20 tokens and its
-tail, four questions to a step. Ours also samples each unhinted answer and scores δ, as every run does. Neither reads
-the passages. Loading and compilation are not timed. Each turn is a process of its own.
+tail, in two passes with four questions to a step. Ours also samples each unhinted answer and scores δ, as every run
+does. Neither reads the passages. Loading and compilation are not timed. Each turn is a process of its own.
 """
 
 import argparse
@@ -86,6 +86,7 @@ def trl(config: Config, rows: Rows, batch: int, generation_batch: int) -> dict[s
             distillation_is_clip=None,
             learning_rate=config.distill.distill_lr,
             num_train_epochs=1,
+            num_iterations=config.distill.distill_num_epochs,
             per_device_train_batch_size=batch,
             gradient_accumulation_steps=config.distill.distill_batch_size // batch,
             gradient_checkpointing=False,
@@ -122,18 +123,20 @@ def main() -> None:
     given = parser.parse_args()
     if given.turn:
         flags = Config(given=frozenset({"dtype"})).with_flags(model_name=given.model_name, documents="its pool")
-        config = with_defaults_for("learn", flags.with_flags(dtype="float32"))
+        config = with_defaults_for("learn", flags.with_flags(dtype="float32", distill_num_epochs=2))
         by_passage = sorted(gzero_jax.Run(given.run).pool(), key=lambda row: row["source_row"])
         rows = by_passage[: given.questions]
         figures = ours(config, rows) if given.turn == "ours" else trl(config, rows, *map(int, given.turn.split(",")))
         print(json.dumps(figures))
         return
-    seconds = {}
+    seconds, steps = {}, set()
     for turn in itertools.chain(["ours"], given.trl):
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--turn={turn}"]
         figures = json.loads(subprocess.check_output(command, env=os.environ | ALLOCATOR, text=True).splitlines()[-1])
         seconds[turn] = figures["seconds"]
+        steps.add(figures["steps"])
         print(f"{turn if turn == 'ours' else f'TRL {turn}'}: {figures}", flush=True)
+    assert len(steps) == 1, "They took different numbers of steps."
     print(f"{min(map(seconds.__getitem__, given.trl)) / seconds['ours']:.2f} times the speed of TRL at its best")
 
 
