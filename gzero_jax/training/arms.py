@@ -67,9 +67,8 @@ def _build_first_pool(source: TrainingRun) -> _FirstPool:
 def _play_arm(sweep: TrainingRun, arm: Arm, first: _FirstPool, base: "_BaseScores | None") -> Outcome:
     say(f"Arm {arm.name}")
     config, shared = arm.config(sweep.folder.config), first.pool.entries
-    proposals = min(
-        arm.size or first.pool.proposals, first.pool.proposals
-    )  # The user's questions may be fewer than --num_questions.
+    # The user's questions may be fewer than --num_questions.
+    proposals = min(arm.size or first.pool.proposals, first.pool.proposals)
     indices = arm.pool_order(len(shared), first.seed)[: round(len(shared) * proposals / first.pool.proposals)]
     given = Pool([shared[index] for index in indices], proposals)
     inputs = {"command": "sweep", "pool": digest([(each.question, each.hint, each.a_hard) for each in given.entries])}

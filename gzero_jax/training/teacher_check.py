@@ -24,10 +24,10 @@ def check_teacher(context: RoundContext, held_out: Sequence[HeldOut], base_summa
     tests = {task: entry for task, entry in base_summary.items() if task != SELF_TEST and PROMPTED in entry}
     if not (reason := _fails_the_tests(tests) if tests else _fails_by_its_answers(context, held_out)):
         return
-    what, shorter = ("guide does", "a shorter, plainer guide") if context.material.guide else ("passages do", "")
+    what, or_else = ("guide does", " or a shorter, plainer guide") if context.material.guide else ("passages do", "")
     raise UserError(
-        f"The {what} not help this model, so nothing was trained: {reason}. Take a larger model"
-        f"{shorter and ' or '}{shorter}. --check_teacher=false trains all the same."
+        f"The {what} not help this model, so nothing was trained: {reason}. Take a larger model{or_else}. "
+        "--check_teacher=false trains all the same."
     )
 
 
