@@ -1,8 +1,8 @@
 """From the same questions to the same number of steps: our distillation, and TRL's `SDFTTrainer`.
 
 Both sample one answer to each question from the teacher, and train LoRA by forward KL over its top 20 tokens and its
-tail, in two passes with four questions to a step. Ours also samples each unhinted answer and scores δ, as every run
-does. Neither reads the passages. Loading and compilation are not timed. Each turn is a process of its own.
+tail, in two passes with four questions to a step. Neither reads the passages. Loading and compilation are not timed.
+Each turn is a process of its own.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from typing import Any
 import gzero_jax
 from benchmarks.speed.__main__ import ALLOCATOR
 from gzero_jax.config import Config
-from gzero_jax.config.learning import with_defaults_for
+from gzero_jax.config.learning import needs_delta, with_defaults_for
 from gzero_jax.policy import TOP_TOKENS
 from gzero_jax.text.hints import with_passage
 from gzero_jax.text.turns import Turn
@@ -48,19 +48,18 @@ def ours(config: Config, rows: Rows) -> dict[str, float]:
     context = RoundContext(policy, model.chat, config.rollouts, material, seed=0, round=1)
     # Like TRL, it drops no answer.
     keep_all = dataclasses.replace(config.filter, chosen_min_chars=0, chosen_prompt_prefix_overlap=0)
-    settings = PoolSettings(config.pool, keep_all, None)
+    settings = PoolSettings(config.pool, keep_all, None, needs_delta(config))
 
     def seconds() -> float:
         return (now := policy.counters()).seconds - now.compile_seconds
 
     started = seconds()
     pool = build_pool(context, settings)
-    with_delta = seconds()
     trainer = objective_of(config).trainer(context, build_pairs(context, settings, pool.entries))
     trainer.prepare()
     for index in range(trainer.num_steps):
         trainer.step(index)
-    return {"seconds": seconds() - started, "of them for delta": with_delta - started, "steps": trainer.num_steps}
+    return {"seconds": seconds() - started, "steps": trainer.num_steps}
 
 
 def trl(config: Config, rows: Rows, batch: int, generation_batch: int) -> dict[str, float]:

@@ -28,7 +28,7 @@ from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.context import RoundContext
 from gzero_jax.method.material import Material
 from gzero_jax.method.pool.build import hinted_request
-from gzero_jax.method.records import PoolEntry
+from gzero_jax.method.records import NO_DELTA, PoolEntry
 from gzero_jax.policy import sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.runs.folder import RunFolder
@@ -98,6 +98,8 @@ def _from_run(config: Config, hosts: Hosts) -> _Source:
     pool = [entry.without_tokens() for entry in run.stream_pool(number)]
     if not pool:
         raise UserError(f"The pool of round {number} is empty. Name another --round.")
+    if pool[0].delta is None:
+        raise UserError(f"The pool of round {number} {NO_DELTA}")
     solver = run.config.with_flags(**run.recorded_config().flags(*ANSWER_FLAGS, *HINT_FLAGS, "documents"))
     return _Source(pool, run.calibration(number), solver, run, number)
 

@@ -467,6 +467,13 @@ class FilterConfig:
             if getattr(self, low) > getattr(self, high):
                 raise UserError(f"--{low}={getattr(self, low):g} must not be above --{high}={getattr(self, high):g}.")
 
+    @property
+    def needs_delta(self) -> bool:
+        """Whether a rule depends on δ or on the unhinted answer."""
+        has_window = (self.pct_low, self.pct_high) != (0, 100) or bool(self.family_windows)
+        ratio_can_drop = self.chosen_rejected_ratio_max < self.chosen_max_chars
+        return has_window or ratio_can_drop or self.drop_more_repetitive or self.length_floor_percentile > 0
+
 
 @dataclass(frozen=True)
 class DpoConfig:

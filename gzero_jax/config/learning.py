@@ -16,7 +16,7 @@ _FOR_GIVEN_HINTS = {
     # The filter's lengths and its δ window were chosen for preference pairs of long answers.
     "pct_high": 100.0,
     "chosen_min_chars": 1,
-    "chosen_rejected_ratio_max": 1000.0,
+    "chosen_rejected_ratio_max": 10000.0,
     "dpo_max_steps": 0,
     # A step has a few short answers, so a longer pack would be mostly padding.
     "micro_batch_tokens": 256,
@@ -50,6 +50,12 @@ def with_defaults_for(command: str, config: Config) -> Config:
     if command == "eval" or not config.rollouts.gives_hints:
         return config
     return _with_defaults(config, **_FOR_GIVEN_HINTS, **(_FOR_A_GUIDE if rollouts.hint_file else _FOR_DOCUMENTS))
+
+
+def needs_delta(config: Config) -> bool:
+    """Whether anything may read a pool's unhinted answers and δ. Distilling a guide or documents does not."""
+    distills_given_hints = config.rounds.objective == "distill" and config.rollouts.gives_hints
+    return not distills_given_hints or config.pool.full_pool or config.filter.needs_delta
 
 
 def _with_defaults(config: Config, **defaults: Any) -> Config:

@@ -44,7 +44,8 @@ def mismatched_logps(
 
 def summarise_placebo(pool: Sequence[PoolEntry]) -> dict[str, Any] | None:
     """The mean of δ less its placebo, with Student's 95% interval. None if too few entries have one."""
-    both = [(entry.delta, entry.delta_mismatched) for entry in pool if entry.delta_mismatched is not None]
+    deltas = ((entry.delta, entry.delta_mismatched) for entry in pool)
+    both = [(own, other) for own, other in deltas if own is not None and other is not None]
     if len(both) < 2:
         return None
     differences = [own - other for own, other in both]

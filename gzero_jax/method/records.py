@@ -17,13 +17,16 @@ _PER_TOKEN = ("_ids", "_chars", "_deltas")
 _STOPPED = "a_assisted_longer_than"
 _PLACEBO = "delta_mismatched"
 _VERDICT = "kept_by_plugin"
+_UNHINTED = ("a_hard", "rejected")
+NO_DELTA = "has no unhinted answers or delta, which `learn` does not need. Run that again with --full_pool --redo."
 
 
 @dataclass(frozen=True)
 class PoolEntry:
     """A valid proposal with its answers and its δ.
 
-    `a_assisted` is None until a hinted answer is sampled. Ids are None in pools that other programs made.
+    `a_assisted` is None until a hinted answer is sampled, and `delta` until an unhinted one is. Until then, `a_hard` is
+    empty, and null in a file. Ids are None in pools that other programs made.
     """
 
     question: str
@@ -32,7 +35,7 @@ class PoolEntry:
     a_assisted: str | None
     logp_q: float | None
     logp_qh: float | None
-    delta: float
+    delta: float | None
     a_hard_ids: Tokens | None = None
     a_assisted_ids: Tokens | None = None
     a_hard_token_chars: Sequence[int] | None = None
@@ -67,16 +70,18 @@ class PoolEntry:
         return [name for name in cls.__dataclass_fields__ if name != "extra"]
 
     @classmethod
-    def from_row(cls, row: Row) -> "PoolEntry":
-        known = cls.keys()
+    def from_row(cls, row: Row, needs_delta: bool = True) -> "PoolEntry":
+        known, is_scored = cls.keys(), _is_scored(row, "a_hard")
+        if needs_delta and not is_scored:
+            raise row.error(f"this pool {NO_DELTA}")
         return cls(
             question=row.text("question"),
             hint=row.text("hint") if row.has("hint") else "",
-            a_hard=row.text("a_hard"),
+            a_hard=row.text("a_hard") if is_scored else "",
             a_assisted=None if "a_assisted" in row.fields and not row.has("a_assisted") else row.text("a_assisted"),
             logp_q=row.number("logp_q") if row.has("logp_q") else None,
             logp_qh=row.number("logp_qh") if row.has("logp_qh") else None,
-            delta=row.number("delta"),
+            delta=row.number("delta") if is_scored else None,
             a_hard_ids=row.token_ids("a_hard_ids") if row.has("a_hard_ids") else None,
             a_assisted_ids=row.token_ids("a_assisted_ids") if row.has("a_assisted_ids") else None,
             a_hard_token_chars=row.nested("a_hard_token_chars") if row.has("a_hard_token_chars") else None,
@@ -102,7 +107,7 @@ class Pair:
     prompt: str
     chosen: str
     rejected: str
-    delta: float
+    delta: float | None
     chosen_ids: Tokens | None = None
     rejected_ids: Tokens | None = None
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -126,8 +131,8 @@ class Pair:
             row.token_ids(key) if row.has(key) else None for key in ("chosen_ids", "rejected_ids")
         )
         extra = {key: value for key, value in row.fields.items() if key not in cls.__dataclass_fields__}
-        prompt, chosen, rejected = map(row.text, ("prompt", "chosen", "rejected"))
-        return cls(prompt, chosen, rejected, row.number("delta"), chosen_ids, rejected_ids, extra)
+        rejected, delta = (row.text("rejected"), row.number("delta")) if _is_scored(row, "rejected") else ("", None)
+        return cls(row.text("prompt"), row.text("chosen"), rejected, delta, chosen_ids, rejected_ids, extra)
 
     def swapped(self) -> "Pair":
         return dataclasses.replace(
@@ -135,9 +140,15 @@ class Pair:
         )
 
 
+def _is_scored(row: Row, unhinted: str) -> bool:
+    return any(key not in row.fields or row.has(key) for key in (unhinted, "delta"))
+
+
 def as_json(record: PoolEntry | Pair) -> dict[str, Any]:
     """A record's keys, then the user's own. What is not known of its tokens is left out."""
     optional = (*_PER_TOKEN, _STOPPED, _PLACEBO, _VERDICT)
     fields = {key: value for key, value in vars(record).items() if value is not None or not key.endswith(optional)}
+    if record.delta is None:  # No trainer may take it for an empty answer.
+        fields |= {key: None for key in _UNHINTED if key in fields}
     extra = fields.pop("extra")
     return fields | {key: value for key, value in extra.items() if key not in fields}

@@ -87,7 +87,11 @@ def _answers_beside_the_bases(run: RunFolder, number: int) -> tuple[list[str], l
     now, base = ((run.watch_record(each) or {}).get("answers") for each in (number, 0))
     if not (now and base) and all(run.pool_file(each).exists() for each in (number + 1, 1)):
         now, base = (
-            [entry.a_hard for entry in itertools.islice(run.stream_pool(each), _POOL_ANSWERS)]
+            [
+                entry.a_hard
+                for entry in itertools.islice(run.stream_pool(each), _POOL_ANSWERS)
+                if entry.delta is not None
+            ]
             for each in (number + 1, 1)
         )
     return (now, base) if now and base else None

@@ -67,17 +67,25 @@ def describe_pool(record: Mapping[str, Any]) -> str:
     valid = f"{record['valid']} of {record['proposals']} proposals valid"
     if not record["valid"]:
         return f"{valid}. {FOR_VALID_PROPOSALS}"
+    if "delta_mean" not in record:
+        return valid
     return f"{valid}; delta mean {record['delta_mean']:.3f}, median {record['delta_median']:.3f}"
 
 
 def describe_selection(counts: Mapping[str, Any]) -> str:
     dropped = ", ".join(f"{rule} {count}" for rule, count in counts["dropped"].items())
     pairs = counted(counts["pairs"], "pair")
-    text = f"{pairs} from the {counts['in_window']} of {counted(counts['rows'], 'row')} in the delta window"
+    rows = counted(counts["rows"], "row")
+    if counts["window"] or not counts["rows"]:
+        rows = f"the {counts['in_window']} of {rows} in the delta window"
+    text = f"{pairs} from {rows}"
     if counts["unanswered"]:
         text += f" ({counts['unanswered']} without a hinted answer)"
     return f"{text}; dropped: {dropped}"
 
 
 def describe_families(families: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {each['rows']} (delta {each['delta_mean']:.3f})" for name, each in families.items())
+    return ", ".join(
+        f"{name} {each['rows']}" + ("" if each["delta_mean"] is None else f" (delta {each['delta_mean']:.3f})")
+        for name, each in families.items()
+    )

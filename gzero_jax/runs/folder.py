@@ -132,7 +132,7 @@ class RunFolder:
 
     def stream_pool(self, number: int) -> Iterator[PoolEntry]:
         """A pool's entries one at a time. It waits for no host, so the pool has to be finished."""
-        return map(PoolEntry.from_row, read_rows(self.pool_file(number).path))
+        return (PoolEntry.from_row(row, needs_delta=False) for row in read_rows(self.pool_file(number).path))
 
     def whole_pool(self, number: int) -> list[PoolEntry]:
         """A finished pool to go on from. It is refused if it has lost or gained entries."""

@@ -14,7 +14,7 @@ from gzero_jax.runs.stages import POOL, Record
 def save_pool(folder: RunFolder, number: int, pool: Pool) -> Record:
     folder.pool_file(number).write_rows(map(as_json, pool.entries))
     record: Record = {"proposals": pool.proposals, "valid": len(pool.entries)}
-    if deltas := [entry.delta for entry in pool.entries]:
+    if deltas := [entry.delta for entry in pool.entries if entry.delta is not None]:
         record |= {"delta_mean": statistics.fmean(deltas), "delta_median": statistics.median(deltas)}
     return record | ({"placebo": placebo} if (placebo := summarise_placebo(pool.entries)) else {})
 

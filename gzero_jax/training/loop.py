@@ -7,6 +7,7 @@ begins a run and resumes one.
 from collections.abc import Callable
 from functools import partial
 
+from gzero_jax.config.learning import needs_delta
 from gzero_jax.method.pool.build import PoolSettings, build_pairs, build_pool
 from gzero_jax.method.pool.filter import Selection
 from gzero_jax.method.proposer.grpo import GrpoTrainer
@@ -73,4 +74,5 @@ def train_solver(run: TrainingRun, number: int, pairs: Selection) -> None:
 
 
 def _pool_settings(run: TrainingRun) -> PoolSettings:
-    return PoolSettings(run.folder.config.pool, run.folder.config.filter, run.objective.pairs_needed)
+    config = run.folder.config
+    return PoolSettings(config.pool, config.filter, run.objective.pairs_needed, needs_delta(config))

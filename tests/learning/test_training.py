@@ -146,10 +146,44 @@ def test_the_papers_own_hints_can_be_distilled(talker, learner, tmp_path):
 def test_the_proposer_can_be_trained_and_dpo_can_take_the_same_pool(learn, learner, documents, tmp_path):
     grpo = "--run_phase1", "--challenger_steps=1", "--challenger_group_size=2", "--reward_over_placebo"
     assert learn(documents, *grpo, "--json").data["rounds"][0]["challenger"]["last"]["challenger/valid_frac"] > 0.5
-    before = pool(tmp_path / "run")
     assert learn(documents, *grpo, "--objective=dpo").is_refusal("--objective=distill", "--redo")
+    learner.prompts.clear()
     outcome = learn(documents, *grpo, "--objective=dpo", "--redo", "--json")
-    assert "dpo_loss" in outcome.data["rounds"][0]["solver"]["last"] and pool(tmp_path / "run") == before
+    assert "dpo_loss" in outcome.data["rounds"][0]["solver"]["last"]
+    assert not learner.prompts["pool/proposal"] and not learner.prompts["pool/a_assisted"]
+    assert learn(documents, *grpo, "--objective=dpo", tag="fresh").status == 0
+    assert cli.adapters(tmp_path / "run", 1) == cli.adapters(tmp_path / "fresh", 1)
+
+
+def test_distillation_samples_no_unhinted_answers_and_what_needs_them_says_so(learn, learner, documents, tmp_path):
+    assert learn(documents, "--num_rounds=2", "--watch_prompts=0").status == 0 and not learner.prompts["pool/a_hard"]
+    run, pairs = tmp_path / "run", tmp_path / "run/round_1/dpo_data.jsonl"
+    assert {(row["a_hard"], row["delta"]) for row in pool(run)} == {(None, None)}
+    assert {(row["rejected"], row["delta"]) for row in cli.read_rows(pairs)} == {(None, None)}
+    assert cli.gzero("report", *cli.stored_in(run)).status == 0
+    output = f"--output={tmp_path / 'out.jsonl'}"
+    assert cli.gzero("filter", f"--input={run}/round_1/raw_pool.jsonl", output).is_refusal("--full_pool")
+    assert cli.gzero("calibrate", *cli.stored_in(run), f"--sheet={tmp_path}/sheet.csv").is_refusal("--full_pool")
+    assert learn(documents, "--num_rounds=2", "--watch_prompts=0", "--full_pool", "--redo").status == 0
+    assert cli.gzero("filter", f"--input={run}/round_1/raw_pool.jsonl", output).status == 0
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--pct_low=10",
+        "--pct_high=90",
+        "--family_windows=code:0-50",
+        "--chosen_rejected_ratio_max=3",
+        "--drop_more_repetitive",
+        "--length_floor_percentile=10",
+        "--plugin={folder}/keep.py",
+    ],
+)
+def test_a_rule_that_compares_the_answers_gets_both(flag, learn, learner, documents, tmp_path):
+    (tmp_path / "keep.py").write_text("def keep(question, hint, chosen, rejected):\n    return bool(rejected)\n")
+    assert learn(documents, flag.format(folder=tmp_path)).status == 0
+    assert all(row["a_hard"] == "Well ice." and row["delta"] is not None for row in pool(tmp_path / "run"))
 
 
 def test_a_sweep_shares_one_pool_among_its_controls(learn, learner, documents, own_test):

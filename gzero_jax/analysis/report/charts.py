@@ -60,7 +60,7 @@ def _deltas(edges: np.ndarray, axes: Axes, run: RunRecord) -> None:
     for each in run.rounds:
         if each.window:
             colour = _colour(each.number)
-            counts, _ = np.histogram([entry.delta for entry in each.pool], edges)
+            counts, _ = np.histogram(each.deltas, edges)
             axes.stairs(counts, edges, color=colour, label=f"round {each.number}")
             axes.axvspan(each.window[0], each.window[1], color=colour, alpha=0.12, linewidth=0)
     axes.set(xlabel="δ", ylabel="rows")
@@ -110,7 +110,7 @@ def _monitored(labels: Mapping[str, str], axes: Axes, run: RunRecord) -> None:
 
 
 def _families(key: str, axes: Axes, run: RunRecord) -> None:
-    rounds = [each for each in run.rounds if each.families]
+    rounds = [each for each in run.rounds if any(family[key] is not None for family in each.families.values())]
     for place, each in enumerate(rounds):
         values = [each.families.get(family, {}).get(key, 0) for family in FAMILIES]
         height = 0.8 / len(rounds)
@@ -143,7 +143,7 @@ def _time(axes: Axes, run: RunRecord) -> None:
 def _charts(runs: Sequence[RunRecord]) -> dict[str, Callable[[Axes, RunRecord], None]]:
     """Each chart's title, and what draws it. All runs get the same bins and the same bars."""
     rounds = [each for run in runs for each in run.rounds]
-    edges = np.histogram_bin_edges([entry.delta for each in rounds for entry in each.pool], "sqrt")
+    edges = np.histogram_bin_edges([delta for each in rounds for delta in each.deltas], "sqrt")
     used = {rule for each in rounds for rule in each.stages.get(PAIRS.name, {}).get("dropped", ())}
     rules = [rule for rule in REASONS if rule in used]
     return {

@@ -87,15 +87,17 @@ function card(pair) {
   const part = (title, content) => element("div", "", element("h3", "", title), content);
   const text = (content) => element("div", "text", content);
   const reading = Object.assign(element("p", "reading quiet"), { role: "status" });
-  const about = [...(byId("run").hidden ? [] : [pair.run]), pair.round, pair.family, `δ ${pair.delta.toFixed(4)}`, ""];
+  const isScored = pair.delta !== null;
+  const notSampled = () => element("div", "quiet", "Not sampled.");
+  const about = [...(byId("run").hidden ? [] : [pair.run]), pair.round, pair.family, ...(isScored ? [`δ ${pair.delta.toFixed(4)}`] : []), ""];
   return element(
     "article",
     "pair",
     element("header", "", about.join(" · "), element("b", "fate", pair.fate), pair.detail && `: ${pair.detail}`),
     part("Question", text(pair.question)),
     part("Hint", text(pair.hint)),
-    part("Without the hint", shaded(pair, reading)),
-    part("With the hint", pair.hinted === null ? element("div", "quiet", "Not sampled.") : text(pair.hinted)),
+    part("Without the hint", isScored ? shaded(pair, reading) : notSampled()),
+    part("With the hint", pair.hinted === null ? notSampled() : text(pair.hinted)),
     reading,
   );
 }

@@ -22,8 +22,8 @@ Json = Mapping[str, Any]
 class EntrySizes(NamedTuple):
     """What the charts need of a pool's entry. A large pool's texts would not fit in memory."""
 
-    delta: float
-    unhinted_chars: int
+    delta: float | None
+    unhinted_chars: int | None
     hinted_chars: int | None
 
 
@@ -43,6 +43,10 @@ class RoundRecord:
     watch: Json | None
     calibration: Json | None
 
+    @property
+    def deltas(self) -> list[float]:
+        return [entry.delta for entry in self.pool if entry.delta is not None]
+
     @classmethod
     def read(cls, folder: RunFolder, number: int, listed: ListedEntries) -> "RoundRecord":
         stages = folder.records(number)
@@ -55,7 +59,7 @@ class RoundRecord:
             outcomes(stream(), pair_filter, config, needed, SOLVER.name in stages)
         ):
             hinted_chars = None if entry.a_assisted is None else len(entry.a_assisted)
-            pool.append(EntrySizes(entry.delta, len(entry.a_hard), hinted_chars))
+            pool.append(EntrySizes(entry.delta, None if entry.delta is None else len(entry.a_hard), hinted_chars))
             listed.offer(index, entry, outcome)
         return cls(
             number=number,

@@ -22,6 +22,7 @@ from gzero_jax.method.pool.filter import (
     select_pairs,
     with_length_floor,
 )
+from gzero_jax.method.proposals import Proposal
 from gzero_jax.method.records import PROMPT_PREFIX, Pool, PoolEntry
 from gzero_jax.method.rollouts import ScoredProposal, collect_rollouts, with_questions
 from gzero_jax.method.task_families import family_of
@@ -43,12 +44,15 @@ class PoolSettings(NamedTuple):
     filter: FilterConfig
     pairs_needed: int | None
     """How many pairs the Solver's objective reads, or None for all."""
+    needs_delta: bool = True
+    """Whether the objective or the filter reads the unhinted answers and δ."""
 
 
 def build_pool(context: RoundContext, settings: PoolSettings) -> Pool:
     """The scored proposals. The first also get δ's placebo."""
     entries, proposals = _scored_proposals(context, settings)
-    first = entries[:PLACEBO_ROWS]
+    entries = add_deltas(context, settings, entries)
+    first = [entry for entry in entries[:PLACEBO_ROWS] if entry.delta is not None]
     logps = mismatched_logps(context, [entry.proposal for entry in first], [entry.a_hard_ids or () for entry in first])
     for index, (entry, logp) in enumerate(zip(first, logps, strict=True)):
         if logp is not None and entry.logp_q is not None:
@@ -87,11 +91,23 @@ def _real_pairs(
     context: RoundContext, settings: PoolSettings, pool: Sequence[PoolEntry]
 ) -> tuple[Selection, FilterConfig]:
     """The pairs, and the filter's flags with this round's length floor."""
-    config = settings.filter
+    config, pool = settings.filter, add_deltas(context, settings, pool)
     if config.length_floor_percentile:
         base_pool = context.earlier_pool(1) if context.round > 1 else pool  # Round 1's answers are the base model's.
         config = with_length_floor(config, (entry.a_hard for entry in base_pool))
     return select_pairs(add_hinted_answers(context, settings._replace(filter=config), pool), config), config
+
+
+def add_deltas(context: RoundContext, settings: PoolSettings, pool: Sequence[PoolEntry]) -> list[PoolEntry]:
+    """Samples a_hard and scores δ for the entries that have neither, if anything reads them."""
+    lacking = {
+        index: Source((), entry.question, entry.hint)
+        for index, entry in enumerate(pool)
+        if entry.delta is None and (settings.needs_delta or context.keep)
+    }
+    rollouts = collect_rollouts(context, "pool", lacking, overlap=False) if lacking else []
+    scored = {index: rollout.scored for index, rollout in zip(lacking, rollouts, strict=True)}
+    return [_with_delta(entry, scored.get(index), context.chat) for index, entry in enumerate(pool)]
 
 
 def add_hinted_answers(context: RoundContext, settings: PoolSettings, pool: Sequence[PoolEntry]) -> list[PoolEntry]:
@@ -171,30 +187,42 @@ def _with_hinted_answer(entry: PoolEntry, sample: Sample, chat: Chat, config: Fi
 
 
 def _entries(context: RoundContext, sources: Sequence[Source], items: range) -> list[PoolEntry]:
-    taken = {item: sources[item] for item in items}
+    """Those of a guide or of documents come without δ. The Proposer's own hints are scored as they are written."""
+    taken, chat = {item: sources[item] for item in items}, context.chat
     if context.rollouts.gives_hints:
-        taken = with_questions(context, "pool", taken)
-    rollouts = dict(zip(taken, collect_rollouts(context, "pool", taken, overlap=False), strict=True))
-    return [_as_entry(taken[item], scored, context.chat) for item in sorted(taken) if (scored := rollouts[item].scored)]
+        asked = sorted(with_questions(context, "pool", taken).items())
+        return [_as_entry(source, Proposal(source.question, source.hint), chat) for _, source in asked]
+    rollouts = zip(taken.values(), collect_rollouts(context, "pool", taken, overlap=False), strict=True)
+    return [
+        _with_delta(_as_entry(source, scored.proposal, chat), scored, chat)
+        for source, rollout in rollouts
+        if (scored := rollout.scored)
+    ]
 
 
-def _as_entry(source: Source, scored: ScoredProposal, chat: Chat) -> PoolEntry:
+def _as_entry(source: Source, proposal: Proposal, chat: Chat) -> PoolEntry:
     origin: dict[str, object] = {} if source.row is None else {"source_row": source.row}
     if source.passage:
         origin |= {"source": source.passage.source, "source_title": source.passage.title}
     if source.prompt_prefix:
         origin[PROMPT_PREFIX] = source.prompt_prefix
-    token_deltas = scored.a_hard.logprobs - scored.hinted_logprobs
+    extra = {"family": family_of(proposal.question), **origin, **chat.thinking_mark}
     return PoolEntry(
-        question=scored.proposal.question,
-        hint=scored.proposal.hint,
+        proposal.question, proposal.hint, a_hard="", a_assisted=None, logp_q=None, logp_qh=None, delta=None, extra=extra
+    )
+
+
+def _with_delta(entry: PoolEntry, scored: ScoredProposal | None, chat: Chat) -> PoolEntry:
+    if scored is None:
+        return entry
+    token_deltas = scored.a_hard.logprobs - scored.hinted_logprobs
+    return dataclasses.replace(
+        entry,
         a_hard=scored.a_hard_text,
-        a_assisted=None,
         logp_q=scored.score.logp_q,
         logp_qh=scored.score.logp_qh,
         delta=scored.score.delta,
         a_hard_ids=scored.a_hard.token_ids,
         a_hard_token_chars=chat.token_chars(scored.a_hard.token_ids),
         a_hard_token_deltas=token_deltas.astype(float).round(_TOKEN_DELTA_DECIMALS).tolist(),
-        extra={"family": family_of(scored.proposal.question), **origin, **chat.thinking_mark},
     )

@@ -40,8 +40,11 @@ class PairFilter:
     def __init__(self, pool: Iterable[PoolEntry], config: FilterConfig) -> None:
         self._config = config
         by_family: dict[str, list[float]] = {family: [] for family in FAMILIES}
+        self._rows = Counter[str]()
         for entry in pool:
-            by_family[entry.family].append(entry.delta)
+            self._rows[family := entry.family] += 1
+            if entry.delta is not None:
+                by_family[family].append(entry.delta)
         self._deltas = {family: deltas for family, deltas in by_family.items() if deltas}
 
         all_deltas = list(itertools.chain(*self._deltas.values()))
@@ -62,6 +65,8 @@ class PairFilter:
         return self._windows[entry.family] or ()
 
     def in_window(self, entry: PoolEntry) -> bool:
+        if entry.delta is None:
+            return True
         low, high = self.window_of(entry)
         return low <= entry.delta <= high
 
@@ -113,12 +118,12 @@ class PairFilter:
             "floor": self._config.chosen_min_chars,
             "families": {
                 family: {
-                    "rows": len(deltas),
-                    "delta_mean": statistics.fmean(deltas),
-                    "window": self._windows[family],
+                    "rows": self._rows[family],
+                    "delta_mean": statistics.fmean(self._deltas[family]) if family in self._deltas else None,
+                    "window": self._windows.get(family),
                     "pairs": self._kept_by_family[family],
                 }
-                for family, deltas in self._deltas.items()
+                for family in filter(self._rows.get, FAMILIES)
             },
         }
 

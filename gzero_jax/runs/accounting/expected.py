@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from gzero_jax.config import Config, RolloutConfig
+from gzero_jax.config.learning import needs_delta
 from gzero_jax.errors import UserError
 from gzero_jax.evals.loading import benchmark_for
 from gzero_jax.io.documents import read_documents
@@ -90,8 +91,10 @@ class ExpectedRound:
         placebos = (
             [] if self.config.rollouts.hint_file else [scores._replace(answers=min(PLACEBO_ROWS, scores.answers))]
         )
-        batches = [answers, scores, *placebos]
-        return [ExpectedWork(POOL.name, batches if self._has_all_hints else [proposals, *batches])]
+        batches = [] if self._has_all_hints else [proposals]
+        if needs_delta(self.config):
+            batches += [answers, scores, *placebos]
+        return [ExpectedWork(POOL.name, batches)] if batches else []
 
     def pairs(self) -> list[ExpectedWork]:
         if self.config.pool.full_pool:

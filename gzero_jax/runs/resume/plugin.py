@@ -47,6 +47,8 @@ def changed_function(stage: StageFolder, plugin: Plugin, was_edited: bool) -> st
         then = {(each.question, each.hint, each.a_assisted, each.a_hard): bool(each.kept_by_plugin) for each in asked}
         return "keep" if _has_changed(lambda calls: [keep(*call) for call in calls], then, was_edited) else ""
     # An edit may also have added the function, or removed it.
+    if keep and any(entry.delta is None for entry in pool):  # There was none, or it would have had both answers.
+        return "keep"
     pair_filter = PairFilter(pool, run.filter_config(stage.round))
     dropped_now = [pair_filter.with_verdict(entry, keep).kept_by_plugin is False for entry in pool]
     return "keep" if dropped_now != [entry.kept_by_plugin is False for entry in pool] else ""
