@@ -288,6 +288,9 @@ class LoraConfig:
         "The matrices that a new adapter changes, if the model has them. The paper's flag files add lm_head.",
         choices=LORA_TARGETS,
     )
+    lora_layer_share: float = flag(
+        1.0, "The share of the layers that a new adapter changes, counted from the last.", above=0, at_most=1
+    )
 
     def __post_init__(self) -> None:
         if not self.lora_targets:
@@ -521,7 +524,7 @@ class DistillConfig:
         at_most=1,
     )
     replay_weight: float = flag(
-        0.5,
+        3.0,
         "With --documents_as_hints, the weight in the loss of the KL from the Solver's own answers to general prompts.",
         at_least=0,
     )

@@ -24,8 +24,15 @@ _FOR_GIVEN_HINTS = {
     "eval_tasks": (),
     "eval_max_tokens": 512,
 }
-# A fact takes one sentence, which has to be right. It takes larger steps to learn than a manner does.
-_FOR_DOCUMENTS = {"solver_max_tokens": 48, "solver_sample_temperature": 0.3, "distill_lr": 3e-3}
+_FOR_DOCUMENTS = {
+    # A fact takes one sentence, which has to be right. It takes larger steps to learn than a manner does.
+    "solver_max_tokens": 48,
+    "solver_sample_temperature": 0.3,
+    "distill_lr": 3e-3,
+    # The later MLPs take in facts as well as the whole model does, and leave alone how it reads its prompt.
+    "lora_targets": ("gate_proj", "up_proj", "down_proj"),
+    "lora_layer_share": 0.5,
+}
 # A guide may say how an answer ends.
 _FOR_A_GUIDE = {"solver_max_tokens": 256}
 # Hardly any text has fewer, so a guide's size bounds its tokens before there is a tokenizer.

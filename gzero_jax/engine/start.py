@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import math
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -28,7 +29,7 @@ from gzero_jax.io.progress import Progress, say
 from gzero_jax.model.lora import fresh_factors
 from gzero_jax.model.weights import abstract_decoder
 from gzero_jax.policy import RngKey, Role, StopRule, TokenLimits
-from gzero_jax.pretrained.architecture import Architecture
+from gzero_jax.pretrained.architecture import HEAD, Architecture
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.peft import PeftAdapter
 
@@ -128,6 +129,10 @@ def starting_adapters(
         # All are drawn, so that a matrix starts the same whichever others are left out.
         drawn = fresh_factors(architecture, lora.lora_rank, random)
         factors = {name: both for name, both in drawn.items() if name in lora.lora_targets}
+        first_layer = architecture.layers - math.ceil(lora.lora_layer_share * architecture.layers)
+        for name in factors.keys() - {HEAD}:
+            # Where both factors are zero, neither has a gradient.
+            factors[name][0][np.less(architecture.layers_with(name), first_layer)] = 0
         return PeftAdapter(factors, lora.lora_alpha / lora.lora_rank, fingerprint="fresh")
 
     return {Role.PROPOSER: fresh(Role.PROPOSER), Role.SOLVER: solver or fresh(Role.SOLVER)}

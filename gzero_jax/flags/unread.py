@@ -15,7 +15,11 @@ _ADVICE = {
     **{(name, flag): _NAME_ITS_FOLDER for name in ("sample", "score", "chat") for flag in ("tag", "storage_path")},
     **{(name, "input"): _NO_ROWS for name in ("learn", "run", "sweep")},
     **{(name, "output"): "a run is written to --storage_path and --tag" for name in ("learn", "run", "dpo", "sweep")},
-    **{(name, "lora_targets"): "it counts every matrix, which is the most there can be" for name in ("plan", "cost")},
+    **{
+        (name, flag): "it counts every matrix, which is the most there can be"
+        for name in ("plan", "cost")
+        for flag in ("lora_targets", "lora_layer_share")
+    },
     ("eval", "input"): "your own test goes in --eval_tasks, and answers to grade in --responses",
     ("export", "dtype"): "a merged model's precision is --merge_dtype",
     ("score", "seed"): "scoring draws no random numbers",
@@ -89,6 +93,6 @@ def _idle_flags(command: str, config: Config) -> Iterator[tuple[Collection[str],
     if command == "sweep" and config.sweep.sweep_controls:
         yield ("control",), "--sweep_controls gives the controls"
     if command == "dpo" and config.model.adapter:
-        yield ("lora_alpha", "lora_targets"), "the Solver keeps those of --adapter"
+        yield ("lora_alpha", "lora_targets", "lora_layer_share"), "the Solver keeps those of --adapter"
     if config.engine.backend == "numpy":
         yield config.flags("engine", "lora_rank").keys() - _FOR_NUMPY_TOO, "--backend=numpy has no use for it"

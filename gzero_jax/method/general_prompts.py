@@ -3,6 +3,8 @@
 They also show the Proposer what a request looks like. None is among the probes, which have to show whether that worked.
 """
 
+import numpy as np
+
 GENERAL_PROMPTS = (
     "Tell me about volcanoes.",
     "Write a note to my landlord about a dripping tap.",
@@ -53,3 +55,41 @@ GENERAL_PROMPTS = (
     "Thanks, that was helpful.",
     "How do I start saving money on a small income?",
 )
+
+INSTRUCTIONS = (
+    "Answer in French only.",
+    "Use no more than 25 words.",
+    "Put the whole answer inside double quotes.",
+    "Mark at least three key phrases in markdown, like *this*.",
+    "Reply in valid JSON, and nothing else.",
+    "Keep it short, and add a P.S. at the end.",
+    "WRITE ONLY IN CAPITAL LETTERS.",
+    "Work in the words 'lantern' and 'Tuesday'.",
+    "Be brief. Your last words must be: Hope that helps.",
+    "Leave gaps for me to fill in, in square brackets, such as [name].",
+    "Give exactly three bullet points.",
+    "Use the word 'simple' four times or more.",
+    "Do it in two sentences.",
+    "Give it a title, and two sections with headings.",
+    "Avoid the words 'very' and 'good'.",
+    "Write it all in Italian.",
+    "Offer two versions, with a line of dashes between them.",
+    "Begin with the word 'Well'.",
+    "Do not use a single comma.",
+    "Sound like a pirate.",
+    "Write at least 200 words.",
+    "First say my request back to me, and then answer it.",
+    "Use lower case throughout.",
+    "Write three short paragraphs, and put *one phrase* of each in italics.",
+    "Explain it as you would to a five-year-old.",
+)
+"""Heeding these is the first thing that a model loses. They go with any request."""
+_PLAIN_SHARE = 0.25
+
+
+def draw_prompts(count: int, random: np.random.Generator) -> list[str]:
+    """Requests, most of them with an instruction. Each of either kind comes once before any comes again."""
+    requests = np.resize(random.permutation(GENERAL_PROMPTS), count)
+    plain = [""] * round(len(INSTRUCTIONS) * _PLAIN_SHARE / (1 - _PLAIN_SHARE))
+    instructions = np.resize(random.permutation([*INSTRUCTIONS, *plain]), count)
+    return [f"{request} {instruction}".strip() for request, instruction in zip(requests, instructions, strict=True)]

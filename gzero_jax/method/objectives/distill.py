@@ -15,17 +15,21 @@ import numpy as np
 
 from gzero_jax.config import DistillConfig
 from gzero_jax.method.context import RoundContext
-from gzero_jax.method.general_prompts import GENERAL_PROMPTS
+from gzero_jax.method.general_prompts import draw_prompts
 from gzero_jax.method.pool.controls import chosen_prompts
 from gzero_jax.method.pool.filter import Selection
 from gzero_jax.method.trainer import Metrics
-from gzero_jax.policy import Example, OptimizerStep, Role, SequenceGroup, Tokens, sample_all
+from gzero_jax.policy import Example, OptimizerStep, Request, Role, SequenceGroup, Tokens, sample_all
 from gzero_jax.policy.losses import DistillLoss
 from gzero_jax.text.chat import Chat
 from gzero_jax.text.passages import Passage
 
-QUESTIONS_PER_PASSAGE = 4
-"""A step reads one passage, and replays one general prompt, for every so many of its questions."""
+_QUESTIONS_PER_PASSAGE = 4
+"""A step reads one passage for every so many of its questions."""
+REPLAYS_PER_PASSAGE = 2
+REPLAY_TOKENS = 96
+_REPLAY_TEMPERATURE = 0.7
+_MOST_REPLAYS = 512
 _CHARACTERS_FOR_A_TITLE = 30
 _PASSES = 2
 # An adapter starts at zero, and needs some steps to grow however little there is to learn.
@@ -64,6 +68,15 @@ class Distill:
         return DistillTrainer(context, answers, teacher_prompts, config, self.count_steps(len(pairs)))
 
 
+def passages_per_step(config: DistillConfig) -> int:
+    return math.ceil(config.distill_batch_size / _QUESTIONS_PER_PASSAGE)
+
+
+def count_replays(config: DistillConfig, steps: int) -> int:
+    """The general prompts to answer. Each serves twice, or more often in a long run."""
+    return min(math.ceil(steps * passages_per_step(config) * REPLAYS_PER_PASSAGE / _PASSES), _MOST_REPLAYS)
+
+
 def as_reading(passage: Passage, chat: Chat) -> SequenceGroup:
     """A passage as the answer to a request for it."""
     subject = passage.title or f'"{passage.text[:_CHARACTERS_FOR_A_TITLE]}..."'
@@ -93,7 +106,7 @@ class DistillTrainer:
         """Computes all of the teacher's figures, once: the Solver is the teacher only until its first step."""
         config, passages = self._config, self._context.material.passages
         reading_share = config.reading_share if passages else 0.0
-        fewer = math.ceil(config.distill_batch_size / QUESTIONS_PER_PASSAGE)
+        fewer = passages_per_step(config)
         # Each part of the loss has a weight, and so many examples in a step.
         parts: list[tuple[float, int, Iterator[Example]]] = []
         if self.num_steps and reading_share < 1:
@@ -103,7 +116,8 @@ class DistillTrainer:
             readings = (Example(as_reading(each, self._context.chat)) for each in self._in_passes(passages, "reading"))
             parts.append((reading_share, fewer, readings))
         if self.num_steps and passages and config.replay_weight:
-            parts.append((config.replay_weight, fewer, self._in_passes(self._replay(fewer * self.num_steps), "replay")))
+            replays = self._replay(count_replays(config, self.num_steps))
+            parts.append((config.replay_weight, REPLAYS_PER_PASSAGE * fewer, self._in_passes(replays, "replay")))
 
         size = sum(count for _, count, _ in parts)
         self._batches = [
@@ -135,11 +149,17 @@ class DistillTrainer:
         teachers = self._context.policy.top_logprobs(Role.SOLVER, groups)
         return [Example(answer, teacher=top) for (_, answer), (top,) in zip(both, teachers, strict=True)]
 
-    def _replay(self, most: int) -> list[Example]:
+    def _replay(self, count: int) -> list[Example]:
         """The Solver's own answers to general prompts. Their teacher has no hint, so they pull it back to itself."""
-        context = self._context
-        prompts = list(map(context.chat.prompt, filter(context.chat.fits, GENERAL_PROMPTS)))[:most]
-        samples = sample_all(context.policy, (context.request_for(each, "replay", i) for i, each in enumerate(prompts)))
+        context, chat = self._context, self._context.chat
+        drawn = draw_prompts(count, np.random.default_rng(context.key("replay/prompts", 0).entropy()))
+        prompts = list(map(chat.prompt, filter(chat.fits, drawn)))
+
+        def request(item: int, prompt: Tokens) -> Request:
+            max_tokens = min(REPLAY_TOKENS, context.rollouts.probe_max_tokens, chat.context_length - len(prompt))
+            return Request(Role.SOLVER, prompt, max_tokens, _REPLAY_TEMPERATURE, context.key("replay", item))
+
+        samples = sample_all(context.policy, itertools.starmap(request, enumerate(prompts)))
         answers = [SequenceGroup(prompt, (sample.token_ids,)) for prompt, sample in zip(prompts, samples, strict=True)]
         return self._with_teacher(answers, prompts)
 

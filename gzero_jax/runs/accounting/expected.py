@@ -19,10 +19,15 @@ from gzero_jax.io.documents import read_documents
 from gzero_jax.io.files import as_path, is_stream, read_text
 from gzero_jax.io.rows import Row, read_rows
 from gzero_jax.io.rows.prose import Prose
-from gzero_jax.method.general_prompts import GENERAL_PROMPTS
 from gzero_jax.method.material import Material
 from gzero_jax.method.objectives import objective_of
-from gzero_jax.method.objectives.distill import QUESTIONS_PER_PASSAGE, Distill
+from gzero_jax.method.objectives.distill import (
+    REPLAY_TOKENS,
+    REPLAYS_PER_PASSAGE,
+    Distill,
+    count_replays,
+    passages_per_step,
+)
 from gzero_jax.method.objectives.dpo import count_steps
 from gzero_jax.method.placebo import PLACEBO_ROWS
 from gzero_jax.method.pool.build import proposals_for
@@ -124,10 +129,13 @@ class ExpectedRound:
         teacher, step = [self._answers("scored", self._pairs, with_hint=True)], self._answers("trained", size)
         if self._hints and self.config.rollouts.documents_as_hints:
             # The passages and the general prompts share the packs of the questions.
-            fewer, length = math.ceil(size / QUESTIONS_PER_PASSAGE), min(step.mean_length, step.limit)
-            mean = ((size + fewer) * length + fewer * self._hint_tokens) / (size + 2 * fewer)
-            step = step._replace(answers=size + 2 * fewer, mean_length=math.inf, limit=math.ceil(mean))
-            teacher += [self._answers(kind, len(GENERAL_PROMPTS)) for kind in ("sampled", "scored")]
+            passages = passages_per_step(config)
+            replays = REPLAYS_PER_PASSAGE * passages
+            tokens = size * min(step.mean_length, step.limit) + passages * self._hint_tokens + replays * REPLAY_TOKENS
+            examples = size + passages + replays
+            step = step._replace(answers=examples, mean_length=math.inf, limit=math.ceil(tokens / examples))
+            replay = self._answers("sampled", count_replays(config, steps))._replace(limit=REPLAY_TOKENS)
+            teacher += [replay, replay._replace(kind="scored")]
         return [ExpectedWork(SOLVER.name, teacher), ExpectedWork(SOLVER.name, [step], steps)]
 
     def _dpo(self) -> list[ExpectedWork]:
