@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import math
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -129,10 +128,10 @@ def starting_adapters(
         # All are drawn, so that a matrix starts the same whichever others are left out.
         drawn = fresh_factors(architecture, lora.lora_rank, random)
         factors = {name: both for name, both in drawn.items() if name in lora.lora_targets}
-        first_layer = architecture.layers - math.ceil(lora.lora_layer_share * architecture.layers)
+        frozen_layers = architecture.layers_below(lora.lora_layer_share)
         for name in factors.keys() - {HEAD}:
             # Where both factors are zero, neither has a gradient.
-            factors[name][0][np.less(architecture.layers_with(name), first_layer)] = 0
+            factors[name][0][np.less(architecture.layers_with(name), frozen_layers)] = 0
         return PeftAdapter(factors, lora.lora_alpha / lora.lora_rank, fingerprint="fresh")
 
     return {Role.PROPOSER: fresh(Role.PROPOSER), Role.SOLVER: solver or fresh(Role.SOLVER)}

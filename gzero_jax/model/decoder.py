@@ -20,6 +20,8 @@ from gzero_jax.model.projections import projections
 from gzero_jax.pretrained.architecture import EMBED_TOKENS, EMBEDDING, FINAL_NORM, HEAD, TABLES, Architecture
 from gzero_jax.pretrained.rope import Rope
 
+Remat = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 class Decoder(nnx.Module):
     """A decoder-only model. Activations are float32 whatever the weights are, because δ is a small difference.
@@ -55,28 +57,46 @@ class Decoder(nnx.Module):
         context: Context,
         mixing: Mixing,
         cache: Any = None,
-        remat: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
+        remat: Remat | None = None,
+        frozen_layers: int = 0,
     ) -> tuple[Array, Any]:
         """From embedded tokens to the hidden states that `head` takes, and the cache as `mixing` left it.
 
-        Give `remat` if gradients are wanted.
+        Give `remat` if gradients are wanted. They stop above the `frozen_layers`, in which all adapters must be zero.
         """
-        cos_sin = _rope_cos_sin(self.architecture.rope, positions_BT)
+        architecture = self.architecture
+        cos_sin = _rope_cos_sin(architecture.rope, positions_BT)
+        around = Surroundings(context, mixing, cos_sin, self.experts, jnp.int32(0))
+        periods, frozen = range(architecture.layers // architecture.period), frozen_layers // architecture.period
+        if frozen:
+            without_lora = around._replace(context=dataclasses.replace(context, lora={}))
+            x_BTD, cache = self._run_periods(periods[:frozen], x_BTD, cache, without_lora, remat=None)
+        x_BTD, cache = self._run_periods(periods[frozen:], x_BTD, cache, around, remat)
+        return self.norm(x_BTD), cache
+
+    def _run_periods(
+        self, periods: range, x_BTD: Array, cache: Any, around: Surroundings, remat: Remat | None
+    ) -> tuple[Array, Any]:
+        context = around.context
+        # A slice of the stacks would be a copy. So a scan over some of the periods reads each where it lies.
+        scans_weights = len(periods) * self.architecture.period == self.architecture.layers
         # Scanning over the factors stacks their gradients. Otherwise they stay whole, and unused ones are never read.
         scanned_lora = {name: each for name, each in context.lora.items() if name not in TABLES} if remat else {}
 
         def update(x_BTD: Array, cache: Any, layer: Layers, lora: LoraStack, index: Array) -> tuple[Array, Any]:
+            if not scans_weights:
+                layer = jax.tree.map(lambda weight: _at(weight, index), layer)
             if remat:
                 in_layer = dataclasses.replace(context, lora=jax.tree.map(lambda factor: factor[None], lora))
             else:
                 in_layer = dataclasses.replace(context, layer=index)
-            return layer(x_BTD.astype(jnp.float32), cache, Surroundings(in_layer, mixing, cos_sin, self.experts, index))
+            return layer(x_BTD.astype(jnp.float32), cache, around._replace(context=in_layer, repeat=index))
 
         maybe_remat = remat(update) if remat else update
 
         def run_period(carry: tuple[Array, Any, Array], scanned: tuple[list[Layers], LoraStack]) -> tuple[Any, None]:
             (x_BTD, cache, index), (layers, lora) = carry, scanned
-            for layer in layers:
+            for layer in layers or self.stacks:
                 x_BTD = context.rules.constrain(x_BTD, ("batch", None, "residual"))
                 update_BTD, cache = maybe_remat(x_BTD.astype(context.saved_dtype), cache, layer, lora, index)
                 x_BTD += update_BTD
@@ -84,8 +104,15 @@ class Decoder(nnx.Module):
 
         # The cache is carried whole and updated in place. Scanning over it would copy it at every step.
         # The index is a counter, because only then can a GPU multiply by a layer's factors without copying them out.
-        (x_BTD, cache, _), _ = jax.lax.scan(run_period, (x_BTD, cache, jnp.int32(0)), (self.stacks, scanned_lora))
-        return self.norm(x_BTD), cache
+        carry = x_BTD, cache, jnp.int32(periods.start)
+        lora = jax.tree.map(lambda factor: factor[periods.start :], scanned_lora)
+        scanned = self.stacks if scans_weights else [], lora
+        (x_BTD, cache, _), _ = jax.lax.scan(run_period, carry, scanned, length=len(periods))
+        return x_BTD, cache
+
+
+def _at(stacked: Array, index: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
 
 
 def _rope_cos_sin(rope: Rope, positions_BT: Array) -> tuple[Array, Array]:

@@ -190,6 +190,8 @@ class TokenLimits:
     """Whether what is scored is also trained on."""
     distills: bool = False
     """Whether `top_logprobs` or `DistillLoss` is used. Scoring and training then carry the top tokens throughout."""
+    layer_share: float = 1.0
+    """The share of the layers, from the last, that are trained. In the others, adapters have to be zero."""
 
     def __or__(self, other: "TokenLimits") -> "TokenLimits":
         """The limits that cover both."""

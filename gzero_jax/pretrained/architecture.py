@@ -200,6 +200,10 @@ class Architecture:
         only_routed = kind.sparse and self.experts and not self.experts.has_shared
         return (DELTA_NET if kind.recurrent else ATTENTION) + (() if only_routed else MLP)
 
+    def layers_below(self, share: float) -> int:
+        """The number of layers that come before the last `share` of them."""
+        return self.layers - math.ceil(share * self.layers)
+
     def layers_with(self, matrix: str) -> tuple[int, ...]:
         return self._layers_by_matrix[matrix]
 

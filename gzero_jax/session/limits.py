@@ -16,7 +16,9 @@ def run_limits(config: Config, context_length: int, request: int = 0, runs: int 
     evaluated = min(prompt + config.eval.eval_max_tokens, context_length) if has_tests else 0
     sampled, scored = max(proposal, answered, evaluated), max(proposal, answered)
     distills = config.rounds.objective == "distill"
-    return TokenLimits(sampled, scored, max(proposal, answered + answer), runs, trains=True, distills=distills)
+    layer_share = 1.0 if config.model.adapter else config.lora.lora_layer_share
+    group = max(proposal, answered + answer)
+    return TokenLimits(sampled, scored, group, runs, trains=True, distills=distills, layer_share=layer_share)
 
 
 def limits_for(groups: Sequence[SequenceGroup], trains: bool = False) -> TokenLimits:

@@ -11,10 +11,11 @@ import gzero_jax
 from gzero_jax.config import Config, DistillConfig
 from gzero_jax.config.learning import with_defaults_for
 from gzero_jax.flags.parse import parse
-from gzero_jax.method.general_prompts import GENERAL_PROMPTS
+from gzero_jax.method.general_prompts import GENERAL_PROMPTS, INSTRUCTIONS, draw_prompts
 from gzero_jax.method.objectives.distill import Distill
 from gzero_jax.method.questions import parse_question
 from gzero_jax.monitor.probes import PROBES, VALIDATION_PROMPTS
+from gzero_jax.session.model import open_model
 from gzero_jax.text.passages import sentences
 from tests.commands import cli
 from tests.learning.conftest import GUIDE, PAGES
@@ -269,3 +270,15 @@ def test_a_question_is_read_only_if_it_is_whole(reply, is_finished, on_a_passage
 
 def test_no_probe_is_trained_on():
     assert set(GENERAL_PROMPTS).isdisjoint((*PROBES, *VALIDATION_PROMPTS))
+
+
+def test_the_replay_varies_its_requests_and_their_instructions():
+    prompts = draw_prompts(120, np.random.default_rng(0))
+    assert all(any(each in prompt for prompt in prompts) for each in (*GENERAL_PROMPTS, *INSTRUCTIONS))
+    assert 20 < sum(prompt in GENERAL_PROMPTS for prompt in prompts) < 40 and len(set(prompts)) > 110
+
+
+@pytest.mark.parametrize(("family", "has_attention"), [("qwen3", False), ("qwen3_moe", True)])
+def test_documents_go_to_the_mlps_of_a_model_that_has_any(family, has_attention, random_of):
+    config = with_defaults_for("learn", parse([f"--model_name={random_of(family)[0]}", "--documents=notes"])[0])
+    assert ("q_proj" in open_model(config, trains=True).config.lora.lora_targets) == has_attention

@@ -29,6 +29,8 @@ class MeshContext:
     """Whether a forward pass keeps its activations from being rounded to `dtype`."""
     distills: bool = False
     """Whether scoring also finds the likeliest tokens, and training takes a teacher's."""
+    frozen_layers: int = 0
+    """How many of the first layers no adapter changes. The backward pass stops above them."""
 
     def for_delta(self, architecture: Architecture) -> "MeshContext":
         """The context in which δ is scored.

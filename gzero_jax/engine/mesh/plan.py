@@ -135,7 +135,10 @@ class ExecutionPlan:
         shape, hardware = memory.mesh, memory.hardware
         kernels = Kernels.preferred(engine, hardware, memory.dtype, memory.architecture.experts is not None)
         mesh = AbstractMesh(tuple(shape), MESH_AXES)
-        mesh_context = MeshContext(mesh, hardware, memory.dtype, kernels, distills=limits.distills)
+        frozen = memory.architecture.layers_below(limits.layer_share)
+        mesh_context = MeshContext(
+            mesh, hardware, memory.dtype, kernels, distills=limits.distills, frozen_layers=frozen
+        )
         devices_per_copy = shape.fsdp * shape.tensor
         replica_devices = math.lcm(devices_per_copy, per_host) if hardware.runs_on_parts else math.prod(shape)
         replica_shape = shape._replace(data=replica_devices // devices_per_copy)

@@ -68,7 +68,10 @@ def answer_logprobs(
         return recur_packed(layers, decoder.architecture.delta_net, inputs, taps, packed), cache
 
     embedded_BTD = ends.constrain(decoder.embed(packed.tokens_BT, context), _HIDDEN)
-    hidden_BTD, _ = decoder(embedded_BTD, packed.positions_BT, context, Mixing(attend, recur), remat=remat)
+    mixing, frozen_layers = Mixing(attend, recur), mesh_context.frozen_layers if remat else 0
+    hidden_BTD, _ = decoder(
+        embedded_BTD, packed.positions_BT, context, mixing, remat=remat, frozen_layers=frozen_layers
+    )
     hidden_BTD = ends.constrain(hidden_BTD, _HIDDEN)
     return predict(mesh_context, decoder.head, lora, mix, hidden_BTD, packed.targets_BT, teacher_ids_BTK)
 
