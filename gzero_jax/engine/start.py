@@ -127,7 +127,7 @@ def starting_adapters(
         random = np.random.default_rng(RngKey(seed, 0, f"lora/{role}", 0).entropy())
         # All are drawn, so that a matrix starts the same whichever others are left out.
         drawn = fresh_factors(architecture, lora.lora_rank, random)
-        factors = {name: both for name, both in drawn.items() if name in lora.lora_targets}
+        factors = {name: drawn[name] for name in architecture.matrices_for(lora.lora_targets)}
         frozen_layers = architecture.layers_below(lora.lora_layer_share)
         for name in factors.keys() - {HEAD}:
             # Where both factors are zero, neither has a gradient.

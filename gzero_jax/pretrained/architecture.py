@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -218,6 +218,12 @@ class Architecture:
     def matrices(self) -> list[str]:
         """The matrices of this model that a new adapter can have."""
         return [name for name in MATRIX_AXES if name == HEAD or self.layers_with(name)]
+
+    def matrices_for(self, targets: Collection[str]) -> list[str]:
+        """Those of them that are named. Attention stands in for the MLP of a model that has only routed experts."""
+        if set(targets) == set(MLP) and not self.layers_with(MLP[0]):
+            targets = ATTENTION
+        return [name for name in self.matrices if name in targets]
 
     @property
     def other_matrices(self) -> list[str]:

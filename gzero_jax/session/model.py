@@ -114,7 +114,7 @@ def open_model(config: Config, run: RunFolder | None = None, trains: bool = Fals
         )
     pretrained = PretrainedModel.open(config.model.model_name, run.pinned_commit() if run else None)
     if trains:
-        config = _with_lora_targets(config, pretrained.architecture)
+        _check_lora_targets(config, pretrained.architecture)
     adapter_folder = config.model.adapter
     adapter = PeftAdapter.open(as_path(adapter_folder), pretrained) if adapter_folder else None
     is_decided = adapter or "adapter" in config.given or (run and run.manifest())
@@ -192,16 +192,13 @@ def _open_chat(config: Config, base: PretrainedModel, run: RunFolder | None, tra
     return config, chat
 
 
-def _with_lora_targets(config: Config, architecture: Architecture) -> Config:
+def _check_lora_targets(config: Config, architecture: Architecture) -> None:
     lacking = [name for name in config.lora.lora_targets if name not in architecture.matrices]
     own = f"LoRA can change {', '.join(architecture.matrices)}"
-    if len(lacking) == len(config.lora.lora_targets):
-        if "lora_targets" not in config.given:  # Documents go to the MLPs, and some models have only routed experts.
-            return config.with_flags(lora_targets=Config().lora.lora_targets)
+    if not architecture.matrices_for(config.lora.lora_targets):
         raise UserError(f"--lora_targets names no matrix of this model. In it, {own}.")
     if lacking and "lora_targets" in config.typed:
         say(f"Note: --lora_targets={','.join(lacking)} changes nothing in this model, where {own}.")
-    return config
 
 
 def _check_backend(config: EngineConfig, trains: bool) -> None:

@@ -10,11 +10,13 @@ import pytest
 import gzero_jax
 from gzero_jax.config import Config, DistillConfig
 from gzero_jax.config.learning import with_defaults_for
+from gzero_jax.engine.start import starting_adapters
 from gzero_jax.flags.parse import parse
 from gzero_jax.method.general_prompts import GENERAL_PROMPTS, INSTRUCTIONS, draw_prompts
 from gzero_jax.method.objectives.distill import Distill
 from gzero_jax.method.questions import parse_question
 from gzero_jax.monitor.probes import PROBES, VALIDATION_PROMPTS
+from gzero_jax.policy import Role
 from gzero_jax.session.model import open_model
 from gzero_jax.text.passages import sentences
 from tests.commands import cli
@@ -281,4 +283,5 @@ def test_the_replay_varies_its_requests_and_their_instructions():
 @pytest.mark.parametrize(("family", "has_attention"), [("qwen3", False), ("qwen3_moe", True)])
 def test_documents_go_to_the_mlps_of_a_model_that_has_any(family, has_attention, random_of):
     config = with_defaults_for("learn", parse([f"--model_name={random_of(family)[0]}", "--documents=notes"])[0])
-    assert ("q_proj" in open_model(config, trains=True).config.lora.lora_targets) == has_attention
+    architecture = open_model(config, trains=True).pretrained.architecture
+    assert ("q_proj" in starting_adapters(config.lora, 0, architecture)[Role.SOLVER].factors) == has_attention
