@@ -31,6 +31,8 @@ _HYBRID = {
     },
 }
 _OWN_SETTINGS = {
+    "mistral": {"sliding_window": None},
+    "smollm3": {"no_rope_layers": [1, 0], "pad_token_id": None},
     "qwen3": {"head_dim": 16},
     "qwen3_moe": {"head_dim": 16, **_EXPERTS},
     "qwen3_5": {**_HYBRID, "num_hidden_layers": 6, "full_attention_interval": 3},

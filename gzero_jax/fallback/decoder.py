@@ -102,10 +102,12 @@ class NumpyDecoder:
         if self.architecture.qk_norm:
             q_NTH = self._norm(q_NTH, layer_path(layer, "self_attn.q_norm"))
             k_KTH = self._norm(k_KTH, layer_path(layer, "self_attn.k_norm"))
-        cache.keys[layer][:, start:end] = self._rotate(k_KTH, positions_T)
+        if layer not in self.architecture.layers_without_rope:
+            q_NTH, k_KTH = self._rotate(q_NTH, positions_T), self._rotate(k_KTH, positions_T)
+        cache.keys[layer][:, start:end] = k_KTH
         cache.values[layer][:, start:end] = v_KTH
 
-        q_KGTH = self._rotate(q_NTH, positions_T).reshape(len(k_KTH), -1, count, head_dim)
+        q_KGTH = q_NTH.reshape(len(k_KTH), -1, count, head_dim)
         scores_KGTS = q_KGTH @ cache.keys[layer][:, None, :end].swapaxes(-1, -2) * head_dim**-0.5
         weights_KGTS = special.softmax(np.where(np.arange(end) <= positions_T[:, None], scores_KGTS, -np.inf), axis=-1)
         attn_out_NTH = (weights_KGTS @ cache.values[layer][:, None, :end]).reshape(q_NTH.shape) * gate_NTH

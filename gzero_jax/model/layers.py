@@ -84,6 +84,7 @@ class Attention(nnx.Module):
         self.head_dim = architecture.head_dim
         self.gated = architecture.gated_attention
         self.place = place_among(architecture.attention_layers, build.layers)
+        self.has_rope = tuple(layer not in architecture.layers_without_rope for layer in build.layers)
         self.qkv, self.o = map(build.linear, ("qkv_proj", "o_proj"))
         self.q_norm = nnx.data(build.norm("self_attn.q_norm") if architecture.qk_norm else None)
         self.k_norm = nnx.data(build.norm("self_attn.k_norm") if architecture.qk_norm else None)
@@ -97,9 +98,13 @@ class Attention(nnx.Module):
         if self.q_norm is not None and self.k_norm is not None:
             q_BTNH = self.q_norm(q_BTNH)
             k_BTKH = self.k_norm(k_BTKH)
-        q_BTKGH = _rotate(q_BTNH, *around.cos_sin).reshape(batch_size, tokens, self.kv_heads, -1, self.head_dim)
+        cos, sin = around.cos_sin
+        if not all(self.has_rope):  # A turn by no angle, so that such a layer needs no stack of its own.
+            has_rope = jnp.array(self.has_rope)[around.repeat]
+            cos, sin = jnp.where(has_rope, cos, 1), jnp.where(has_rope, sin, 0)
+        q_BTKGH = _rotate(q_BTNH, cos, sin).reshape(batch_size, tokens, self.kv_heads, -1, self.head_dim)
         attn_out_BTKGH, cache = around.mixing.attend(
-            q_BTKGH * self.head_dim**-0.5, _rotate(k_BTKH, *around.cos_sin), v_BTKH, cache, _at(self.place, around)
+            q_BTKGH * self.head_dim**-0.5, _rotate(k_BTKH, cos, sin), v_BTKH, cache, _at(self.place, around)
         )
         if self.gated:
             attn_out_BTKGH *= jax.nn.sigmoid(gate_BTNH).reshape(attn_out_BTKGH.shape)

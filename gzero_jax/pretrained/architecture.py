@@ -127,6 +127,7 @@ class Architecture:
     """Whether `q_proj` follows each head's query with a gate for that head's output."""
     tied_head: bool
     rope: Rope
+    layers_without_rope: frozenset[int]
     delta_net: DeltaNetShape | None
     experts: ExpertsShape | None
 
@@ -134,6 +135,7 @@ class Architecture:
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         config = families.text_config(config)
         family = families.family_of(config)
+        config = {**family.defaults, **config}
         for key in ("num_hidden_layers", "max_position_embeddings"):
             _count(config, key)
         families.refuse_unimplemented_layers(family, config)
@@ -142,7 +144,8 @@ class Architecture:
         kv_heads = config.get("num_key_value_heads") or heads
         if heads % kv_heads:
             raise UserError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads}).")
-        attention_bias = ATTENTION[:3] if family.has_qkv_bias else ATTENTION if config.get("attention_bias") else ()
+        has_attention_bias = family.reads_attention_bias and config.get("attention_bias")
+        attention_bias = ATTENTION[:3] if family.has_qkv_bias else ATTENTION if has_attention_bias else ()
         mlp_bias = MLP if family.reads_mlp_bias and config.get("mlp_bias") else ()
         kinds = tuple(
             LayerKind(mixer == families.LINEAR_ATTENTION, family.is_sparse(config, layer))
@@ -164,6 +167,7 @@ class Architecture:
             gated_attention=family.is_hybrid,
             tied_head=config.get("tie_word_embeddings", False),
             rope=Rope.from_config(config, head_dim, may_be_partial=family.is_hybrid),
+            layers_without_rope=frozenset(layer for layer in range(len(kinds)) if not family.has_rope(config, layer)),
             delta_net=DeltaNetShape.from_config(config) if any(kind.recurrent for kind in kinds) else None,
             experts=ExpertsShape.from_config(config, family.has_shared_expert) if has_experts else None,
         )

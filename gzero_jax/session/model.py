@@ -27,6 +27,7 @@ from gzero_jax.runs.stages import SOLVER
 from gzero_jax.session.exports import AS_TRAINED, how_it_was_trained
 from gzero_jax.session.fit import refuse_if_too_large
 from gzero_jax.text.chat import Chat
+from gzero_jax.text.templates import with_thinking
 from gzero_jax.upgrade.prompts import former_chat
 
 if TYPE_CHECKING:
@@ -178,17 +179,12 @@ def _open_chat(config: Config, base: PretrainedModel, run: RunFolder | None, tra
         return config, chat
     template = began.get("chat_template", trained.template)
     chat = Chat(base, own.renderer_name, own.system_prompt, template, own.max_prompt_tokens)
-    may_skip_thinking = "enable_thinking" in chat.own_template and chat.stop == "<|im_end|>"
-    if (
-        trains
-        and config.rollouts.gives_hints
-        and may_skip_thinking
-        and own.renderer_name == "auto"
-        and "renderer_name" not in config.typed
-    ):
+    is_free_to_choose = own.renderer_name == "auto" and "renderer_name" not in config.typed and not has_work
+    if trains and config.rollouts.gives_hints and is_free_to_choose and "enable_thinking" in chat.own_template:
         # The answers that teach a hint are short, and would end before the thinking does.
         say("Note: thinking is turned off. To keep it, give --renderer_name=auto and a high --solver_max_tokens.")
-        return _open_chat(config.with_flags(renderer_name="qwen3_disable_thinking"), base, run, trains)
+        template = with_thinking(chat.own_template, False)
+        chat = Chat(base, own.renderer_name, own.system_prompt, template, own.max_prompt_tokens)
     return config, chat
 
 

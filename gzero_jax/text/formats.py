@@ -190,7 +190,10 @@ def _from_template(tokenizer: Tokenizer, template: str) -> ChatFormat:
         known = _FIXED[name]
         before = prompt.rpartition(known.header.format("user"))[0]
         default_system_turn = "".join(before.partition(known.header.format("system"))[1:])
-        template = templates.leaving_out(template, default_system_turn) if default_system_turn else template
+        # SmolLM3's says whether to think, and so has to stay.
+        without_thinking = _apply(tokenizer, templates.with_thinking(template, False), [question])
+        if default_system_turn and default_system_turn in without_thinking:
+            template = templates.leaving_out(template, default_system_turn)
         return TemplateFormat(template, known.stop, known.reply_opening)
 
     dialogue = _apply(tokenizer, template, [question, Turn("assistant", _REPLY)], ask_for_reply=False)

@@ -20,7 +20,12 @@ HALF = Config().with_flags(lora_layer_share=0.5, lora_rank=4)
 
 @pytest.mark.parametrize(
     ("family", "mesh"),
-    [("qwen3", "1,2,2"), pytest.param("qwen3_5", "1,1,1", marks=slow), pytest.param("qwen3_moe", "1,1,2", marks=slow)],
+    [
+        ("qwen3", "1,2,2"),
+        pytest.param("smollm3", "1,1,1", marks=slow),
+        pytest.param("qwen3_5", "1,1,1", marks=slow),
+        pytest.param("qwen3_moe", "1,1,2", marks=slow),
+    ],
 )
 def test_it_trains_as_a_whole_backward_pass_does_and_only_the_later_layers(family, mesh, random_of):
     policy = engines.load(random_of(family)[0], mesh=mesh)

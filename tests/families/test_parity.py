@@ -1,4 +1,4 @@
-"""Mixtures of experts and Qwen3.5's hybrids against transformers and PEFT."""
+"""The families beyond Llama and dense Qwen, against transformers and PEFT."""
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +48,8 @@ def test_numpy_applies_an_adapter_as_peft_does(family, random_of):
         pytest.param("qwen3_5_moe", "split", grpo_steps, marks=slow),
         pytest.param("qwen3_5", "recomputed", dpo_steps, marks=slow),
         pytest.param("qwen3_moe", "split", dpo_steps, marks=slow),
+        pytest.param("smollm3", "saved", dpo_steps, marks=slow),
+        pytest.param("mistral", "recomputed", grpo_steps, marks=slow),
     ],
 )
 def test_losses_gradients_and_three_updates_match_peft(family, plan, steps, random_of):

@@ -22,6 +22,7 @@ from gzero_jax.text.passages import sentences
 from tests.commands import cli
 from tests.learning.conftest import GUIDE, PAGES
 from tests.runs.killing import noting_each_state, restore
+from tests.text.test_templates import published
 
 
 def pool(folder):
@@ -285,3 +286,15 @@ def test_documents_go_to_the_mlps_of_a_model_that_has_any(family, has_attention,
     config = with_defaults_for("learn", parse([f"--model_name={random_of(family)[0]}", "--documents=notes"])[0])
     architecture = open_model(config, trains=True).pretrained.architecture
     assert ("q_proj" in starting_adapters(config.lora, 0, architecture)[Role.SOLVER].factors) == has_attention
+
+
+@pytest.mark.parametrize(("flags", "thinks"), [((), False), (("--renderer_name=auto",), True)])
+def test_a_model_that_can_think_is_taught_without_also_after_a_resume(
+    flags, thinks, learn, learner, talker, guide, tmp_path
+):
+    model = shutil.copytree(talker, tmp_path / "thinker")
+    (model / "chat_template.jinja").write_text(published("qwen3"))
+    for rounds in (1, 2):
+        learner.prompts.clear()
+        assert learn(guide, f"--model_name={model}", f"--num_rounds={rounds}", *flags).status == 0
+        assert {each.endswith("</think>\n\n") for each in learner.prompts["pool/a_assisted"]} == {not thinks}

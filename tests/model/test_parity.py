@@ -30,6 +30,8 @@ VARIANTS = {
         "qwen2",
         {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **YARN}, "max_shard_size": "100KB"},
     ),
+    "mistral": ("mistral", {"head_dim": 16, "attention_bias": True}),
+    "smollm3": ("smollm3", {}),
     "qwen3": ("qwen3", {}),
     "qwen3_tied_biased": ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
 }

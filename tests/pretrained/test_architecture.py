@@ -102,6 +102,7 @@ def test_yarn_lengthens_the_context():
         ({"model_type": "qwen2_moe"}, "qwen2_moe"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"model_type": "mistral", "architectures": None}, "sliding_window"),
         ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -114,3 +115,11 @@ def test_yarn_lengthens_the_context():
 def test_an_unimplemented_option_is_refused_by_name(change, named):
     with pytest.raises(UserError, match=f"{named}.* not implemented"):
         Architecture.from_config(SMALL | change)
+
+
+@pytest.mark.parametrize("family", ["smollm3", "mistral"])
+def test_what_a_config_leaves_out_is_as_in_transformers(family):
+    given = {key: SMALL[key] for key in ("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings")}
+    given |= {"num_hidden_layers": 8, "num_attention_heads": 16, "sliding_window": None}
+    whole = transformers.AutoConfig.for_model(family, **given).to_dict()
+    assert Architecture.from_config(given | {"model_type": family}) == Architecture.from_config(whole)

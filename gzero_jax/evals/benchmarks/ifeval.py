@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import logging
 import random
 import sys
 from pathlib import Path
@@ -70,6 +71,8 @@ def _load_checker(task: Task, file: Path | None) -> Task:
             process.on_return(functools.partial(nltk.data.path.remove, str(tables)))
     with contextlib.redirect_stdout(sys.stderr):  # This import downloads NLTK's sentence tables, and says so.
         importlib.import_module("lm_eval.tasks.ifeval.utils")
+    # It would print every answer whose language it cannot tell, with any terminal codes in it.
+    logging.getLogger("lm_eval.tasks.ifeval.instructions").disabled = True
     try:
         nltk.data.find("tokenizers/punkt_tab")
     except LookupError:

@@ -6,11 +6,15 @@ from typing import Any
 from gzero_jax.errors import UserError
 from gzero_jax.pretrained.families.family import Family
 from gzero_jax.pretrained.families.llama import LLAMA
+from gzero_jax.pretrained.families.mistral import MISTRAL
 from gzero_jax.pretrained.families.qwen2 import QWEN2
 from gzero_jax.pretrained.families.qwen3 import QWEN3, QWEN3_MOE
 from gzero_jax.pretrained.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
+from gzero_jax.pretrained.families.smollm3 import SMOLLM3
 
-FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, QWEN3_5_MOE)}
+FAMILIES = {
+    family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, QWEN3_5_MOE, SMOLLM3)
+}
 FULL_ATTENTION = "full_attention"
 LINEAR_ATTENTION = "linear_attention"
 
@@ -36,7 +40,7 @@ def layer_types(family: Family, config: Mapping[str, Any]) -> list[str]:
     if family.is_hybrid:
         interval = config.get("full_attention_interval", 4)
         return [LINEAR_ATTENTION if (layer + 1) % interval else FULL_ATTENTION for layer in layers]
-    has_a_window = config.get("use_sliding_window") and config.get("sliding_window", 4096) is not None
+    has_a_window = family.has_window(config)
     first = config.get("max_window_layers", 28) if family.reads_max_window_layers else 0
     return ["sliding_attention" if has_a_window and layer >= first else FULL_ATTENTION for layer in layers]
 
@@ -62,7 +66,7 @@ def refuse_unimplemented_layers(family: Family, config: Mapping[str, Any]) -> No
     types = layer_types(family, config)
     known = {FULL_ATTENTION, LINEAR_ATTENTION} if family.is_hybrid else {FULL_ATTENTION}
     if "sliding_attention" in types:
-        raise UserError("Sliding-window attention (use_sliding_window, layer_types) is not implemented.")
+        raise UserError("Sliding windows (sliding_window, use_sliding_window, layer_types) are not implemented.")
     if unknown := set(types) - known:
         raise UserError(f"{min(unknown)!r} in layer_types is not implemented for this model_type.")
     if len(types) != config["num_hidden_layers"] or FULL_ATTENTION not in types:

@@ -1,7 +1,7 @@
 """How a family of models differs from a plain Llama, and the sizes in which it is published."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 SHAPE_KEYS = (
@@ -27,21 +27,31 @@ class Series(NamedTuple):
     without_suffix: tuple[str, ...] = ()
 
 
+def _has_window(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("use_sliding_window")) and config.get("sliding_window", 4096) is not None
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
     classes: tuple[str, ...]
     """The classes of transformers that its `config.json` may name."""
     series: tuple[Series, ...] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What transformers takes for a key that `config.json` lacks, where a Llama's would be otherwise."""
     head_dim: int | None = None
     """The default in transformers. None divides the width among the heads."""
     qk_norm: bool = False
     has_qkv_bias: bool = False
     """Whether q, k and v have a bias and o has none, whatever `attention_bias` says."""
+    reads_attention_bias: bool = True
     reads_mlp_bias: bool = False
+    has_window: Callable[[Mapping[str, Any]], bool] = _has_window
+    """Whether any layer's attention may have a sliding window."""
     reads_max_window_layers: bool = True
     is_hybrid: bool = False
     """Whether it is built as Qwen3.5 is, where most layers have Gated DeltaNet in the place of attention."""
     is_sparse: Callable[[Mapping[str, Any], int], bool] = lambda _config, _layer: False
     """Whether a layer's MLP is a mixture of experts."""
     has_shared_expert: bool = False
+    has_rope: Callable[[Mapping[str, Any], int], bool] = lambda _config, _layer: True
