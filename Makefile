@@ -61,6 +61,8 @@ endef
 docs: install
 	$(BIN)/python -c "from gzero_jax.flags.describe import as_markdown; from launch_tpu.options import LaunchConfig; \
 		print(as_markdown(LaunchConfig()))" > docs/flags.md
+	$(BIN)/python -c "from gzero_jax.api.declare import as_python; from pathlib import Path; \
+		Path('gzero_jax/api/flags.py').write_text(as_python() + chr(10))"
 
 .venv/installed: requirements.txt pyproject.toml
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed: make PYTHON=python3.11')"

@@ -5,10 +5,25 @@ from typing import TYPE_CHECKING, Any
 from gzero_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from gzero_jax.api import Model, Run, compare, evaluate, export, learn, load, report, run
+    from gzero_jax.api import Model, Run, compare, cost, dpo, evaluate, export, learn, load, plan, report, run, sweep
 
 __version__ = "0.8.0"
-__all__ = ["Model", "Run", "UserError", "compare", "evaluate", "export", "learn", "load", "report", "run"]
+__all__ = [
+    "Model",
+    "Run",
+    "UserError",
+    "compare",
+    "cost",
+    "dpo",
+    "evaluate",
+    "export",
+    "learn",
+    "load",
+    "plan",
+    "report",
+    "run",
+    "sweep",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from gzero_jax import __version__
 from gzero_jax.commands import COMMANDS, dispatch
 from gzero_jax.errors import STOPPED_STATUS, Outage, UserError
-from gzero_jax.flags.describe import as_help
 from gzero_jax.flags.parse import parse
+from gzero_jax.help import help_for, overview
 from gzero_jax.io.progress import say, show
 
 _MISTAKE = 2
@@ -50,7 +50,8 @@ def exit_status(program: Callable[[], int]) -> int:
 
 def _execute(arguments: Sequence[str]) -> int:
     if not arguments or {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
-        show(_help(next((word for word in arguments if word in COMMANDS), None)))
+        named = next((word for word in arguments if word in COMMANDS), None)
+        show(help_for(named, is_full="--helpfull" in arguments) if named else overview())
         return 0
     if "--version" in arguments:
         show(f"gzero-jax {__version__}")
@@ -68,17 +69,6 @@ def _execute(arguments: Sequence[str]) -> int:
     if text := json.dumps(result.data) if config.io.json else result.text:
         write(text)
     return result.status
-
-
-def _help(name: str | None) -> str:
-    usage = f"Usage: gzero {name or '[COMMAND]'} [--flagfile=FILE] [--flag=value ...]\n"
-    if name:
-        return f"{usage}\n{COMMANDS[name].summary}\n{as_help(COMMANDS[name].flags)}"
-    commands = "\n".join(f"  {name:<11}{command.summary}" for name, command in COMMANDS.items())
-    return (
-        f"{usage}\nCommands:\n{commands}\n\n`gzero COMMAND --help` lists a command's flags. "
-        "To start: gzero --flagfile=configs/quickstart.flags"
-    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+from gzero_jax.api import flags
+from gzero_jax.api.declare import as_python
 from gzero_jax.commands import COMMANDS
 from gzero_jax.flags.describe import as_markdown
 from launch_tpu.options import LaunchConfig
@@ -10,6 +12,10 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_the_page_of_flags_is_current():
     assert (DOCS / "flags.md").read_text(encoding="utf-8") == as_markdown(LaunchConfig()) + "\n", "run `make docs`"
+
+
+def test_the_keyword_arguments_are_current():
+    assert Path(flags.__file__).read_text(encoding="utf-8") == as_python() + "\n", "run `make docs`"
 
 
 def test_every_command_has_a_section():

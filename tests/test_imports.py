@@ -32,7 +32,8 @@ MAY_IMPORT = {
     "session": {"monitor", "analysis", "evals", "runs", "method", "text", "policy", "engine", "fallback", "pretrained"},
     "cost": {"session", "analysis", "scheduling", "runs", "method", "policy", "pretrained", "evals"},
     "api": {"commands", "session", "policy", "runs"},
-    "main": {"commands"},
+    "help": {"commands"},
+    "main": {"commands", "help"},
 }
 MAY_IMPORT["upgrade"] = {"method", "policy", "pretrained", "text"}
 for reader in ("runs", "evals", "engine", "session"):

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from gzero_jax.api.rows import ROW_FLAGS, with_files
 from gzero_jax.commands import COMMANDS, dispatch
 from gzero_jax.config import Config
 from gzero_jax.config.declare import spell
@@ -55,6 +56,11 @@ def call(command: str, flags: Mapping[str, Any], **functions: Callable[..., Any]
 
 def config_from(flags: Mapping[str, Any]) -> Config:
     """Keyword arguments as a config, checked by the command line's parser. Flag files are read first."""
+    others = {name: value for name, value in flags.items() if name not in ROW_FLAGS}
+    return _parsed(with_files(flags, storage=lambda: as_path(_parsed(others).run.storage_path)))
+
+
+def _parsed(flags: Mapping[str, Any]) -> Config:
     files = flags.get("flagfile") or ()
     arguments = [f"--flagfile={file}" for file in (files if isinstance(files, list | tuple) else [files])]
     for name, value in flags.items():

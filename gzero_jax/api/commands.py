@@ -3,9 +3,10 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from gzero_jax.api.calls import PathLike, absolute, call, config_from, flags_for, from_python
+from gzero_jax.api.flags import Flags
 from gzero_jax.io.hosts import Hosts
 
 Runs = PathLike | Sequence[PathLike]
@@ -16,7 +17,7 @@ def run(
     reward: Callable[[str, str, str, float], float] | None = None,
     keep: Callable[[str, str, str, str], bool] | None = None,
     grade: Callable[[str, str], float] | None = None,
-    **flags: Any,
+    **flags: Unpack[Flags],
 ) -> dict[str, Any]:
     """Runs or resumes rounds of G-Zero.
 
@@ -36,7 +37,7 @@ def learn(
     *,
     keep: Callable[[str, str, str, str], bool] | None = None,
     grade: Callable[[str, str], float] | None = None,
-    **flags: Any,
+    **flags: Unpack[Flags],
 ) -> dict[str, Any]:
     """Teaches a model your documents or your guide, or resumes doing so.
 
@@ -51,12 +52,54 @@ def learn(
     return call("learn", flags, keep=keep, grade=grade)
 
 
+def dpo(**flags: Unpack[Flags]) -> dict[str, Any]:
+    """Trains a model on the preference pairs in `input`, or resumes doing so.
+
+    Returns:
+        What `run` does, with one round.
+    """
+    return call("dpo", flags)
+
+
+def sweep(
+    *,
+    reward: Callable[[str, str, str, float], float] | None = None,
+    keep: Callable[[str, str, str, str], bool] | None = None,
+    grade: Callable[[str, str], float] | None = None,
+    **flags: Unpack[Flags],
+) -> dict[str, Any]:
+    """Compares δ windows, pool sizes, seeds and controls on one pool. The functions are as in `run`.
+
+    Returns:
+        What `gzero sweep --json` prints.
+    """
+    return call("sweep", flags, reward=reward, keep=keep, grade=grade)
+
+
+def plan(**flags: Unpack[Flags]) -> dict[str, Any]:
+    """Says whether a run of `model_name` fits an `accelerator`, without having either.
+
+    Returns:
+        Whether it `fits`, with `advice` and each program's `peak_gib`; and if so, its `hours` and `dollars`.
+    """
+    return call("plan", flags)
+
+
+def cost(run: PathLike | None = None, **flags: Unpack[Flags]) -> dict[str, Any]:
+    """Prices the run in a folder, or else the one that the flags describe, on TPUs, GPUs and the hosted service.
+
+    Returns:
+        What `gzero cost --json` prints.
+    """
+    return call("cost", flags_for(run, flags))
+
+
 def evaluate(
     run: PathLike | None = None,
     *,
     round: int | None = None,
     grade: Callable[[str, str], float] | None = None,
-    **flags: Any,
+    **flags: Unpack[Flags],
 ) -> dict[str, Any]:
     """Evaluates a run's Solver against its base model. Responses that the run already has are used again.
 
@@ -73,7 +116,12 @@ def evaluate(
 
 
 def export(
-    run: PathLike | None = None, *, output: PathLike, merge: bool = False, round: int | None = None, **flags: Any
+    run: PathLike | None = None,
+    *,
+    output: PathLike,
+    merge: bool = False,
+    round: int | None = None,
+    **flags: Unpack[Flags],
 ) -> dict[str, Any]:
     """Writes a run's Solver for other programs.
 
@@ -96,7 +144,7 @@ def report(
     compare: Runs = (),
     grade: Callable[[str, str], float] | None = None,
     output: PathLike | None = None,
-    **flags: Any,
+    **flags: Unpack[Flags],
 ) -> dict[str, Any]:
     """Writes one HTML page about a run, which may still be going on.
 

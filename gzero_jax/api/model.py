@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from gzero_jax.api.calls import PathLike, config_from, from_python, kept_policies
+from gzero_jax.api.flags import ModelFlags
 from gzero_jax.commands.sample import answer_rows, requests_for, sampling_limits
 from gzero_jax.commands.score import read_triple, score_rows
 from gzero_jax.config import Config
@@ -112,7 +113,7 @@ def _listed(items: Iterable[Any], wanted: str) -> list[Any]:
     return list(items)
 
 
-def load(model_name: PathLike, *, round: int | None = None, **flags: Any) -> Model:
+def load(model_name: PathLike, *, round: int | None = None, **flags: Unpack[ModelFlags]) -> Model:
     """Opens a model.
 
     Args:

@@ -10,7 +10,7 @@ from gzero_jax.runs.opening import existing_run
 from gzero_jax.runs.stages import GRPO, PAIRS, POOL, SOLVER, Stage
 from gzero_jax.runs.summary import finished_rounds
 
-_TRAINING = {stage.name: stage for stage in (GRPO, SOLVER)}
+_TRAINING = {"proposer": GRPO, GRPO.name: GRPO, SOLVER.name: SOLVER}
 
 
 class Run(os.PathLike[str]):
@@ -44,10 +44,10 @@ class Run(os.PathLike[str]):
         with from_python():
             return finished_rounds(self._folder)
 
-    def metrics(self, stage: Literal["challenger", "solver"] = "solver") -> list[dict[str, Any]]:
-        """A row for each step of GRPO (`challenger`) or of the Solver (`solver`) in all rounds, with its `round`."""
+    def metrics(self, stage: Literal["proposer", "challenger", "solver"] = "solver") -> list[dict[str, Any]]:
+        """A row for each step of the Proposer or of the Solver in all rounds, with its `round`."""
         if stage not in _TRAINING:
-            raise UserError(f"The stages that have metrics are {' and '.join(_TRAINING)}, not {stage!r}.")
+            raise UserError(f"The stages that have metrics are proposer and solver, not {stage!r}.")
         with from_python():
             files = {number: self._folder.stage(number, _TRAINING[stage]).metrics for number in self._folder.rounds()}
             return [{"round": number, **row.fields} for number, file in files.items() for row in file.read_rows()]

@@ -27,7 +27,7 @@ class Result:
 class Command:
     summary: str
     flags: tuple[str, ...]
-    """The flags that it reads, by name or by group. Its `--help` lists them."""
+    """The flags that it reads, by name or by group. Its `--helpfull` lists them."""
 
     @property
     def uses_devices(self) -> bool:

@@ -201,7 +201,9 @@ class HostsConfig:
 class RunConfig:
     """The run: its folder, resuming and its budget"""
 
-    storage_path: str = flag("runs", "The folder (local or gs://) that holds runs. Default: $G_ZERO_STORAGE if set.")
+    storage_path: str = flag(
+        "runs", "The folder (local or gs://) that holds runs. $G_ZERO_STORAGE replaces its default."
+    )
     tag: str = flag("g_zero_demo", "The run's name, which is its folder inside --storage_path. It may contain /.")
     redo: bool = flag(False, "Allow changed flags to discard training or a pool, finished or not.")
     deterministic: bool = flag(

@@ -7,13 +7,27 @@ from typing import Any
 from gzero_jax.config import Config
 from gzero_jax.config.declare import Spec, declared, spell
 
+_COLUMN = 20
+_WIDTH = 100
 
-def as_help(names: Iterable[str]) -> str:
+
+def as_help(names: Iterable[str], defaults: Config) -> str:
     """The help of the flags and groups that `names` give. Each group stands where its first flag is named."""
-    defaults = Config()
     group_of = {name: group for group in defaults.groups().values() for name in vars(group)}
     wanted = defaults.flags(*names)
     return "\n".join(group_help(group, wanted) for group in dict.fromkeys(group_of[name] for name in wanted))
+
+
+def as_short_help(names: Iterable[str], defaults: Config) -> str:
+    """The help of some flags, in two columns."""
+    known = {name: rest for group in defaults.groups().values() for name, *rest in declared(group)}
+    lines = []
+    for name in names:
+        default, spec = known[name]
+        text = _explain(spec) + (f" Default: {spell(default)}." if default else "")
+        first, others = f"  --{name}  ".ljust(_COLUMN), " " * _COLUMN
+        lines.append(textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent=others))
+    return "\n".join(lines)
 
 
 def group_help(group: Any, wanted: Container[str]) -> str:

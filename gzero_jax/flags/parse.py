@@ -14,6 +14,8 @@ from gzero_jax.config.declare import check_ranges, declared
 from gzero_jax.errors import UserError
 from gzero_jax.flags import files
 
+ALIASES = {name.replace("challenger", "proposer"): name for name in Config().flags() if "challenger" in name}
+"""The paper's Proposer is the challenger in its authors' flags, whose names a run stores."""
 _FROM_ENVIRONMENT = {"storage_path": "G_ZERO_STORAGE", "compilation_cache": "G_ZERO_CACHE"}
 _BOOLEAN_WORDS = ("true", "false", "t", "f", "1", "0")
 _DEFINE: dict[type, Any] = {
@@ -44,13 +46,14 @@ def parse_with(arguments: Sequence[str], more: Sequence[Any]) -> tuple[Config, l
         own(["gzero", *itertools.filterfalse(files.is_flag_file, joined)])
     except flags.UnrecognizedFlagError as error:
         close = difflib.get_close_matches(error.flagname, list(values), n=1)
-        advice = f"Did you mean --{close[0]}?" if close else "`gzero COMMAND --help` lists the flags."
+        advice = f"Did you mean --{close[0]}?" if close else "`gzero COMMAND --helpfull` lists the flags."
         raise UserError(f"There is no flag --{error.flagname}. {advice}") from None
     except flags.Error as error:
         raise UserError(f"Bad value: {error}") from None
     parsed = {
         name: tuple(filter(None, value)) if isinstance(value, list) else value
         for name, value in values.flag_values_dict().items()
+        if name not in ALIASES
     }
     groups = [dataclasses.replace(group, **{name: parsed.pop(name) for name in vars(group)}) for group in more]
     for group in groups:
@@ -67,6 +70,8 @@ def _define(more: Sequence[Any]) -> flags.FlagValues:
             if name in _FROM_ENVIRONMENT:
                 default = os.environ.get(_FROM_ENVIRONMENT[name]) or default
             define(name, list(default) if isinstance(default, tuple) else default, spec.help, flag_values=values)
+    for alias, name in ALIASES.items():
+        flags.DEFINE_alias(alias, name, flag_values=values, module_name=__name__)
     return values
 
 

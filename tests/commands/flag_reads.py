@@ -1,4 +1,4 @@
-"""Fails any test in which a command reads a flag that its `--help` does not list."""
+"""Fails any test in which a command reads a flag that its `--helpfull` does not list."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ def checking_dispatch(name, config):
     _reads.clear()
     result = dispatch(name, dataclasses.replace(config, **groups))
     unlisted = _reads - Config().flags(*COMMANDS[name].flags).keys() - _SET_BY.get(name, set())
-    assert not unlisted, f"`{name} --help` lacks {sorted(unlisted)}"
+    assert not unlisted, f"`{name} --helpfull` lacks {sorted(unlisted)}"
     return result
 
 

@@ -102,6 +102,6 @@ def test_an_absurd_value_gets_a_message(flag, rows):
 
 
 def test_help_prints_on_a_terminal_that_lacks_its_letters():
-    command = cli.command_without([], "run", "--help")
+    command = cli.command_without([], "run", "--helpfull")
     done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"") and b"--pct_low" in done.stdout

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -8,6 +9,8 @@ import pytest
 
 from gzero_jax import __version__
 from gzero_jax.commands import COMMANDS
+from gzero_jax.config import Config
+from gzero_jax.flags.parse import parse
 from gzero_jax.pretrained.tensors import TensorFiles
 from tests.commands import cli
 
@@ -19,7 +22,7 @@ ROW |= {"delta": 0.1}
 def test_help_lists_the_commands_without_heavy_imports():
     outcome = cli.gzero_without(HEAVY, "--help")
     assert outcome.status == 0 and all(f"\n  {name} " in outcome.out for name in COMMANDS)
-    assert "--model_name" not in outcome.out
+    assert "\n  --" not in outcome.out
 
 
 @pytest.mark.parametrize(
@@ -36,8 +39,28 @@ def test_help_lists_the_commands_without_heavy_imports():
     ],
 )
 def test_a_commands_help_lists_only_its_flags_without_heavy_imports(name, own, foreign):
-    outcome = cli.gzero_without(HEAVY, name, "--help")
+    outcome = cli.gzero_without(HEAVY, name, "--helpfull")
     assert outcome.status == 0 and f"{own}=" in outcome.out and f"{foreign}=" not in outcome.out
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_fits_a_screen_and_its_examples_and_flags_are_the_commands_own(name):
+    text, own = cli.gzero(name, "--help").out, Config().flags(*COMMANDS[name].flags).keys()
+    examples = [line.split()[2:] for line in text.splitlines() if line.startswith(f"  gzero {name} ")]
+    assert len(text.splitlines()) <= 36 and len(examples) == 2
+    assert all(parse(example)[0].typed <= own for example in examples)
+    assert set() < set(re.findall(r"^  --(\w+)", text, re.MULTILINE)) <= own
+
+
+def test_learn_shows_its_own_defaults():
+    assert "--run_phase1=false" in cli.gzero("learn", "--helpfull").out
+
+
+def test_proposer_stands_for_challenger_also_in_a_flag_file(tmp_path):
+    (tmp_path / "my.flags").write_text("--proposer_steps=3\n--challenger_lr=1")
+    config, _ = parse([f"--flagfile={tmp_path / 'my.flags'}", "--proposer_lr=0.5"])
+    assert (config.grpo.challenger_steps, config.grpo.challenger_lr) == (3, 0.5)
+    assert (config.given, config.typed) == ({"challenger_steps", "challenger_lr"}, {"challenger_lr"})
 
 
 def test_gzero_alone_prints_help():
