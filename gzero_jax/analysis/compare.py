@@ -48,14 +48,9 @@ class Contender(NamedTuple):
         if not summary or any(lacks_detail):
             reason = "by an earlier release, which kept too little" if summary else "on nothing"
             raise UserError(f"Round {number} of {run.path} was evaluated {reason}. Run `gzero eval` on that run first.")
-        flags = {name: spell(value) for name, value in run.recorded_config().flags(*_BEAR_ON_SCORES).items()}
-        manifest = run.manifest()
-        # A file may have changed under one name.
-        for name, contents in (manifest.get("contents", {}) | {"plugin": manifest.get("plugin", "")}).items():
-            if name in ("questions", "documents", "hint_file", "plugin"):
-                flags[name] = "functions from Python" if contents is None else contents and f"contents {contents[:8]}"
-        flags["plugin's reward"] = manifest.get("contents", {}).get("reward", "")
-        return cls(str(run.path), number, flags, resamples, summary, run.evaluation(number))
+        return cls(
+            str(run.path), number, flags_of(run) | {"round": str(number)}, resamples, summary, run.evaluation(number)
+        )
 
     def graded_now(self, tasks: Sequence[str], grade: Grade | None) -> "Contender":
         """No digest shows what a user's function reads, so its scores from two times cannot be compared."""
@@ -68,6 +63,18 @@ class Contender(NamedTuple):
                 )
             resamples = regraded(resamples, task, self.folder, grade)
         return self._replace(resamples=resamples)
+
+
+def flags_of(run: RunFolder) -> dict[str, str]:
+    """What may bear on a run's scores."""
+    flags = {name: spell(value) for name, value in run.recorded_config().flags(*_BEAR_ON_SCORES).items()}
+    manifest = run.manifest()
+    # A file may have changed under one name.
+    for name, contents in (manifest.get("contents", {}) | {"plugin": manifest.get("plugin", "")}).items():
+        if name in ("questions", "documents", "hint_file", "plugin"):
+            flags[name] = "functions from Python" if contents is None else contents and f"contents {contents[:8]}"
+    flags["plugin's reward"] = manifest.get("contents", {}).get("reward", "")
+    return flags
 
 
 def compare(ours: Sequence[Contender], theirs: Sequence[Contender], grade: Grade | None = None) -> dict[str, Any]:
@@ -99,7 +106,8 @@ def compare(ours: Sequence[Contender], theirs: Sequence[Contender], grade: Grade
     for task in tasks:
         _add_counts(comparison[task], *([each.summary.get(task, {}) for each in group] for group in (ours, theirs)))
     runs, others = ([{"run_folder": each.name, "round": each.round} for each in group] for group in (ours, theirs))
-    about = {"runs": runs, "other_runs": others, "paired_by_seed": is_paired, "flags": _differing_flags(ours, theirs)}
+    flags = differing_flags(*([each.flags for each in group] for group in (ours, theirs)))
+    about = {"runs": runs, "other_runs": others, "paired_by_seed": is_paired, "flags": flags}
     left_out = sorted({task for each in (*ours, *theirs) for task in each.resamples.tests} - set(tasks))
     return comparison | {ABOUT: about | {"left_out": left_out}}
 
@@ -141,8 +149,12 @@ def comparison_remarks(comparison: Mapping[str, Any]) -> list[str]:
                 f"{task}: {own} undecided responses against {other} count as wrong. With them, accuracy would be "
                 f"{entry['accuracy_with_undecided']:.2f} against {entry['other']['accuracy_with_undecided']:.2f}."
             )
-    flags = (f"{name}: {_listed(own)} against {_listed(other)}" for name, (own, other) in about["flags"].items())
-    return [*remarks, f"They differ in {'; '.join(flags)}." if about["flags"] else "No flag differs."]
+    return remarks
+
+
+def describe_flags(differing: Mapping[str, Sequence[Sequence[str]]]) -> str:
+    flags = (f"{name}: {_listed(own)} against {_listed(other)}" for name, (own, other) in differing.items())
+    return f"They differ in {'; '.join(flags)}." if differing else "No flag differs."
 
 
 def _check_tested_alike(runs: Sequence[Contender], tasks: Sequence[str]) -> None:
@@ -174,9 +186,8 @@ def _mean_level(run: Contender, keys: Sequence[tuple[str, str]]) -> BootstrapEst
     return BootstrapEstimate.mean([run.resamples.figures[key].level for key in keys])
 
 
-def _differing_flags(ours: Sequence[Contender], theirs: Sequence[Contender]) -> dict[str, list[list[str]]]:
+def differing_flags(*groups: Sequence[Mapping[str, str]]) -> dict[str, list[list[str]]]:
     """The values that each side has of a flag: where the sides differ, or the runs of one side in more than a seed."""
-    groups = [[{**each.flags, "round": str(each.round)} for each in group] for group in (ours, theirs)]
     values = {name: [sorted({flags[name] for flags in group}) for group in groups] for name in groups[0][0]}
     return {name: [own, other] for name, (own, other) in values.items() if own != other or (name != "seed" and own[1:])}
 

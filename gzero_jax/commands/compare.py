@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gzero_jax.analysis.compare import Contender, compare, comparison_cells, comparison_remarks
+from gzero_jax.analysis.compare import ABOUT, Contender, compare, comparison_cells, comparison_remarks, describe_flags
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
 from gzero_jax.errors import UserError
@@ -17,7 +17,12 @@ def execute(config: Config, hosts: Hosts) -> Result:
     tags = tags_in(config, hosts)
     comparison = compare_runs(tags, config.io.compare, config, hosts)
     title = f"{', '.join(tags)} against {', '.join(config.io.compare)}"
-    lines = [title, as_table(comparison_cells(comparison)), *comparison_remarks(comparison)]
+    lines = [
+        title,
+        describe_flags(comparison[ABOUT]["flags"]),
+        as_table(comparison_cells(comparison)),
+        *comparison_remarks(comparison),
+    ]
     return Result(comparison, "\n".join(lines))
 
 

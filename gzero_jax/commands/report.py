@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from gzero_jax.analysis.compare import Contender, compare
+from gzero_jax.analysis.compare import ABOUT, Contender, compare, describe_flags, differing_flags, flags_of
 from gzero_jax.analysis.report.entries import PAGE_BYTES
 from gzero_jax.analysis.report.page import Compared, render_page
 from gzero_jax.analysis.report.record import RunRecord
@@ -46,7 +46,9 @@ def _comparisons(sides: Mapping[str, Sequence[RunFolder]], grade: Grade | None) 
         title = f"{name} against {other_name}"
         try:
             own, other = ([Contender.read(run, round=0) for run in side] for side in (ours, theirs))
-            comparisons.append(Compared(title, compare(own, other, grade)))
+            comparison = compare(own, other, grade)
+            comparisons.append(Compared(title, describe_flags(comparison[ABOUT]["flags"]), comparison))
         except UserError as error:
-            comparisons.append(Compared(title, refusal=str(error)))
+            flags = differing_flags(*(list(map(flags_of, side)) for side in (ours, theirs)))
+            comparisons.append(Compared(title, describe_flags(flags), refusal=str(error)))
     return comparisons

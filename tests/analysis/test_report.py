@@ -9,8 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from playwright import sync_api
 
+from gzero_jax.analysis.report import charts
+from gzero_jax.analysis.report.record import RunRecord
+from gzero_jax.flags.parse import parse
+from gzero_jax.io.hosts import Hosts
+from gzero_jax.runs.opening import existing_run
 from tests.commands import cli
 from tests.experiments.test_keeping_rounds import answering
 
@@ -178,6 +184,7 @@ def test_all_dropped_rows_can_be_listed_and_each_says_why(report, folder, withou
     headers = page.locator(".pair header").all_text_contents()
     assert len(headers) == len(rows) - 3 and sum("3 characters, under the floor of 5" in each for each in headers) == 1
     assert any(f"outside the δ window: it keeps {min(row['delta'] for row in rows):.4f} to" in each for each in headers)
+    assert "Not sampled, because only the questions that may be trained on" in page.inner_text("#list")
     page.select_option("#round", "round 2")
     assert "not needed: training had its pairs" in page.inner_text("#list")
 
@@ -209,6 +216,49 @@ def test_a_tap_or_the_keyboard_explains_a_token_and_a_line_break_shows(report, f
     page.keyboard.press("ArrowRight")
     assert "“↵”: the hint made it 1.82 times more likely" in first.inner_text()
     assert first.locator(".break").bounding_box()["width"] > 0
+
+
+def test_on_a_phone_a_tokens_number_is_on_the_screen_with_it(report, folder, without_charts):
+    rows = pool(folder)
+    rows[0] |= {"a_hard": "a\n" * 40, "a_hard_token_chars": [2] * 40, "a_hard_token_deltas": [0.5] * 40}
+    rows[0] |= {"a_assisted": "b\n" * 40}
+    cli.write_rows(folder / "round_1/raw_pool.jsonl", rows)
+    page = report(folder)
+    page.set_viewport_size({"width": 390, "height": 600})
+    (token := page.locator(".pair .token").first).click()
+    for each in (token, page.locator(".pair .reading").first):
+        sync_api.expect(each).to_be_in_viewport(ratio=0.9)
+
+
+def test_the_pairs_have_a_link_a_pager_below_and_a_focus_that_stays_in_view(report, folder, without_charts):
+    page = report(folder)
+    page.click("nav a[href='#pairs']")
+    sync_api.expect(page.locator("#pairs h2")).to_be_in_viewport()
+    page.focus("#next-below")
+    for _ in range(10):
+        page.keyboard.press("Shift+Tab")
+        controls, focus = page.locator(".controls").bounding_box(), page.locator(":focus").bounding_box()
+        assert focus["y"] >= controls["y"] + controls["height"]
+    page.click("#next-below")
+    assert page.text_content("#position").startswith("21 to")
+    sync_api.expect(page.locator(".pair").first).to_be_in_viewport()
+
+
+def test_the_lost_pairs_add_up_to_the_pool_and_stages_have_their_own_names(folder):
+    run = RunRecord.read("run", existing_run(parse(cli.stored_in(folder))[0], Hosts()), 10**6)
+    drawers, figure = charts._charts([run]), Figure()
+    lost, time = figure.subplots(2)
+    drawers["Pairs lost at each filter rule"](lost, run)
+    kept = sum(len(cli.read_rows(folder / f"round_{n}/dpo_data.jsonl")) for n in (1, 2))
+    assert kept + sum(bar.get_width() for bar in lost.patches) == len(pool(folder) + pool(folder, 2))
+    drawers["Where the time went"](time, run)
+    assert {"Proposer", "probes"} <= {label.get_text() for label in time.get_yticklabels()}
+
+
+def test_a_pool_without_delta_is_listed(report, folder, without_charts):
+    unscored = dict.fromkeys(("a_hard", "delta", "a_hard_token_chars", "a_hard_token_deltas"))
+    cli.write_rows(folder / "round_1/raw_pool.jsonl", [row | unscored for row in pool(folder)])
+    assert "because distillation has no use for it" in report(folder).locator(".pair").first.inner_text()
 
 
 def test_a_warning_about_length_names_the_probes_and_links_to_their_chart(report, folder):
@@ -252,6 +302,8 @@ def test_a_real_gain_is_called_one_and_the_changed_verdicts_come_first(report, g
     assert cards.evaluate_all("(all) => all.map((card) => card.matches('.better'))") == [True] * 22 + [False] * 2
     base, trained = (cli.read_rows(run / name / "eval/own_responses.jsonl")[5] for name in ("base", "round_1"))
     assert cards.nth(3).locator(".text").all_text_contents() == [base["prompt"], base["response"], trained["response"]]
+    page.get_by_label("Show only those that the trained model fails: 2 of 24").check()
+    assert page.locator(".answers:visible header").all_inner_texts() == ["Describe 0 ?", "Describe 1 ?"]
 
     (run / "round_1/eval/summary.json").unlink()
     assert "evaluation is incomplete, and lacks own" in report(run).inner_text(".warnings")
@@ -267,6 +319,8 @@ def test_compared_runs_stack_in_a_narrow_window_and_share_their_bins(report, gra
         assert visible_width(page) == width
     alike, unlike = page.locator(".comparison").all_inner_texts()
     assert "dpo_lr: 0.001 against 0.01" in alike and "within noise" in alike and "not tested alike" in unlike
+    assert "They differ in num_questions: 16 against 40" in unlike and "cannot be compared" in unlike
+    assert alike.index("dpo_lr") < alike.index("within noise")
     histograms = page.locator("figure", has_text="kept window").locator("img")
     assert [each.get_attribute("alt").rpartition(" ")[2] for each in histograms.all()] == ["one", "two", "three"]
     sources = (base64.b64decode(each.get_attribute("src").partition(",")[2]).decode() for each in histograms.all())

@@ -11,6 +11,7 @@ from gzero_jax.runs.folder import RunFolder
 
 _MOST_LISTED = 200
 _MOST_CHARACTERS = 4000
+_PASS_MARK = 0.5
 
 
 class Answer(NamedTuple):
@@ -33,21 +34,26 @@ class BeforeAndAfter(NamedTuple):
         before, after = self.before.grade, self.after.grade
         return 0.0 if before is None or after is None else after - before
 
+    @property
+    def fails(self) -> bool:
+        return self.after.grade is not None and self.after.grade < _PASS_MARK
+
 
 class AnswerList(NamedTuple):
     title: str
     round: int
     listed: Sequence[BeforeAndAfter]
-    """The changed verdicts come first, and then the changed texts."""
+    """The changed verdicts come first, then the failures, and then the changed texts."""
     total: int
     better: int
     worse: int
+    failing: int
 
     @classmethod
     def of(cls, title: str, number: int, rows: Sequence[BeforeAndAfter]) -> "AnswerList":
-        ordered = sorted(rows, key=lambda row: (-abs(row.change), row.before.text == row.after.text))
+        ordered = sorted(rows, key=lambda row: (-abs(row.change), not row.fails, row.before.text == row.after.text))
         better, worse = sum(row.change > 0 for row in rows), sum(row.change < 0 for row in rows)
-        return cls(title, number, ordered[:_MOST_LISTED], len(rows), better, worse)
+        return cls(title, number, ordered[:_MOST_LISTED], len(rows), better, worse, sum(row.fails for row in rows))
 
 
 def answer_lists(folder: RunFolder, numbers: Sequence[int]) -> list[AnswerList]:

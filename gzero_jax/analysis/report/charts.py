@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from gzero_jax.analysis.report.entries import REASONS
 from gzero_jax.analysis.report.record import RunRecord
 from gzero_jax.config import FAMILIES
+from gzero_jax.method.pool.filter import OUTSIDE, UNANSWERED
 from gzero_jax.runs.accounting.stopwatch import ACTIVITIES
 from gzero_jax.runs.stages import PAIRS
 
@@ -34,6 +35,7 @@ PROBE_LENGTHS = "Probes: answer length"
 PROBE_ENTROPY = "Probes: entropy"
 PROBE_KL = "Probes: KL"
 REPETITION = "Repetition"
+_STAGE_NAMES = {"challenger": "Proposer", "solver": "Solver", "watch": "probes", "self_test": "self-test"}
 
 
 def draw_charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[str | None]]]:
@@ -66,12 +68,18 @@ def _deltas(edges: np.ndarray, axes: Axes, run: RunRecord) -> None:
     axes.set(xlabel="δ", ylabel="rows")
 
 
+def _lost(pairs: Mapping[str, Any]) -> dict[str, int]:
+    """The count of a pool's rows that gave no pair, for each reason."""
+    before_the_rules = {OUTSIDE: pairs["rows"] - pairs["in_window"], UNANSWERED: pairs["unanswered"]}
+    return {reason: count for reason, count in before_the_rules.items() if count} | pairs["dropped"]
+
+
 def _dropped(rules: Sequence[str], axes: Axes, run: RunRecord) -> None:
     left = np.zeros(len(rules))
     for each in run.rounds:
         if pairs := each.stages.get(PAIRS.name):
-            counts = [pairs["dropped"].get(rule, 0) for rule in rules]
-            label = f"round {each.number}, {pairs['pairs']} kept"
+            counts = [_lost(pairs).get(rule, 0) for rule in rules]
+            label = f"round {each.number}, {pairs['pairs']} of {pairs['rows']} kept"
             axes.barh([REASONS[rule] for rule in rules], counts, left=left, color=_colour(each.number), label=label)
             left = left + counts
     axes.set_xlim(0, max(1, 1.05 * left.max(initial=0)))
@@ -135,7 +143,7 @@ def _time(axes: Axes, run: RunRecord) -> None:
     left = np.zeros(len(stages))
     for activity in ACTIVITIES if stages else ():
         minutes = [sum(each.seconds[activity] for each in run.ledger if each.stage == stage) / 60 for stage in stages]
-        axes.barh(stages, minutes, left=left, label=activity)
+        axes.barh([_STAGE_NAMES.get(stage, stage) for stage in stages], minutes, left=left, label=activity)
         left = left + minutes
     axes.set_xlabel("minutes")
 
@@ -144,7 +152,7 @@ def _charts(runs: Sequence[RunRecord]) -> dict[str, Callable[[Axes, RunRecord], 
     """Each chart's title, and what draws it. All runs get the same bins and the same bars."""
     rounds = [each for run in runs for each in run.rounds]
     edges = np.histogram_bin_edges([delta for each in rounds for delta in each.deltas], "sqrt")
-    used = {rule for each in rounds for rule in each.stages.get(PAIRS.name, {}).get("dropped", ())}
+    used = {rule for each in rounds if PAIRS.name in each.stages for rule in _lost(each.stages[PAIRS.name])}
     rules = [rule for rule in REASONS if rule in used]
     return {
         "GRPO: the Proposer's reward": partial(_steps, "grpo", "challenger/reward_mean"),

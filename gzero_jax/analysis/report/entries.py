@@ -84,7 +84,7 @@ def _detail(reason: str, entry: PoolEntry, pair_filter: PairFilter, config: Filt
         MORE_REPETITIVE: lambda: (
             f"{repeated_share(chosen):.1%} of its 4-grams, against {repeated_share(entry.a_hard):.1%}"
         ),
-        PLUGIN: lambda: "its `keep` returned False",
+        PLUGIN: lambda: "your function `keep` was shown both answers, and returned False",
         MATHS_CAP: lambda: f"at most {config.max_maths_share:.0%} of the pairs may be maths",
     }
     return details[reason]()
@@ -128,10 +128,19 @@ class ListedEntries:
             "hint": entry.hint,
             "unhinted": entry.a_hard,
             "hinted": entry.a_assisted,
+            **({"why_unanswered": _why_unanswered(entry, outcome)} if entry.a_assisted is None else {}),
             "tokens": _tokens(entry),
         }
         # Without a `<`, no text can end the element that holds it.
         return json.dumps(fields, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _why_unanswered(entry: PoolEntry, outcome: Outcome) -> str:
+    if entry.a_assisted_longer_than:
+        return "it grew too long for a pair, and was stopped"
+    if outcome.kind == REASONS[UNANSWERED]:
+        return "the run has not got that far"
+    return "only the questions that may be trained on get one, unless you give --full_pool"
 
 
 def _tokens(entry: PoolEntry) -> str:

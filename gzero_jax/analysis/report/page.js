@@ -47,7 +47,10 @@ function makeReadable(answer, reading) {
     reading.textContent = token.title;
   };
   answer.tabIndex = 0;
-  answer.addEventListener("click", (event) => choose(event.target.closest(".token")));
+  answer.addEventListener("click", (event) => {
+    choose(event.target.closest(".token"));
+    reading.scrollIntoView({ block: "nearest" });
+  });
   answer.addEventListener("focus", () => choose(chosen ?? answer.firstElementChild));
   answer.addEventListener("keydown", (event) => {
     const moves = { ArrowLeft: chosen?.previousElementSibling, ArrowRight: chosen?.nextElementSibling };
@@ -84,11 +87,11 @@ function shaded(pair, reading) {
 }
 
 function card(pair) {
-  const part = (title, content) => element("div", "", element("h3", "", title), content);
+  const part = (title, ...content) => element("div", "", element("h3", "", title), ...content);
   const text = (content) => element("div", "text", content);
   const reading = Object.assign(element("p", "reading quiet"), { role: "status" });
   const isScored = pair.delta !== null;
-  const notSampled = () => element("div", "quiet", "Not sampled.");
+  const notSampled = (why) => element("div", "quiet", `Not sampled, because ${why}.`);
   const about = [...(byId("run").hidden ? [] : [pair.run]), pair.round, pair.family, ...(isScored ? [`δ ${pair.delta.toFixed(4)}`] : []), ""];
   return element(
     "article",
@@ -96,9 +99,8 @@ function card(pair) {
     element("header", "", about.join(" · "), element("b", "fate", pair.fate), pair.detail && `: ${pair.detail}`),
     part("Question", text(pair.question)),
     part("Hint", text(pair.hint)),
-    part("Without the hint", isScored ? shaded(pair, reading) : notSampled()),
-    part("With the hint", pair.hinted === null ? notSampled() : text(pair.hinted)),
-    reading,
+    part("Without the hint", isScored ? shaded(pair, reading) : notSampled("distillation has no use for it"), reading),
+    part("With the hint", pair.hinted === null ? notSampled(pair.why_unanswered) : text(pair.hinted)),
   );
 }
 
@@ -107,8 +109,8 @@ function show(from) {
   const end = Math.min(first + PAGE_SIZE, matching.length);
   byId("list").replaceChildren(...matching.slice(first, end).map(card));
   byId("position").textContent = matching.length ? `${first + 1} to ${end} of ${matching.length}` : "No pairs";
-  byId("previous").disabled = first === 0;
-  byId("next").disabled = end === matching.length;
+  byId("previous").disabled = byId("previous-below").disabled = first === 0;
+  byId("next").disabled = byId("next-below").disabled = end === matching.length;
 }
 
 function select(from = 0) {
@@ -140,7 +142,10 @@ for (const key of CHOICES) {
 }
 for (const name of Object.keys(ORDERS)) byId("order").add(new Option(name, name));
 for (const id of CONTROLS) onUse(id, "input", select);
-onUse("previous", "click", () => show(first - PAGE_SIZE));
-onUse("next", "click", () => show(first + PAGE_SIZE));
+for (const id of ["previous", "previous-below"]) onUse(id, "click", () => show(first - PAGE_SIZE));
+for (const id of ["next", "next-below"]) onUse(id, "click", () => show(first + PAGE_SIZE));
+for (const box of document.querySelectorAll(".only-failing")) {
+  box.addEventListener("change", () => box.closest("section").querySelector(":scope > details")?.toggleAttribute("open", true));
+}
 for (const id of CONTROLS) byId(id).value = history.state?.[id] ?? byId(id).value;
 select(history.state?.first);

@@ -46,6 +46,8 @@ class Compared(NamedTuple):
     """A comparison of two runs or groups, or the reason why there is none."""
 
     title: str
+    flags: str
+    """How their flags differ, in words."""
     comparison: Mapping[str, Any] | None = None
     refusal: str = ""
 
