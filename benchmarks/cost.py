@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from gzero_jax.cost.assumptions import Assumptions
-from gzero_jax.cost.calibration import left_out_errors, published_points
-from gzero_jax.cost.catalogue import Catalogue
 from gzero_jax.flags.parse import parse
 from gzero_jax.hardware.prices import Prices
 from gzero_jax.main import main
 from gzero_jax.pretrained.model import PretrainedModel
+from gzero_jax.pricing.assumptions import Assumptions
+from gzero_jax.pricing.calibration import left_out_errors, published_points
+from gzero_jax.pricing.catalogue import Catalogue
 
 MACHINES = {"v5e": "v5litepod-4", "h100": "h100-1"}
 # Each adds to those before it.

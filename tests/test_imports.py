@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import gzero_jax
 from gzero_jax.commands import COMMANDS
 
 PACKAGE = Path(__file__).parents[1] / "gzero_jax"
@@ -30,7 +31,7 @@ MAY_IMPORT = {
     "evals": {"plugin", "policy", "pretrained", "text"},
     "analysis": {"runs", "method", "plugin", "policy", "pretrained", "evals", "text"},
     "session": {"monitor", "analysis", "evals", "runs", "method", "text", "policy", "engine", "fallback", "pretrained"},
-    "cost": {"session", "analysis", "scheduling", "runs", "method", "policy", "pretrained", "evals"},
+    "pricing": {"session", "analysis", "scheduling", "runs", "method", "policy", "pretrained", "evals"},
     "api": {"commands", "session", "policy", "runs"},
     "help": {"commands"},
     "main": {"commands", "help"},
@@ -40,7 +41,7 @@ for reader in ("runs", "evals", "engine", "session"):
     MAY_IMPORT[reader] |= {"upgrade"}
 MAY_IMPORT["session"] |= {"plugin"}
 MAY_IMPORT["training"] = MAY_IMPORT["session"] | {"session"}
-MAY_IMPORT["commands"] = MAY_IMPORT["training"] | {"training", "check", "cost"}
+MAY_IMPORT["commands"] = MAY_IMPORT["training"] | {"training", "check", "pricing"}
 SOURCES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 
@@ -126,3 +127,7 @@ def test_only_what_spells_out_terminal_codes_writes_to_the_terminal():
         )
     }
     assert writers == {"gzero_jax/io/progress.py", "gzero_jax/io/columns.py"}
+
+
+def test_no_module_would_hide_a_public_name_once_it_is_imported():
+    assert set(gzero_jax.__all__).isdisjoint(path.stem for path in PACKAGE.iterdir())

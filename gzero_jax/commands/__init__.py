@@ -93,7 +93,7 @@ COMMANDS = {
     ),
     "check": Command(
         "Check parity with NumPy and measure speed on the devices at hand.",
-        (*_ON_DEVICES, *_TOKEN_LIMITS, "objective", *HINT_FLAGS),
+        (*_ON_DEVICES, *_TOKEN_LIMITS, "objective", "lora_layer_share", *HINT_FLAGS),
     ),
     "plan": Command(
         "Compile a run for a TPU slice without having it, and say whether it fits, how long it takes and its price.",

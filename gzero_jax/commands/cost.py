@@ -8,10 +8,6 @@ from typing import Any
 
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
-from gzero_jax.cost.assumptions import Assumptions
-from gzero_jax.cost.catalogue import Catalogue, Pilot
-from gzero_jax.cost.comparison import compare
-from gzero_jax.cost.workload import Workload
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import accelerator_named
 from gzero_jax.hardware.prices import Prices
@@ -20,6 +16,10 @@ from gzero_jax.io.process import is_borrowed
 from gzero_jax.io.progress import as_table, counted, say
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pretrained.sizes import Sizes
+from gzero_jax.pricing.assumptions import Assumptions
+from gzero_jax.pricing.catalogue import Catalogue, Pilot
+from gzero_jax.pricing.comparison import compare
+from gzero_jax.pricing.workload import Workload
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.folder import RunFolder
 from gzero_jax.runs.opening import folder_at, run_named

@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING, Any
 from gzero_jax.commands import Result
 from gzero_jax.commands.cost import describe_parameters, describe_run
 from gzero_jax.config import Config, EngineConfig, LoraConfig
-from gzero_jax.cost.assumptions import Assumptions
-from gzero_jax.cost.catalogue import Catalogue
-from gzero_jax.cost.comparison import smallest_as_fast
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import CARDS, CHIPS, GIB, Gpus, Slice, accelerator_named
 from gzero_jax.hardware.prices import Prices
@@ -18,6 +15,9 @@ from gzero_jax.io.progress import say
 from gzero_jax.policy import TokenLimits
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
+from gzero_jax.pricing.assumptions import Assumptions
+from gzero_jax.pricing.catalogue import Catalogue
+from gzero_jax.pricing.comparison import smallest_as_fast
 from gzero_jax.session.fit import CHOSEN_FOR_YOU, flags_that_would_fit, plan_for
 
 if TYPE_CHECKING:

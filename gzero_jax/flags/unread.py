@@ -15,11 +15,7 @@ _ADVICE = {
     **{(name, flag): _NAME_ITS_FOLDER for name in ("sample", "score", "chat") for flag in ("tag", "storage_path")},
     **{(name, "input"): _NO_ROWS for name in ("learn", "run", "sweep")},
     **{(name, "output"): "a run is written to --storage_path and --tag" for name in ("learn", "run", "dpo", "sweep")},
-    **{
-        (name, flag): "it counts every matrix, which is the most there can be"
-        for name in ("plan", "cost")
-        for flag in ("lora_targets", "lora_layer_share")
-    },
+    **{(name, "lora_targets"): "it counts every matrix, which is the most there can be" for name in ("plan", "cost")},
     ("eval", "input"): "your own test goes in --eval_tasks, and answers to grade in --responses",
     ("export", "dtype"): "a merged model's precision is --merge_dtype",
     ("score", "seed"): "scoring draws no random numbers",

@@ -5,14 +5,14 @@ import statistics
 import numpy as np
 import pytest
 
-from gzero_jax.cost.calibration import PUBLISHED, fit_speeds, left_out_errors, published_points
-from gzero_jax.cost.decoding import histograms
-from gzero_jax.cost.roofline import Roofline, Speeds
-from gzero_jax.cost.workload import StageWork, Workload
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.hardware.prices import read_toml
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.sizes import Sizes
+from gzero_jax.pricing.calibration import PUBLISHED, fit_speeds, left_out_errors, published_points
+from gzero_jax.pricing.decoding import histograms
+from gzero_jax.pricing.roofline import Roofline, Speeds
+from gzero_jax.pricing.workload import StageWork, Workload
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.accounting.usage import Batch, TokenUsage
 from tests import shapes

@@ -7,11 +7,11 @@ import pytest
 
 from gzero_jax.analysis.seeds import CHANGED_VERDICTS, SEED_DEVIATION, detectable_gain, over_seeds
 from gzero_jax.analysis.sweep import Arm, Outcome, sweep_verdict, tabulate
-from gzero_jax.cost.assumptions import Assumptions
 from gzero_jax.evals.intervals import Bootstrap, BootstrapEstimate
 from gzero_jax.evals.task import Sampling, Task
 from gzero_jax.flags.parse import parse
 from gzero_jax.hardware.prices import Prices
+from gzero_jax.pricing.assumptions import Assumptions
 from tests.commands import cli
 from tests.experiments.test_compare import GRADE
 from tests.fake_policy import FakePolicy

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gzero_jax.cost.decoding import Decoding, Histogram
-from gzero_jax.cost.workload import StageWork
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.sizes import Sizes
+from gzero_jax.pricing.decoding import Decoding, Histogram
+from gzero_jax.pricing.workload import StageWork
 from gzero_jax.runs.accounting.usage import Batch
 from gzero_jax.runs.stages import GRPO, PAIRS, POOL, SOLVER
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from gzero_jax.cost.assumptions import log_normal
-from gzero_jax.cost.decoding import histograms
-from gzero_jax.cost.roofline import BFLOAT16, Roofline, Speeds
-from gzero_jax.cost.workload import StageWork, Workload
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.hardware.prices import ChipPrice, Prices, read_toml
 from gzero_jax.policy import Role
 from gzero_jax.pretrained.sizes import Sizes
+from gzero_jax.pricing.assumptions import log_normal
+from gzero_jax.pricing.decoding import histograms
+from gzero_jax.pricing.roofline import BFLOAT16, Roofline, Speeds
+from gzero_jax.pricing.workload import StageWork, Workload
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.accounting.usage import Batch
 

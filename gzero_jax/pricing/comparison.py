@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gzero_jax.cost.catalogue import Catalogue
-from gzero_jax.cost.estimate import Estimate, Lines, hosted_dollars
-from gzero_jax.cost.workload import Workload
 from gzero_jax.hardware.prices import TIERS
+from gzero_jax.pricing.catalogue import Catalogue
+from gzero_jax.pricing.estimate import Estimate, Lines, hosted_dollars
+from gzero_jax.pricing.workload import Workload
 
 # A machine that takes at most this much longer does as well.
 _AS_FAST = 1.1

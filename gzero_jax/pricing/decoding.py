@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gzero_jax.cost.workload import StageWork, Workload
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.pretrained.sizes import Sizes
+from gzero_jax.pricing.workload import StageWork, Workload
 from gzero_jax.runs.accounting.usage import Batch
 from gzero_jax.runs.stages import SOLVER
 from gzero_jax.scheduling.block_manager import MAX_DECODE_STEPS, PAGE_SIZE

@@ -11,7 +11,7 @@ from scipy import special
 
 from gzero_jax.analysis.sweep import Arm
 from gzero_jax.config import Config
-from gzero_jax.cost.workload import StageWork, Workload
+from gzero_jax.pricing.workload import StageWork, Workload
 from gzero_jax.runs.accounting.expected import ExpectedBatch, ExpectedRound, ExpectedWork
 from gzero_jax.runs.accounting.usage import Batch
 from gzero_jax.runs.stages import EVAL, HELD_OUT, WATCH

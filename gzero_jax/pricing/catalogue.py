@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gzero_jax.config import Config
-from gzero_jax.cost.calibration import Efficiency, fit_efficiencies, fit_speeds, published_points, uncalibrated
-from gzero_jax.cost.estimate import Estimate
-from gzero_jax.cost.roofline import BFLOAT16, Roofline, Speeds
-from gzero_jax.cost.workload import Workload
 from gzero_jax.hardware.accelerators import GPU_COUNTS, Gpus
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.hardware.prices import ChipPrice, Prices
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.sizes import Sizes
+from gzero_jax.pricing.calibration import Efficiency, fit_efficiencies, fit_speeds, published_points, uncalibrated
+from gzero_jax.pricing.estimate import Estimate
+from gzero_jax.pricing.roofline import BFLOAT16, Roofline, Speeds
+from gzero_jax.pricing.workload import Workload
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.session.fit import CHOSEN_FOR_YOU, plan_for
 from gzero_jax.session.limits import run_limits

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gzero_jax.cost.decoding import Histogram, histograms
-from gzero_jax.cost.roofline import Roofline
-from gzero_jax.cost.workload import StageWork, Workload
+from gzero_jax.pricing.decoding import Histogram, histograms
+from gzero_jax.pricing.roofline import Roofline
+from gzero_jax.pricing.workload import StageWork, Workload
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.stages import EVAL
 
