@@ -1,8 +1,8 @@
 """From the same questions to the same number of steps: our distillation, and TRL's `SDFTTrainer`.
 
-Both sample one answer to each question from the teacher, and train LoRA by forward KL over its top 20 tokens and its
-tail, in two passes with four questions to a step. Neither reads the passages. Loading and compilation are not timed.
-Each turn is a process of its own.
+Both sample one answer to each question from the teacher, and train the same LoRA matrices by forward KL over its top 20
+tokens and its tail, in two passes with four questions to a step. Neither reads the passages. Loading and compilation
+are not timed. Each turn is a process of its own.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from benchmarks.speed.__main__ import ALLOCATOR
 from gzero_jax.config import Config
 from gzero_jax.config.learning import needs_delta, with_defaults_for
 from gzero_jax.policy import TOP_TOKENS
+from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.hints import with_passage
 from gzero_jax.text.turns import Turn
 
@@ -95,7 +96,15 @@ def trl(config: Config, rows: Rows, batch: int, generation_batch: int) -> dict[s
             report_to="none",
             disable_tqdm=True,
         )
-        lora = peft.LoraConfig(r=config.lora.lora_rank, lora_alpha=config.lora.lora_alpha, target_modules="all-linear")
+        architecture = PretrainedModel.open(config.model.model_name).architecture
+        lora = peft.LoraConfig(
+            r=config.lora.lora_rank,
+            lora_alpha=config.lora.lora_alpha,
+            target_modules=list(config.lora.lora_targets),
+            layers_to_transform=list(
+                range(architecture.layers_below(config.lora.lora_layer_share), architecture.layers)
+            ),
+        )
         trainer = SDFTTrainer(
             config.model.model_name, arguments, datasets.Dataset.from_list(examples), peft_config=lora
         )
