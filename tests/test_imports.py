@@ -130,4 +130,4 @@ def test_only_what_spells_out_terminal_codes_writes_to_the_terminal():
 
 
 def test_no_module_would_hide_a_public_name_once_it_is_imported():
-    assert set(gzero_jax.__all__).isdisjoint(path.stem for path in PACKAGE.iterdir())
+    assert set(gzero_jax.__all__).isdisjoint(name.partition(".")[0] for name in SOURCES)
