@@ -191,8 +191,8 @@ def _from_template(tokenizer: Tokenizer, template: str) -> ChatFormat:
         before = prompt.rpartition(known.header.format("user"))[0]
         default_system_turn = "".join(before.partition(known.header.format("system"))[1:])
         # SmolLM3's says whether to think, and so has to stay.
-        without_thinking = _apply(tokenizer, templates.with_thinking(template, False), [question])
-        if default_system_turn and default_system_turn in without_thinking:
+        without_thinking = templates.with_thinking(template, False)
+        if default_system_turn and default_system_turn in _apply(tokenizer, without_thinking, [question]):
             template = templates.leaving_out(template, default_system_turn)
         return TemplateFormat(template, known.stop, known.reply_opening)
 

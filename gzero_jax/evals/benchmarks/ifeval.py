@@ -72,7 +72,9 @@ def _load_checker(task: Task, file: Path | None) -> Task:
     with contextlib.redirect_stdout(sys.stderr):  # This import downloads NLTK's sentence tables, and says so.
         importlib.import_module("lm_eval.tasks.ifeval.utils")
     # It would print every answer whose language it cannot tell, with any terminal codes in it.
-    logging.getLogger("lm_eval.tasks.ifeval.instructions").disabled = True
+    logger = logging.getLogger("lm_eval.tasks.ifeval.instructions")
+    process.on_return(functools.partial(setattr, logger, "disabled", logger.disabled))
+    logger.disabled = True
     try:
         nltk.data.find("tokenizers/punkt_tab")
     except LookupError:
