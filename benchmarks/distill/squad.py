@@ -27,9 +27,13 @@ ARMS: dict[str, dict[str, Any]] = {
 
 def play(arm: str, seed: int, passages: Path, test: Path) -> Path:
     storage = Path(config_from({}).run.storage_path)
-    tags = {name: f"distill/{passages.stem}/{name}/seed_{seed}" for name in ("learn", arm)}
+    tags = {name: f"distill/{passages.stem}/{name}/seed_{seed}" for name in ARMS}
     if arm != "learn" and not (storage / tags[arm]).exists():
-        shutil.copytree(play("learn", seed, passages, test), storage / tags[arm])  # `redo` then keeps its pool.
+        # `redo` keeps the copy's pool. That of another DPO arm has its unhinted answers too.
+        alike = [storage / tag for name, tag in tags.items() if name.startswith("dpo") and arm.startswith("dpo")]
+        shutil.copytree(
+            next(filter(Path.exists, alike), None) or play("learn", seed, passages, test), storage / tags[arm]
+        )
     evaluation = {"eval_tasks": test, "eval_match": "contains", "eval_max_tokens": 32, "watch_prompts": 0}
     own = {"tag": tags[arm], "seed": seed, "redo": arm != "learn", "eval_cache": storage / "distill/base", **ARMS[arm]}
     return Path(gzero_jax.learn(model_name=MODEL, documents=passages, **evaluation, **own)["run_folder"])

@@ -189,11 +189,17 @@ def _open_chat(config: Config, base: PretrainedModel, run: RunFolder | None, tra
 
 
 def _check_lora_targets(config: Config, architecture: Architecture) -> None:
-    lacking = [name for name in config.lora.lora_targets if name not in architecture.matrices]
+    targets = config.lora.lora_targets
+    lacking = [name for name in targets if name not in architecture.matrices]
     own = f"LoRA can change {', '.join(architecture.matrices)}"
-    if not architecture.matrices_for(config.lora.lora_targets):
+    is_typed = "lora_targets" in config.typed
+    if not architecture.matrices_for(targets) or (is_typed and len(lacking) == len(targets)):
         raise UserError(f"--lora_targets names no matrix of this model. In it, {own}.")
-    if lacking and "lora_targets" in config.typed:
+    if len(lacking) == len(targets):
+        say(
+            "Note: this model's MLPs are all routed experts, which LoRA does not train. Its attention is trained instead."
+        )
+    elif lacking and is_typed:
         say(f"Note: --lora_targets={','.join(lacking)} changes nothing in this model, where {own}.")
 
 

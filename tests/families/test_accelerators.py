@@ -211,4 +211,5 @@ def test_lora_targets_that_the_model_lacks_are_refused(random_of, tmp_path):
     model, _ = random_of("qwen3_moe")
     pairs = cli.write_rows(tmp_path / "pairs.jsonl", [{"prompt": "A?", "chosen": "B.", "rejected": "C."}])
     flags = "dpo", f"--model_name={model}", f"--input={pairs}", *cli.stored_in(tmp_path / "run")
-    assert cli.gzero(*flags, "--lora_targets=up_proj").is_refusal("names no matrix", "q_proj, k_proj")
+    for targets in ("up_proj", "gate_proj,up_proj,down_proj"):
+        assert cli.gzero(*flags, f"--lora_targets={targets}").is_refusal("names no matrix", "q_proj, k_proj")

@@ -102,7 +102,7 @@ def add_deltas(context: RoundContext, settings: PoolSettings, pool: Sequence[Poo
     """Samples a_hard and scores δ for the entries that have neither, if anything reads them."""
     lacking = {
         index: Source((), entry.question, entry.hint)
-        for index, entry in enumerate(pool)
+        for index, entry in sorted(enumerate(pool), key=lambda each: each[1].hint)  # So that a pack shares its hint.
         if entry.delta is None and (settings.needs_delta or context.keep)
     }
     rollouts = collect_rollouts(context, "pool", lacking, overlap=False) if lacking else []
