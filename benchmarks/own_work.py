@@ -16,6 +16,7 @@ import gzero_jax
 
 SMALL = {
     "flagfile": "configs/quickstart.flags",
+    "system_prompt": "",
     "num_rounds": 1,
     "num_questions": 100,
     "solver_max_tokens": 16,

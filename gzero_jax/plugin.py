@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import math
 import numbers
+import statistics
 import sys
 import traceback
 import types
@@ -26,7 +27,9 @@ RewardCall = tuple[str, str, str, float]
 """A question, its hint, the unhinted answer and δ."""
 Reward = Callable[[Sequence[RewardCall]], list[float]]
 Keep = Callable[[str, str, str, str], bool]
-Grade = Callable[[Sequence[tuple[str, str]]], list[float]]
+Grade = Callable[[Sequence[tuple[str, str]]], list[dict[str, float]]]
+"""Gives each response its `SCORE`, followed by any that the user's function named."""
+SCORE = "score"
 
 TRIAL_ANSWER = "This answer is made up, to try the plugin before the model loads."
 _MODULE = "gzero_plugin"
@@ -41,7 +44,9 @@ class _Contract(NamedTuple):
 _CONTRACTS = {
     "reward": _Contract(("question", "hint", "answer", "delta"), "a finite number", math.isfinite),
     "keep": _Contract(("question", "hint", "chosen", "rejected"), "True or False", lambda value: value in (0, 1)),
-    "grade": _Contract(("prompt", "response"), "a number from 0 to 1", lambda value: 0 <= value <= 1),
+    "grade": _Contract(
+        ("prompt", "response"), "a number from 0 to 1, or a dict of them", lambda value: 0 <= value <= 1
+    ),
 }
 
 
@@ -80,9 +85,9 @@ class Plugin:
 
     @property
     def grade(self) -> Grade | None:
-        return (lambda calls: self._call("grade", calls)) if "grade" in self.functions else None
+        return (lambda calls: list(map(_as_scores, self._call("grade", calls)))) if "grade" in self.functions else None
 
-    def _call(self, role: str, calls: Sequence[tuple[Any, ...]]) -> list[float]:
+    def _call(self, role: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
         results, problem = [], ""
         if self.hosts.is_main:
             try:
@@ -119,17 +124,29 @@ def _check_signature(role: str, function: Any) -> None:
         return
 
 
-def _checked_call(role: str, function: Callable[..., Any], arguments: tuple[Any, ...], folder: Path) -> float:
+def _checked_call(role: str, function: Callable[..., Any], arguments: tuple[Any, ...], folder: Path) -> Any:
     contract = _CONTRACTS[role]
     file_name, place = _defined_at(function)
     given = f"{contract.parameters[0]} {arguments[0][:60]!r}"
     with _explaining(file_name, place, f"`{role}`, given the {given},"), contextlib.chdir(folder):
         result = function(*arguments)
-        if getattr(result, "shape", None) == ():  # A scalar of NumPy, JAX or torch.
-            result = np.asarray(result).item()
-        if isinstance(result, numbers.Real) and contract.admits(float(result)):
-            return float(result)
+        if role == "grade" and isinstance(result, Mapping):
+            scores = {name: _number(value, contract) for name, value in result.items() if value is not None}
+            if scores and None not in scores.values():
+                return {str(name): score for name, score in scores.items()}
+        elif (number := _number(result, contract)) is not None:
+            return number
     raise PluginError(f"{place}: `{role}` must return {contract.result}, and gave {result!r:.60} for the {given}.")
+
+
+def _number(result: Any, contract: _Contract) -> float | None:
+    if getattr(result, "shape", None) == ():  # A scalar of NumPy, JAX or torch.
+        result = np.asarray(result).item()
+    return float(result) if isinstance(result, numbers.Real) and contract.admits(float(result)) else None
+
+
+def _as_scores(result: float | dict[str, float]) -> dict[str, float]:
+    return {SCORE: statistics.fmean(result.values()), **result} if isinstance(result, dict) else {SCORE: result}
 
 
 @contextlib.contextmanager

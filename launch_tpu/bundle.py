@@ -21,7 +21,16 @@ from gzero_jax.io.files import as_path
 from launch_tpu.options import Options
 
 _HERE = Path(__file__).resolve().parent
-_CHECKOUT = ("gzero_jax", "launch_tpu", "configs", "pyproject.toml", "requirements.txt", "README.md", "LICENSE")
+_CHECKOUT = (
+    "gzero_jax",
+    "launch_tpu",
+    "configs",
+    "examples",
+    "pyproject.toml",
+    "requirements.txt",
+    "README.md",
+    "LICENSE",
+)
 _WANDB_VARIABLES = ("WANDB_API_KEY", "WANDB_ENTITY", "WANDB_BASE_URL", "WANDB_MODE")
 _MODELS = ("model_name", "judge_model")
 _READ = (

@@ -44,12 +44,17 @@ def test_a_toy_round_runs_and_exports(python, source, sources, talker, tmp_path)
     uv("pip", "install", "--python=env", sources[source], folder=tmp_path)
     gzero, flags = tmp_path / "env/bin/gzero", cli.run_flags(talker, tmp_path / "run")
 
-    shipped = "--flagfile=configs/quickstart.flags"
-    (summary,) = json.loads(run(gzero, shipped, *flags, "--num_rounds=1", "--json", folder=tmp_path))["rounds"]
+    shipped, one_round = "--flagfile=configs/quickstart.flags", ("--num_rounds=1", "--system_prompt=")
+    (summary,) = json.loads(run(gzero, shipped, *flags, *one_round, "--json", folder=tmp_path))["rounds"]
     assert summary["challenger"]["steps"] and summary["solver"]["steps"]
     run(gzero, "export", *cli.stored_in(tmp_path / "run"), "--output=adapter", folder=tmp_path)
     exported = peft.PeftModel.from_pretrained(tiny.load_torch(talker), tmp_path / "adapter")
     assert all(weight.any() for name, weight in exported.named_parameters() if "lora_B" in name)
+
+    example = "--documents=examples/handbook", "--eval_tasks=examples/handbook_test.jsonl", "--eval_max_tokens=4"
+    small = *cli.SIZES, "--max_prompt_tokens=400", "--check_teacher=false", "--distill_max_steps=1"
+    learned = json.loads(run(gzero, "learn", f"--model_name={talker}", *example, *small, "--json", folder=tmp_path))
+    assert learned["rounds"][0]["eval"]["handbook_test"]["problems"] == 24
 
 
 @pytest.mark.parametrize(

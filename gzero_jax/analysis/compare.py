@@ -15,7 +15,7 @@ from gzero_jax.evals.kept import SEEN, Resamples
 from gzero_jax.evals.summary import PAPER_FIGURES, SELF_TEST, as_change, meaning_of
 from gzero_jax.io.progress import counted
 from gzero_jax.io.shared_path import SharedPath
-from gzero_jax.plugin import Grade
+from gzero_jax.plugin import SCORE, Grade
 from gzero_jax.runs.collapse import choose_round
 from gzero_jax.runs.folder import RunFolder
 
@@ -55,7 +55,7 @@ class Contender(NamedTuple):
     def graded_now(self, tasks: Sequence[str], grade: Grade | None) -> "Contender":
         """No digest shows what a user's function reads, so its scores from two times cannot be compared."""
         resamples = self.resamples
-        for task in (task for task in tasks if (task, "score") in self.resamples.figures):
+        for task in (task for task in tasks if (task, SCORE) in self.resamples.figures):
             if not grade:
                 raise UserError(
                     f"A plugin's `grade` scored {task}, and may have changed between the runs. Name it in --plugin "

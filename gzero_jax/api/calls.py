@@ -36,7 +36,7 @@ def from_python() -> Iterator[None]:
             raise
 
 
-def call(command: str, flags: Mapping[str, Any], **functions: Callable[..., Any] | None) -> dict[str, Any]:
+def call(command: str, flags: Mapping[str, Any], **functions: Callable[..., Any] | None) -> Any:
     """Runs a command, and returns what it prints with `--json`."""
     given = {name: function for name, function in functions.items() if function is not None}
     try:

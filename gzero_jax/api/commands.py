@@ -2,29 +2,32 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 from gzero_jax.api.calls import PathLike, absolute, call, config_from, flags_for, from_python
 from gzero_jax.api.flags import Flags
+from gzero_jax.api.results import CostResult, ExportResult, PlanResult, ReportResult, RunResult, SweepResult, TaskResult
 from gzero_jax.io.hosts import Hosts
 
 Runs = PathLike | Sequence[PathLike]
+Grade = Callable[[str, str], float | Mapping[str, float | None]]
 
 
 def run(
     *,
     reward: Callable[[str, str, str, float], float] | None = None,
     keep: Callable[[str, str, str, str], bool] | None = None,
-    grade: Callable[[str, str], float] | None = None,
+    grade: Grade | None = None,
     **flags: Unpack[Flags],
-) -> dict[str, Any]:
+) -> RunResult:
     """Runs or resumes rounds of G-Zero.
 
     Args:
         reward: Takes a question, its hint, the unhinted answer and δ. Its result is added to the Proposer's reward.
         keep: Takes a question, its hint, and the chosen and rejected answers. It says whether to train on that pair.
-        grade: Takes a prompt and a response, and gives a score from 0 to 1. It grades the tests that have no answers.
+        grade: Takes a prompt and a response, and gives a score from 0 to 1, or a dictionary of named ones.
+            It grades the tests that have no answers.
         **flags: The flags of `gzero run`, such as `flagfile`, `model_name`, `tag` or `questions`.
 
     Returns:
@@ -36,9 +39,9 @@ def run(
 def learn(
     *,
     keep: Callable[[str, str, str, str], bool] | None = None,
-    grade: Callable[[str, str], float] | None = None,
+    grade: Grade | None = None,
     **flags: Unpack[Flags],
-) -> dict[str, Any]:
+) -> RunResult:
     """Teaches a model your documents or your guide, or resumes doing so.
 
     Args:
@@ -52,7 +55,7 @@ def learn(
     return call("learn", flags, keep=keep, grade=grade)
 
 
-def dpo(**flags: Unpack[Flags]) -> dict[str, Any]:
+def dpo(**flags: Unpack[Flags]) -> RunResult:
     """Trains a model on the preference pairs in `input`, or resumes doing so.
 
     Returns:
@@ -65,18 +68,18 @@ def sweep(
     *,
     reward: Callable[[str, str, str, float], float] | None = None,
     keep: Callable[[str, str, str, str], bool] | None = None,
-    grade: Callable[[str, str], float] | None = None,
+    grade: Grade | None = None,
     **flags: Unpack[Flags],
-) -> dict[str, Any]:
+) -> SweepResult:
     """Compares δ windows, pool sizes, seeds and controls on one pool. The functions are as in `run`.
 
     Returns:
-        What `gzero sweep --json` prints.
+        A row for each setting, with its change from the base, and which is the `winner`.
     """
     return call("sweep", flags, reward=reward, keep=keep, grade=grade)
 
 
-def plan(**flags: Unpack[Flags]) -> dict[str, Any]:
+def plan(**flags: Unpack[Flags]) -> PlanResult:
     """Says whether a run of `model_name` fits an `accelerator`, without having either.
 
     Returns:
@@ -85,11 +88,11 @@ def plan(**flags: Unpack[Flags]) -> dict[str, Any]:
     return call("plan", flags)
 
 
-def cost(run: PathLike | None = None, **flags: Unpack[Flags]) -> dict[str, Any]:
+def cost(run: PathLike | None = None, **flags: Unpack[Flags]) -> CostResult:
     """Prices the run in a folder, or else the one that the flags describe, on TPUs, GPUs and the hosted service.
 
     Returns:
-        What `gzero cost --json` prints.
+        The machines as `options`, cheapest first, each with its `hours` and `dollars`.
     """
     return call("cost", flags_for(run, flags))
 
@@ -98,9 +101,9 @@ def evaluate(
     run: PathLike | None = None,
     *,
     round: int | None = None,
-    grade: Callable[[str, str], float] | None = None,
+    grade: Grade | None = None,
     **flags: Unpack[Flags],
-) -> dict[str, Any]:
+) -> dict[str, TaskResult]:
     """Evaluates a run's Solver against its base model. Responses that the run already has are used again.
 
     Args:
@@ -122,7 +125,7 @@ def export(
     merge: bool = False,
     round: int | None = None,
     **flags: Unpack[Flags],
-) -> dict[str, Any]:
+) -> ExportResult:
     """Writes a run's Solver for other programs.
 
     Args:
@@ -142,10 +145,10 @@ def report(
     run: PathLike | None = None,
     *,
     compare: Runs = (),
-    grade: Callable[[str, str], float] | None = None,
+    grade: Grade | None = None,
     output: PathLike | None = None,
     **flags: Unpack[Flags],
-) -> dict[str, Any]:
+) -> ReportResult:
     """Writes one HTML page about a run, which may still be going on.
 
     Args:
@@ -166,7 +169,7 @@ def compare(
     others: Runs,
     *,
     round: int | None = None,
-    grade: Callable[[str, str], float] | None = None,
+    grade: Grade | None = None,
     plugin: PathLike | None = None,
 ) -> dict[str, Any]:
     """Gives the paired difference between two runs, or two groups of seeds, that were evaluated alike.

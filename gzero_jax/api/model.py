@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from gzero_jax.api.calls import PathLike, config_from, from_python, kept_policies
 from gzero_jax.api.flags import ModelFlags
+from gzero_jax.api.results import Answer
 from gzero_jax.commands.sample import answer_rows, requests_for, sampling_limits
 from gzero_jax.commands.score import read_triple, score_rows
 from gzero_jax.config import Config
@@ -38,7 +39,7 @@ class Model:
         temperature: float | None = None,
         seed: int | None = None,
         base: bool = False,
-    ) -> list[dict[str, Any]]:
+    ) -> list[Answer]:
         """Answers prompts, all in one batch.
 
         Args:
@@ -61,7 +62,8 @@ class Model:
         with self._calling("sample", config):
             requests = requests_for(model, rows, BASE_ROLE if base else Role.SOLVER)
             self._hosts.check_same({"their prompts": digest([(each.role, each.prompt) for each in requests])})
-            return answer_rows(model, rows, sample_all(self._policy(sampling_limits(model)), requests)) if rows else []
+            samples = sample_all(self._policy(sampling_limits(model)), requests) if rows else []
+            return cast(list[Answer], answer_rows(model, rows, samples))
 
     def chat(
         self,

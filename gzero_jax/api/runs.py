@@ -1,9 +1,10 @@
 """Reading a run folder from Python."""
 
 import os
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from gzero_jax.api.calls import PathLike, call, config_from, flags_for, from_python
+from gzero_jax.api.results import RoundResult
 from gzero_jax.errors import UserError
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.runs.opening import existing_run
@@ -39,10 +40,10 @@ class Run(os.PathLike[str]):
         """What `gzero status --json` prints."""
         return call("status", flags_for(self, {}))
 
-    def rounds(self) -> list[dict[str, Any]]:
+    def rounds(self) -> list[RoundResult]:
         """A summary of each finished round: its stages, its probes and its evaluation."""
         with from_python():
-            return finished_rounds(self._folder)
+            return cast(list[RoundResult], finished_rounds(self._folder))
 
     def metrics(self, stage: Literal["proposer", "challenger", "solver"] = "solver") -> list[dict[str, Any]]:
         """A row for each step of the Proposer or of the Solver in all rounds, with its `round`."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from gzero_jax.analysis.outcome import describe_outcome
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
 from gzero_jax.io.hosts import Hosts
@@ -47,5 +48,5 @@ def execute(config: Config, hosts: Hosts) -> Result:
         run.runner.train(1, SOLVER, DpoTrainer(run.runner.policy, pairs, config.dpo))
         run.runner.end_round(1)
         rounds = summarise_rounds(folder)
-    text = f"{describe_round(rounds[0])}\nThe run is in {folder.path}"
+        text = f"{describe_round(rounds[0])}\n{describe_outcome(config, [folder])}"
     return Result({"run_folder": str(folder.path), "rounds": rounds}, text)

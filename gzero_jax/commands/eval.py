@@ -102,7 +102,7 @@ def _evaluate_model(config: Config, hosts: Hosts) -> Result:
     def evaluate(model: ModelSource, evaluator: Evaluator, folder: SharedPath, base: Evaluation | None) -> Evaluation:
         @contextlib.contextmanager
         def solver(requests: Sequence[Request]) -> Iterator[list[Sample]]:
-            with resumable_solver(model, EVAL.name, config.eval.eval_max_tokens, _unfinished(folder, model)) as policy:
+            with resumable_solver(model, EVAL.title, config.eval.eval_max_tokens, _unfinished(folder, model)) as policy:
                 yield sample_all(policy, requests)
 
         (folder / "summary.json").remove()  # It may be another model's, and nothing is to be added to it.
@@ -134,7 +134,7 @@ def _evaluate_run(config: Config, hosts: Hosts) -> Result:
         is_as_the_run = model.arithmetic == {"--dtype": run.dtype()}
         unfinished = run.stage(number, EVAL).unfinished if is_as_the_run else _unfinished(run.evaluation(number), model)
         with resumable_solver(
-            model.after_round(run, number), EVAL.name, config.eval.eval_max_tokens, unfinished
+            model.after_round(run, number), EVAL.title, config.eval.eval_max_tokens, unfinished
         ) as policy:
             samples = sample_all(policy, requests)
             run.ledger.record(policy.ledger_entry(number, EVAL.name))

@@ -58,7 +58,7 @@ def execute(config: Config, _: Hosts) -> Result:
         "mesh": plan.memory.mesh._asdict(),
         "replicas": plan.replicas,
         "decode_slots": plan.slots,
-        "row_lengths": plan.pack_lengths,
+        "row_lengths": list(plan.pack_lengths),
         "limit_gib": round(limit / GIB, 2),
         "resident_gib": _in_gib(plan.resident_bytes()),
         "peak_gib": _in_gib(peaks),

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from gzero_jax.analysis.outcome import describe_outcome
 from gzero_jax.commands import Result
 from gzero_jax.config import Config
 from gzero_jax.flags.unread import note_unread
@@ -22,10 +23,11 @@ def execute(config: Config, hosts: Hosts) -> Result:
         note_unread(config, ["seed"], "--seeds are given")
     with open_job(prepare_self_play(config, hosts, "run")) as job:
         runs = job.map(functools.partial(_play, report=say if config.io.json else show))
+        outcome = describe_outcome(config, [run.folder for run in job.runs])
     if not seeds:
-        return Result(runs[0], f"The run is in {folder}")
+        return Result(runs[0], outcome)
     runs = [{"seed": int(seed), **run} for seed, run in zip(seeds, runs, strict=True)]
-    return Result({"run_folder": str(folder), "runs": runs}, f"The runs are in {folder}, a folder for each seed")
+    return Result({"run_folder": str(folder), "runs": runs}, outcome)
 
 
 def _play(run: TrainingRun, report: Callable[[str], None]) -> dict[str, Any]:

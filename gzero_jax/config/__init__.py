@@ -259,9 +259,7 @@ class RoundsConfig:
         at_least=0,
         at_most=32,
     )
-    stop_on_warning: bool = flag(
-        False, "End the run after a round in which the monitor sees a collapse, or a sign of one."
-    )
+    stop_on_warning: bool = flag(False, "End the run after a round whose probes show a collapse, or a sign of one.")
     keep_if_no_worse: bool = flag(
         False, "Undo a round's training if the Solver got worse on held-out prompts: in repetition, length or score."
     )

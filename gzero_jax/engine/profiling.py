@@ -32,7 +32,7 @@ class Profiler:
 
     def call(self, name: str, program: Callable[..., _T], *arguments: Any) -> _T:
         """Dispatches a program in a named span. Only a call that is being traced waits for its result."""
-        stage = re.sub(r"( of \d+)?\W+", "_", self._progress.stage)  # "round 1 of 3, pool" gives round_1_pool.
+        stage = re.sub(r"( of \d+)?\W+", "_", self._progress.stage.lower())  # "round 1 of 3, pool" gives round_1_pool.
         self._calls[stage, name] += 1
         call = self._calls[stage, name]
         if not self._folder or call > _TRACED_CALLS:

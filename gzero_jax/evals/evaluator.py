@@ -171,7 +171,8 @@ def regraded(resamples: Resamples, name: str, folder: SharedPath, grade: Grade) 
     seen = frozenset(number for number, verdict in enumerate(verdicts) if verdict.has("seen_in_training"))
     task = Task(name, by_grader(grade, ""), problems, Sampling(0), seen=seen)
     figures = summarise({name: Grader(None, 0).grade(task, [[row] for row in rows], None)}).figures
-    return Resamples({**resamples.figures, **figures}, {**resamples.tests, name: {**resamples.tests[name], GRADER: ""}})
+    others = {key: figure for key, figure in resamples.figures.items() if key[0] != name}
+    return Resamples({**others, **figures}, {**resamples.tests, name: {**resamples.tests[name], GRADER: ""}})
 
 
 def as_graded(row: Row) -> Row:

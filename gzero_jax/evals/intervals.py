@@ -4,6 +4,9 @@ Each resample gives the problems random weights (the Bayesian bootstrap). That a
 problems are ever solved, and has no width when none is. So each resample also weighs one unseen problem: it is
 failed for the interval's lower end, and solved for its upper end. On right-or-wrong scores this is exactly the
 Clopper-Pearson interval.
+
+Scores that lie between right and wrong show their own spread. They get Student's t interval instead, as resampled
+values too, so that both kinds can be paired, averaged and kept alike.
 """
 
 import zlib
@@ -12,8 +15,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
+from scipy import special
 
 RESAMPLES = 2000
+_FEWEST_FOR_A_SPREAD = 5
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class BootstrapEstimate:
         return cls(float(value), lows, highs)
 
     def change_from(self, other: "BootstrapEstimate") -> "BootstrapEstimate":
-        """The paired change between two scores' levels. It is what `Score.change_from` gives for those scores."""
+        """The paired change between two scores' levels."""
         seen, unseen = self.lows - other.lows, np.maximum(self.highs - self.lows, other.highs - other.lows)
         return BootstrapEstimate(self.value - other.value, seen - unseen, seen + unseen)
 
@@ -67,8 +72,7 @@ class Score:
 
     def change_from(self, base: "Score") -> BootstrapEstimate:
         """The paired change from another score, which was resampled with the same weights."""
-        seen = (1 - self.unseen) * (self.resampled - base.resampled)
-        return BootstrapEstimate(self.value - base.value, seen - self.unseen, seen + self.unseen)
+        return self.level().change_from(base.level())
 
 
 class Bootstrap:
@@ -84,6 +88,19 @@ class Bootstrap:
         won = np.asarray(won, float)
         out_of = np.asarray(out_of, float)
         return self.score(won.sum() / out_of.sum(), self.weights @ won / (self.weights @ out_of), out_of > 0)
+
+    def mean(self, won: npt.ArrayLike, out_of: npt.ArrayLike) -> Score:
+        """`share`, for scores that are not just right or wrong."""
+        won, out_of = np.asarray(won, float), np.asarray(out_of, float)
+        count = np.count_nonzero(out_of)
+        if count < _FEWEST_FOR_A_SPREAD:
+            return self.share(won, out_of)
+        value = won.sum() / out_of.sum()
+        errors = (won - value * out_of) / out_of.sum() * np.sqrt(count / (count - 1))
+        # The weights are exponential. Normal ones, over the root of a chi-square, give a t distribution.
+        normal = special.ndtri(np.exp(-self.weights))
+        chi_square = special.chdtri(count - 1, np.exp(-self._unseen)) / (count - 1)
+        return Score(float(value), value + normal @ errors / np.sqrt(chi_square), np.zeros(RESAMPLES))
 
     def score(self, value: float, resampled: np.ndarray, counted: np.ndarray) -> Score:
         return Score(float(value), resampled, self._unseen / (self._unseen + self.weights @ counted))

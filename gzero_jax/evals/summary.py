@@ -1,12 +1,13 @@
 """Scores with their intervals and their change from the base, as data and in words."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gzero_jax.evals.intervals import BootstrapEstimate, Score
 from gzero_jax.evals.task import Responses
 from gzero_jax.io.progress import counted
 from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.plugin import SCORE
 
 PAPER_FIGURES = (
     ("alpaca", "lc_win_rate"),
@@ -124,9 +125,14 @@ def average_of(figures: Mapping[tuple[str, str], Figure]) -> dict[str, Any]:
     return {"average": _entry(level, mean_change) | {"figures": [" ".join(key) for key in keys]}}
 
 
+def main_figures(figures: Collection[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Those that are not only a part of their task's `score`."""
+    return [(task, name) for task, name in figures if name == SCORE or (task, SCORE) not in figures]
+
+
 def primary_change(after: Scores, before: Scores) -> BootstrapEstimate | None:
     """The change in the mean of the paper's scores, or of all scores if none of them is the paper's."""
-    both = [figure for figure in after if figure in before]
+    both = [figure for figure in main_figures(after) if figure in before]
     figures = [figure for figure in both if figure in PAPER_FIGURES] or both
     return (
         BootstrapEstimate.mean([after[figure].change_from(before[figure]) for figure in figures]) if figures else None
@@ -134,7 +140,8 @@ def primary_change(after: Scores, before: Scores) -> BootstrapEstimate | None:
 
 
 def as_change(value: float, low: float, high: float) -> dict[str, Any]:
-    return {"points": 100 * value, "interval": [100 * low, 100 * high], "within_noise": low <= 0 <= high}
+    interval = [100 * max(low, -1), 100 * min(high, 1)]
+    return {"points": 100 * value, "interval": interval, "within_noise": low <= 0 <= high}
 
 
 def meaning_of(change: Mapping[str, Any]) -> str:
@@ -158,7 +165,7 @@ def describe_gaps(summary: Mapping[str, Any]) -> Iterator[str]:
     """For each score that has a prompted base: where it stands between that and the base."""
     for task, entry in summary.items():
         prompted = entry.get(PROMPTED, {})
-        for name in prompted.get("change", ()):
+        for _, name in main_figures([(task, name) for name in prompted.get("change", ())]):
             level, label = prompted[name], f"{task} {name}"
             base = level - prompted["change"][name]["points"]
             if "change" not in entry:
@@ -214,7 +221,7 @@ def describe_evaluation(summary: Mapping[str, Any]) -> str:
 
 def _entry(levels: _Estimates, changes: _Estimates) -> dict[str, Any]:
     entry: dict[str, Any] = {name: 100 * estimate.value for name, estimate in levels.items()}
-    entry["intervals"] = {name: [100 * end for end in estimate.interval] for name, estimate in levels.items()}
+    entry["intervals"] = {name: [100 * min(max(end, 0), 1) for end in each.interval] for name, each in levels.items()}
     if changes:
         entry["change"] = {name: as_change(estimate.value, *estimate.interval) for name, estimate in changes.items()}
     return entry

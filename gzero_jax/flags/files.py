@@ -1,6 +1,7 @@
 """Flag files: one flag a line, comments after `#`, and `--flagfile` lines that nest."""
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,8 @@ from gzero_jax.errors import UserError
 from gzero_jax.io.files import as_path, in_bucket, read_text
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_SHIPPED_IN = (_PACKAGE, _PACKAGE.parent)
+"""A wheel keeps `configs/` and `examples/` inside the package, and a checkout keeps them beside it."""
 _LINE = re.compile(r"(--?[^\s=]+)(.*)")
 _OPENS_QUOTE = re.compile(r"""\$?"|'""")
 _QUOTED = re.compile(
@@ -61,14 +64,20 @@ def _quote(value: str) -> str:
     return shlex.quote(value) if re.search(r"""[\s"'#]""", value) else value
 
 
+def or_shipped_example(name: str) -> str:
+    """A path under `examples/` that the working directory lacks stands for the example that ships with the package."""
+    if not name.startswith("examples/") or os.path.lexists(name):
+        return name
+    return next((str(folder / name) for folder in _SHIPPED_IN if os.path.lexists(folder / name)), name)
+
+
 def _locate(name: str, within: tuple[Path, ...]) -> Path:
     path = as_path(name)
     if in_bucket(path):
         return path
     if within and in_bucket(within[-1]) and not path.is_absolute() and path.parts[:1] != ("configs",):
         return within[-1].parent / name
-    # A wheel keeps configs/ inside the package, and a checkout keeps it beside the package.
-    shipped = [_PACKAGE, _PACKAGE.parent] if Path(name).parts[:1] == ("configs",) else []
+    shipped = _SHIPPED_IN if Path(name).parts[:1] == ("configs",) else ()
     for folder in [*(path.parent for path in within[-1:] if not in_bucket(path)), Path.cwd(), *shipped]:
         path = folder / as_path(name)
         if path.exists() and not path.is_dir():

@@ -50,11 +50,13 @@ def parse_with(arguments: Sequence[str], more: Sequence[Any]) -> tuple[Config, l
         raise UserError(f"There is no flag --{error.flagname}. {advice}") from None
     except flags.Error as error:
         raise UserError(f"Bad value: {error}") from None
-    parsed = {
+    parsed: dict[str, Any] = {
         name: tuple(filter(None, value)) if isinstance(value, list) else value
         for name, value in values.flag_values_dict().items()
         if name not in ALIASES
     }
+    parsed["documents"] = files.or_shipped_example(parsed["documents"])
+    parsed["eval_tasks"] = tuple(map(files.or_shipped_example, parsed["eval_tasks"]))
     groups = [dataclasses.replace(group, **{name: parsed.pop(name) for name in vars(group)}) for group in more]
     for group in groups:
         check_ranges(group)

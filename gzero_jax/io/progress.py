@@ -11,8 +11,11 @@ from tqdm import tqdm
 
 from gzero_jax.errors import printable
 
-_SECONDS_BETWEEN_LINES = 10.0
-_BAR = "{desc} {bar:24} {n_fmt}/{total_fmt}{postfix}"
+# A log cannot redraw a line, and still has to show that a long stage is alive.
+_SECONDS_BETWEEN_LINES = 60.0
+_BAR = "{desc} {bar:12} {n_fmt}/{total_fmt}{postfix}"
+STEP = "step"
+"""The task of a training stage's steps."""
 
 TokenKind = Literal["prefilled", "sampled", "scored", "trained"]
 
@@ -42,17 +45,21 @@ def as_duration(seconds: float) -> str:
 
 
 class Task:
-    """A count of finished items, with the tokens per second spent on them."""
+    """A count of finished items, with the tokens per second spent on them. One inside another is not shown."""
 
-    def __init__(self, label: str, total: int, progress: "Progress") -> None:
-        self.label = label = printable(label)
+    def __init__(self, name: str, total: int, progress: "Progress") -> None:
+        self.name = name
+        self.label = printable(f"{progress.stage}: {name}" if progress.stage else name)
+        self.figures = ""
+        """What the latest item came to, such as a step's loss."""
         self.total = total
         self.done = self.tokens = 0
         self._progress = progress
         self._started = progress.working_seconds()
         self._done_earlier = 0
+        is_hidden = progress.is_quiet or progress.outermost is not None
         self.bar = tqdm(
-            desc=label, total=total, bar_format=_BAR, leave=False, disable=progress.is_quiet or None, miniters=0
+            desc=self.label, total=total, bar_format=_BAR, leave=False, disable=is_hidden or None, miniters=0
         )
 
     def resume_from(self, done: int) -> None:
@@ -78,12 +85,12 @@ class Task:
         return max(self._progress.working_seconds() - self._started, 1e-9)
 
     def _pace(self) -> str:
-        parts = [f"{self.tokens / self._seconds():,.0f} tokens/s"]
+        parts = [self.figures, f"{self.tokens / self._seconds():,.0f} tokens/s"]
         if (left := self.seconds_left()) is not None:
             parts.append(f"{as_duration(left)} left")
         if (in_all := self._progress.seconds_left()) is not None:
             parts.append(f"about {as_duration(in_all)} left in the run")
-        return ", ".join(parts)
+        return ", ".join(filter(None, parts))
 
 
 class Progress:
@@ -114,8 +121,8 @@ class Progress:
         return next(iter(self._open), None)
 
     @contextlib.contextmanager
-    def task(self, label: str, total: int) -> Iterator[Task]:
-        task = Task(f"{self.stage}: {label}" if self.stage else label, total, self)
+    def task(self, name: str, total: int) -> Iterator[Task]:
+        task = Task(name, total, self)
         self._open.append(task)
         try:
             yield task
@@ -138,4 +145,4 @@ class Progress:
         prints_lines = self._open and not self.is_quiet and not sys.stderr.isatty()
         if prints_lines and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            say(self._open[-1].line())
+            say(self._open[0].line())

@@ -56,7 +56,7 @@ def learning_warnings(now: Metrics, base: Metrics, is_guide: bool) -> Iterator[s
         yield f"the probes' {drift}."
     yield from _repetition_warning(now, base)
     if now["ended"] < base["ended"] - _FEWER_ENDED:
-        yield f"only {now['ended']:.0%} of the probes' answers end, against {base['ended']:.0%} at the start."
+        yield f"only {now['ended']:.0%} of the probes' answers finish, against {base['ended']:.0%} at the start."
     if now["recited"] > base["recited"] + _MORE_RECITED:
         yield f"{now['recited']:.0%} of the probes' answers recite the {'guide' if is_guide else 'documents'}."
 

@@ -1,7 +1,7 @@
 """The records of stages, in words."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gzero_jax.io.progress import counted
 
@@ -12,29 +12,42 @@ _CONTROLS = {
     "no_hint": "its chosen answers were written without a hint",
     "shuffled_labels": "its chosen and rejected answers were swapped at random",
 }
-_STEP_FORMATS = {
-    "challenger/reward_mean": "reward {:.3f}",
-    "challenger/valid_frac": "valid {:.0%}",
-    "challenger/delta_mean_valid": "delta {:.3f}",
-    "dpo_loss": "loss {:.4f}",
-    "distill_loss": "loss {:.4f}",
-    "margin": "margin {:.4f}",
+
+
+class Metric(NamedTuple):
+    name: str
+    format: str
+
+
+METRICS = {
+    "challenger/reward_mean": Metric("reward", ".3f"),
+    "challenger/valid_frac": Metric("valid proposals", ".0%"),
+    "challenger/delta_mean_valid": Metric("delta", ".3f"),
+    "dpo_loss": Metric("loss", ".4f"),
+    "distill_loss": Metric("loss", ".4f"),
+    "margin": Metric("margin", ".4f"),
+    "answer_chars": Metric("answer length", ".0f"),
+    "entropy": Metric("entropy", ".2f"),
+    "kl_from_base": Metric("KL from the base", ".4f"),
+    "kl_from_last": Metric("KL from the last round", ".4f"),
+    "repetition": Metric("repetition", ".0%"),
+    "ended": Metric("finished answers", ".0%"),
+    "recited": Metric("reciting answers", ".0%"),
+    "diversity": Metric("distinct questions", ".0%"),
+    "overlap": Metric("overlap with earlier rounds", ".2f"),
 }
+"""What the terminal, the report and the manual call the metrics of a step and of the probes, by their stored keys."""
 
 
-def describe_metrics(formats: Mapping[str, str], metrics: Mapping[str, float]) -> str:
-    return ", ".join(form.format(metrics[name]) for name, form in formats.items() if name in metrics)
-
-
-def describe_step(metrics: Mapping[str, float]) -> str:
-    return describe_metrics(_STEP_FORMATS, metrics)
+def describe_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {metrics[key]:{form}}" for key, (name, form) in METRICS.items() if key in metrics)
 
 
 def describe_training(record: Mapping[str, Any], untrained: str = "not trained") -> str:
     if not record["steps"]:
         return untrained
-    ends = f"; first: {describe_step(record['first'])}; last" if record["steps"] > 1 else ""
-    text = f"{counted(record['steps'], 'step')}{ends}: {describe_step(record['last'])}"
+    ends = f"; first: {describe_metrics(record['first'])}; last" if record["steps"] > 1 else ""
+    text = f"{counted(record['steps'], 'step')}{ends}: {describe_metrics(record['last'])}"
     return f"{text}; NOT KEPT: {undone}" if (undone := why_undone(record)) else text
 
 

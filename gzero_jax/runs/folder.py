@@ -212,12 +212,12 @@ class StageFolder:
     stage: Stage
 
     def __str__(self) -> str:
-        name = f"round {self.round} {self.stage.name}" if self.round else f"base {self.stage.name}"
+        name = f"round {self.round} {self.stage.title}" if self.round else f"base {self.stage.title}"
         return self.run.labelled(name)
 
     def heading(self, rounds: int) -> str:
         """Its name in the progress lines of a command that plays so many rounds."""
-        return self.run.labelled(f"round {self.round} of {rounds}, {self.stage.name}") if self.round else str(self)
+        return self.run.labelled(f"round {self.round} of {rounds}, {self.stage.title}") if self.round else str(self)
 
     @property
     def logs(self) -> SharedPath:

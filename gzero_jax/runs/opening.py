@@ -15,7 +15,7 @@ from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.runs.folder import FORMAT_VERSION, RunFolder
 from gzero_jax.runs.stages import PAIRS
-from gzero_jax.upgrade.records import defaults_in_force, note_overridden
+from gzero_jax.upgrade.records import as_its_quickstart_was, defaults_in_force, note_overridden
 
 RECORDED_FLAGS = ("renderer_name", "system_prompt", "max_prompt_tokens", "seed", "eval_seed", "lora", "quantize")
 """The flags that a command takes from the run that it reads, whatever it is given."""
@@ -55,6 +55,9 @@ def folder_for_training(config: Config, hosts: Hosts, kind: Kind = "run") -> Run
             f"{folder.path} holds a job of several seeds. Go on with `gzero run --seeds={named}`, "
             "or choose another --tag."
         )
+    begun = seeds[0] if seeds and not manifest else folder
+    if (begun.path / "config.flags").exists():
+        folder = dataclasses.replace(folder, config=as_its_quickstart_was(config, begun.recorded_config))
     folder = _as_begun(folder, manifest or (seeds[0].manifest() if seeds else {}))
     note_overridden(config, folder.former_defaults)
     return folder

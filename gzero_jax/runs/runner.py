@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from gzero_jax.errors import PluginError, Stopped, UserError
-from gzero_jax.io.progress import Progress, say
+from gzero_jax.io.progress import STEP, Progress, as_duration, say
 from gzero_jax.method.trainer import Trainer
 from gzero_jax.policy import Policy, Request, Sample, sample_all
 from gzero_jax.runs.accounting.budget import Budget
 from gzero_jax.runs.accounting.ledger import LedgerEntry
-from gzero_jax.runs.describe import describe_step
+from gzero_jax.runs.describe import describe_metrics
 from gzero_jax.runs.folder import RunFolder, StageFolder
 from gzero_jax.runs.resume.cache import ResultCache
 from gzero_jax.runs.resume.policy import ResumablePolicy
 from gzero_jax.runs.resume.steps import Checkpoints, TrainingSteps
-from gzero_jax.runs.stages import SOLVER, Record, Stage
+from gzero_jax.runs.stages import SOLVER, STAGES, Record, Stage
 from gzero_jax.runs.tracking.callback import Callback
 
 _T = TypeVar("_T")
@@ -72,19 +72,12 @@ class StageRunner:
             self._unrestored = folder
             return
         flags = folder.flag_values()
-        with self._saving(folder, flags) as cache, self.progress.task("step", trainer.num_steps) as task:
+        with self._saving(folder, flags) as cache:
             steps = TrainingSteps(folder, self.checkpoints, self.policy, cache)
             try:
                 trainer.prepare()
                 undo = self.policy.snapshot(stage.role) if validate else None
-                task.resume_from(steps.resume())
-                for index in range(task.done, trainer.num_steps):
-                    metrics = trainer.step(index)
-                    steps.add(metrics, trainer.num_steps)
-                    task.advance()
-                    for callback in self.callbacks:
-                        callback.on_step(folder, metrics)
-                    say(f"{task.line()}: {describe_step(metrics)}")
+                self._take_steps(folder, trainer, steps)
                 validation = validate() if validate and trainer.num_steps else None
             except (Stopped, PluginError):
                 steps.save()
@@ -119,7 +112,9 @@ class StageRunner:
         """
         with self._saving(self.folder.stage(number, stage), {}):
             result = measure(self.policy)
-            self.folder.ledger.record(self.policy.ledger_entry(number, stage.name))
+            entry = self.policy.ledger_entry(number, stage.name)
+            self.folder.ledger.record(entry)
+            self._say_done(entry)
             yield result
 
     def sampling(
@@ -127,6 +122,18 @@ class StageRunner:
     ) -> contextlib.AbstractContextManager[list[Sample]]:
         """`measuring`, for a result that is only samples."""
         return self.measuring(number, stage, lambda policy: sample_all(policy, requests))
+
+    def _take_steps(self, folder: StageFolder, trainer: Trainer, steps: TrainingSteps) -> None:
+        with self.progress.task(STEP, trainer.num_steps) as task:
+            task.resume_from(steps.resume())
+            for index in range(task.done, trainer.num_steps):
+                metrics = trainer.step(index)
+                steps.add(metrics, trainer.num_steps)
+                task.figures = describe_metrics(metrics)
+                task.advance()
+                self.progress.refresh()
+                for callback in self.callbacks:
+                    callback.on_step(folder, metrics)
 
     def _skip_if_finished(self, folder: StageFolder) -> bool:
         if folder.record() is None:
@@ -169,3 +176,13 @@ class StageRunner:
         entry = self.policy.ledger_entry(folder.round, folder.stage.name)
         self.folder.ledger.record(entry)
         folder.finish(record | {"seconds": round(sum(entry.seconds.values()), 2), "tokens": entry.usage.tokens})
+        self._say_done(entry)
+
+    def _say_done(self, entry: LedgerEntry) -> None:
+        """The line that takes the place of a stage's bar."""
+        seconds, tokens = sum(entry.seconds.values()), entry.usage.tokens.total()
+        working = seconds - entry.seconds["compiling"]
+        # Probes and evaluations are partly sampled in the time of other stages, so they would seem too quick.
+        has_pace = tokens and working > 0 and entry.stage in STAGES
+        pace = f", {tokens / working:,.0f} tokens/s" if has_pace else ""
+        say(f"{self.progress.stage}: done in {as_duration(seconds)}{pace}")

@@ -27,6 +27,8 @@ def _pairs_needed(config: Config) -> tuple[str, ...]:
 class Stage:
     name: str
     """Its name in the run folder, which is part of the stored format."""
+    title: str
+    """What people call it."""
     flags: tuple[str, ...] = ()
     """The flags that it reads, by name or by group. The engine's are never listed, so a run can change hardware."""
     more_flags: Callable[[Config], tuple[str, ...]] = lambda _: ()
@@ -52,20 +54,22 @@ class Stage:
         return {name: spell(value) for each in self.sample_flags for name, value in config.flags(each).items()}
 
 
-WATCH = Stage("watch", outputs=("watch/stopped.json", "watch/round_{}.json"))
-VALIDATION = Stage("validation")
-EVAL = Stage("eval", outputs=("round_{}/eval",))
-HELD_OUT = Stage("self_test", outputs=("round_{}/self_test.json",))
+WATCH = Stage("watch", "probes", outputs=("watch/stopped.json", "watch/round_{}.json"))
+VALIDATION = Stage("validation", "validation")
+EVAL = Stage("eval", "evaluation", outputs=("round_{}/eval",))
+HELD_OUT = Stage("self_test", "self-test", outputs=("round_{}/self_test.json",))
 # Its drawn pairs outlive a deleted marker, because they are the key to sheets that people may still be filling in.
-CALIBRATION = Stage("calibration", outputs=("calibration/round_{}/summary.json",))
+CALIBRATION = Stage("calibration", "calibration", outputs=("calibration/round_{}/summary.json",))
 
 GRPO = Stage(
     "challenger",
+    "Proposer",
     flags=("model", "quantize", "lora", *ROLLOUT_FLAGS, "grpo"),
     contents=(*_USERS_TEXTS, "reward"),
     role=Role.PROPOSER,
 )
 POOL = Stage(
+    "pool",
     "pool",
     flags=("model", "quantize", "lora", *ROLLOUT_FLAGS, "num_questions", "stop_pool_early", "run_phase1"),
     more_flags=lambda config: ("filter", *_pairs_needed(config)) if config.pool.stop_pool_early else (),
@@ -85,6 +89,7 @@ POOL = Stage(
 )
 PAIRS = Stage(
     "pairs",
+    "pairs",
     flags=("pool", "filter"),
     more_flags=lambda config: () if config.pool.full_pool else _pairs_needed(config),
     outputs=("round_{}/dpo_data.jsonl",),
@@ -92,6 +97,7 @@ PAIRS = Stage(
 )
 SOLVER = Stage(
     "solver",
+    "Solver",
     flags=("model", "quantize", "lora", "objective", *VALIDATION_FLAGS),
     more_flags=lambda config: (config.rounds.objective,),
     contents=("validation_tasks",),
@@ -103,3 +109,4 @@ SOLVER = Stage(
 
 STAGES = {stage.name: stage for stage in (GRPO, POOL, PAIRS, SOLVER)}
 """A round's stages, in order. Each depends on all before it, so redoing one redoes the rest."""
+TITLES = {stage.name: stage.title for stage in (*STAGES.values(), WATCH, EVAL, HELD_OUT)}

@@ -10,19 +10,7 @@ from gzero_jax.io.files import read_json
 from gzero_jax.runs.describe import describe_control, describe_families, describe_metrics, describe_placebo
 from gzero_jax.runs.events import update_events
 from gzero_jax.runs.folder import RunFolder
-from gzero_jax.runs.stages import PAIRS, POOL, SOLVER, STAGES, Record
-
-_WATCH_FORMATS = {
-    "answer_chars": "answers of {:.0f} characters",
-    "entropy": "entropy {:.2f}",
-    "kl_from_base": "KL from the base {:.4f}",
-    "kl_from_last": "from the last round {:.4f}",
-    "repetition": "repetition {:.0%}",
-    "ended": "{:.0%} end",
-    "recited": "{:.0%} recite",
-    "diversity": "distinct questions {:.0%}",
-    "overlap": "overlap {:.2f}",
-}
+from gzero_jax.runs.stages import PAIRS, POOL, SOLVER, STAGES, WATCH, Record
 
 
 def finished_rounds(folder: RunFolder) -> list[Record]:
@@ -57,9 +45,7 @@ def describe_round(summary: Mapping[str, Any]) -> str:
     lines = [f"Round {summary['round']}"]
     for name, stage in STAGES.items():
         if record := summary.get(name):
-            tokens = ", ".join(f"{count:,} {kind}" for kind, count in record["tokens"].items()) or "none"
-            lines.append(f"  {name:<11}{stage.describe(record)}")
-            lines.append(f"{'':13}{record['seconds']:.0f} s; tokens: {tokens}")
+            lines.append(f"  {stage.title:<11}{stage.describe(record)}")
     if placebo := summary.get(POOL.name, {}).get("placebo"):
         lines.append(f"  {'placebo':<11}{describe_placebo(placebo)}")
     if control := summary.get("control"):
@@ -67,8 +53,8 @@ def describe_round(summary: Mapping[str, Any]) -> str:
     if families := summary.get(PAIRS.name, {}).get("families"):
         lines.append(f"  {'families':<11}{describe_families(families)}")
     if watch := summary.get("watch"):
-        if figures := describe_metrics(_WATCH_FORMATS, watch):
-            lines.append(f"  {'watch':<11}{figures}")
+        if figures := describe_metrics(watch):
+            lines.append(f"  {WATCH.title:<11}{figures}")
         lines += [f"  WARNING    {warning}" for warning in watch["warnings"]]
     return "\n".join(lines)
 

@@ -196,9 +196,7 @@ def _check_lora_targets(config: Config, architecture: Architecture) -> None:
     if not architecture.matrices_for(targets) or (is_typed and len(lacking) == len(targets)):
         raise UserError(f"--lora_targets names no matrix of this model. In it, {own}.")
     if len(lacking) == len(targets):
-        say(
-            "Note: this model's MLPs are all routed experts, which LoRA does not train. Its attention is trained instead."
-        )
+        say("Note: this model's MLPs are all routed experts, which LoRA leaves alone. It trains attention instead.")
     elif lacking and is_typed:
         say(f"Note: --lora_targets={','.join(lacking)} changes nothing in this model, where {own}.")
 

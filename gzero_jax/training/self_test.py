@@ -67,7 +67,7 @@ class SelfTest:
         (folder / f"{SELF_TEST}_responses.jsonl").write_rows(responses)
         (folder / f"{SELF_TEST}_verdicts.jsonl").write_rows(verdicts)
         can_score = any(out_of for _, out_of in sums)
-        scores = {"agreement": Bootstrap(SELF_TEST, len(sums)).share(*zip(*sums, strict=True))} if can_score else {}
+        scores = {"agreement": Bootstrap(SELF_TEST, len(sums)).mean(*zip(*sums, strict=True))} if can_score else {}
         counts = {"problems": len(sums), "responses": len(sums), "missing": 0, "unknown": 0, "left_out": 0}
         return Graded(scores, counts | {"cut_off": None})  # Its score does not depend on how an answer ends.
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from gzero_jax.errors import UserError
 from gzero_jax.evals.evaluator import Evaluator
-from gzero_jax.evals.summary import Evaluation
+from gzero_jax.evals.summary import Evaluation, main_figures
 from gzero_jax.io.digest import digest
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.trainer import Metrics
@@ -90,4 +90,4 @@ class Validator:
 def _mean_score(evaluation: Evaluation) -> float:
     if not all(graded.scores for graded in evaluation.tasks.values()):
         raise UserError("None of the judge's verdicts on one of --validation_tasks could be read. Name another judge.")
-    return 100 * statistics.fmean(figure.level.value for figure in evaluation.figures.values())
+    return 100 * statistics.fmean(evaluation.figures[key].level.value for key in main_figures(evaluation.figures))

@@ -20,6 +20,8 @@ _FORMER_DEFAULTS = {
 """Each default that has changed since, as those releases had it."""
 _NOT_IN_0_4 = {"drop_more_repetitive": False, "keep_if_no_worse": False}
 """The flags that `stable.flags` has gained since 0.4.0. A run of that release takes them only from the command line."""
+_QUICKSTART_PROMPT = "You are terse. Reply with one short sentence, and no list."
+_CHANGED_IN_QUICKSTART = ("system_prompt", "solver_max_tokens", "chosen_min_chars")
 _EXPORTED = re.compile(
     r"(adapter_model|model(-\d{5}-of-\d{5})?)\.safetensors|model\.safetensors\.index\.json|README\.md"
     r"|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja"
@@ -54,6 +56,15 @@ def note_overridden(config: Config, in_force: Stored) -> None:
     for name, value in in_force.items():
         if name in config.given and config.flags(name)[name] != value:
             say(f"Note: this run began before --{name} existed, so it takes that only from the command line.")
+
+
+def as_its_quickstart_was(config: Config, recorded_config: Callable[[], Config]) -> Config:
+    """A run that began before `quickstart.flags` had a system prompt keeps the values that came with that change."""
+    if config.model.system_prompt != _QUICKSTART_PROMPT or "system_prompt" in config.typed or config.run.redo:
+        return config
+    recorded = recorded_config()
+    kept = [] if recorded.model.system_prompt else [name for name in _CHANGED_IN_QUICKSTART if name not in config.typed]
+    return config.with_flags(**recorded.flags(*kept)) if kept else config
 
 
 FIRST_DEFAULTS = upgrade_config(Config())

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -55,7 +56,8 @@ def test_each_round_ends_with_a_summary_and_progress_stays_on_standard_error(two
     folder, outcome = two_rounds
     for words in ("Round ", "proposals valid", "too_short", "first: loss 0.6931"):
         assert outcome.out.count(words) == 2
-    assert outcome.out.endswith(f"{folder}\n")
+    assert f"nothing says whether the model got better.\nThe run is in {folder}. Next:\n  gzero eval" in outcome.out
+    assert not {"challenger", "watch"} & set(re.findall(r"\w+", outcome.out + outcome.err))
     assert "tokens/s" in outcome.err and "tokens/s" not in outcome.out and "\r" not in outcome.err
 
 

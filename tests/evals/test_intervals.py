@@ -50,3 +50,22 @@ def test_pairing_sees_a_gain_that_the_two_intervals_hide():
 def test_an_average_of_independent_tasks_is_surer_than_each():
     parts = [Bootstrap(name, 200).share(np.arange(200) < 80, np.ones(200)).level() for name in "abcd"]
     assert np.ptp(BootstrapEstimate.mean(parts).interval) == pytest.approx(np.ptp(parts[0].interval) / 2, rel=0.2)
+
+
+@pytest.mark.parametrize("problems", [5, 24, 300])
+def test_graded_scores_get_students_interval_and_their_change_the_paired_one(problems):
+    rng, resamples, ones = np.random.default_rng(0), Bootstrap("task", problems), np.ones(problems)
+    before = rng.uniform(0.2, 0.7, problems)
+    after = before + rng.normal(0.03, 0.01, problems)
+    base, trained = (resamples.mean(each, ones) for each in (before, after))
+    exact = stats.ttest_1samp(before, 0), stats.ttest_rel(after, before)
+    for ours, test in zip((base.level(), trained.change_from(base)), exact, strict=True):
+        low, high = test.confidence_interval()
+        assert ours.interval == pytest.approx((low, high), abs=0.08 * (high - low))
+    assert trained.change_from(base).interval[0] > 0
+
+
+def test_a_few_graded_answers_that_moved_are_no_gain():
+    resamples, before = Bootstrap("task", 30), np.full(30, 0.25)
+    after = before + 0.5 * (np.arange(30) < 2)
+    assert resamples.mean(after, np.ones(30)).change_from(resamples.mean(before, np.ones(30))).interval[0] < 0

@@ -16,7 +16,7 @@ def shown_on(stream, monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", -1)
     meter = progress.Progress()
     meter.stage = "round 1 pool"
-    with meter.task("sampling", 4) as task:
+    with meter.task("sampling", 4) as task, meter.task("a part of it", 2):
         task.advance()
         meter.count("sampled", 30)
         task.bar.refresh()
@@ -33,8 +33,8 @@ def test_a_terminal_gets_a_bar_that_redraws_in_place(monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")  # A fast machine's rate has more digits than fit in 80.
     monkeypatch.setenv("LINES", "24")
     shown = shown_on(Terminal(), monkeypatch)
-    assert re.search(r"\rround 1 pool: sampling .{24} 1/4, [\d,]+ tokens/s, \S+ left", shown)
-    assert "\n" not in shown
+    assert re.search(r"\rround 1 pool: sampling .{12} 1/4, [\d,]+ tokens/s, \S+ left", shown)
+    assert "\n" not in shown and "a part" not in shown
 
 
 def test_an_error_that_python_prints_has_its_terminal_codes_spelled_out():

@@ -224,6 +224,6 @@ def test_an_attached_slice_is_checked_used_and_never_deleted(cloud):
 
 
 def test_the_gke_recipe_restarts_a_run_that_was_stopped_and_uploads_no_environment():
-    (recipe,) = re.findall(r"xpk workload create.*?\n\n", (ROOT / "docs/tpu.md").read_text(), re.DOTALL)
+    (recipe,) = re.findall(r"xpk workload create.*?\n\n", (ROOT / "docs/accelerators.md").read_text(), re.DOTALL)
     assert all(part in recipe for part in ("--restart-on-exit-codes=75", "G_ZERO_OUTAGE_STATUS=75", "exec gzero"))
     assert {".venv", "runs"} <= set((ROOT / ".dockerignore").read_text().split())

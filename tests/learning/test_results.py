@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import shutil
 import types
 
@@ -97,7 +98,7 @@ def test_answers_that_recite_or_no_longer_end_get_a_warning():
     base = {"answer_chars": 500, "repetition": 0, "ended": 0.9, "recited": 0}
     assert not list(learning_warnings(base | {"answer_chars": 50}, base, is_guide=True))
     warnings = list(learning_warnings(base | {"answer_chars": 50, "ended": 0.4, "recited": 0.2}, base, is_guide=False))
-    assert all(word in warning for word, warning in zip(("shrunk", "end", "recite"), warnings, strict=True))
+    assert all(word in warning for word, warning in zip(("shrunk", "finish", "recite"), warnings, strict=True))
 
 
 def test_the_probes_are_longer_than_the_answers_that_teach(learn, learner, documents):
@@ -157,3 +158,25 @@ def test_a_finished_run_is_priced_from_its_ledger(learn, learner, documents, tmp
     assert learn(documents).status == 0
     shutil.rmtree(tmp_path / "notes")
     assert cli.gzero("cost", *cli.stored_in(tmp_path / "run"), "--json").data["source"] == "ledger"
+
+
+def test_it_ends_by_saying_whether_the_model_got_better_and_what_to_type(learn, learner, documents, own_test):
+    outcome = learn(documents, *own_test, "--json")
+    entry = outcome.data["rounds"][0]["eval"]["own"]
+    verdict, figure, _, *commands = learn(documents, *own_test).out.splitlines()[-6:]
+    moved = "  own accuracy: 0.0 to {0:.1f}, +{0:.1f} points [{1:+.1f}, {2:+.1f}], a gain"
+    assert verdict == "The model got better."
+    assert figure == moved.format(entry["accuracy"], *entry["change"]["accuracy"]["interval"])
+    assert [shlex.split(each)[1] for each in commands] == ["report", "chat", "export"]
+    assert cli.gzero(*shlex.split(commands[0])[1:]).status == 0
+
+
+def test_the_last_lines_cover_all_seeds_and_call_a_self_test_one(learn, learner, documents):
+    verdict, figure, _, _, chat, _ = learn(documents, "--seeds=0,1").out.splitlines()[-6:]
+    assert "over 2 seeds" in verdict and "self-test" in verdict and "self-test agreement" in figure and "seed_0" in chat
+
+
+def test_a_loss_is_called_one(learn, learner, documents, own_test, tmp_path):
+    rows = [row | {"answer": "ice"} for row in cli.read_rows(tmp_path / "own.jsonl")]
+    cli.write_rows(tmp_path / "own.jsonl", rows)
+    assert "\nThe model got worse.\n" in learn(documents, *own_test, "--check_teacher=false").out

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 from pathlib import Path
 
 import nbclient
@@ -40,10 +39,9 @@ sys.addaudithook(lambda event, about: event == "subprocess.Popen" and started.ap
 """
 AFTER = """
 import gzero_jax
-limits = {name: first.flags()[name] for name in ("eval_max_tokens", "eval_limit")}
-summary = gzero_jax.evaluate(first, eval_tasks=test, grade=grade, **limits, **sizes)
-assert summary == first.rounds()[-1]["eval"] and first.status()["state"] == "finished"
-assert comparison["summary"]["flags"]["dpo_lr"] == [["0.0004"], ["0.0001"]]
+limits = {name: run.flags()[name] for name in ("eval_match", "eval_max_tokens", "eval_limit")}
+summary = gzero_jax.evaluate(run, eval_tasks=test, **limits, **engine)
+assert summary.items() <= run.rounds()[-1]["eval"].items() and run.status()["state"] == "finished"
 after = settings()
 changed = {name: (before.get(name), after.get(name)) for name in before | after if before.get(name) != after.get(name)}
 assert not changed, changed
@@ -63,14 +61,16 @@ emulation.emulated_hardware = lambda name: dataclasses.replace(chips(name), **bl
 
 held = []
 def count_arrays(result):
-    if "first" in globals():
-        held.append(("train(" in result.info.raw_cell, sum(each.nbytes for each in jax.live_arrays())))
+    if "run" in globals():
+        trains = any(f"gzero_jax.{name}(" in result.info.raw_cell for name in ("learn", "run"))
+        held.append((trains, sum(each.nbytes for each in jax.live_arrays())))
 get_ipython().events.register("post_run_cell", count_arrays)
 """
 TINY = """
 storage_path = "runs"
-sizes = dict(max_prompt_tokens=160, solver_max_tokens=8, decode_slots=8, lora_rank=4, dtype="float32")
-recipe = dict(dpo_batch_size=2, dpo_max_steps=2, watch_prompts=0, num_questions=16, challenger_max_tokens=8)
+engine = dict(max_prompt_tokens=400, decode_slots=8, lora_rank=4, dtype="float32")
+recipe = dict(eval_max_tokens=8, solver_max_tokens=8, challenger_max_tokens=8, watch_prompts=0, distill_max_steps=2)
+recipe |= dict(check_teacher=False, num_questions=16)
 """
 
 
@@ -79,28 +79,25 @@ def _the_kernel_finds_this_checkout(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(NOTEBOOK.parents[1]))
 
 
-def execute(folder, replaced, last="", first=""):
+def execute(folder, replaced, last="", first="", more=()):
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     for cell in notebook.cells:
         cell.source = next((replaced[tag] for tag in cell.metadata.get("tags", ()) if tag in replaced), cell.source)
     notebook.cells = [
         nbformat.v4.new_code_cell(BEFORE + first),
         *notebook.cells,
+        *map(nbformat.v4.new_code_cell, more),
         nbformat.v4.new_code_cell(AFTER + last),
     ]
     nbclient.NotebookClient(notebook, timeout=7200, resources={"metadata": {"path": folder}}).execute()
     shown = [output for cell in notebook.cells[1:] for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", {}) for output in shown)
-    assert (folder / "adapter/adapter_model.safetensors").exists() and (
-        folder / "runs/letters_fast/report.html"
-    ).exists()
+    assert (folder / "adapter/adapter_model.safetensors").exists() and (folder / "runs/handbook/report.html").exists()
 
 
 @pytest.mark.integration
 def test_it_runs_on_a_tiny_model_and_leaves_the_kernel_as_it_was(talker, tmp_path):
-    parameters = f"model_name = {str(talker)!r}{TINY}"
-    last = 'assert len(comparison["summary"]["flags"]) == 1'
-    execute(tmp_path, {"parameters": parameters, "behaviour": "def is_a_letter(text): return len(text) % 2 == 0"}, last)
+    execute(tmp_path, {"parameters": f"model_name = {str(talker)!r}{TINY}"})
 
 
 @pytest.mark.slow
@@ -109,30 +106,35 @@ def test_it_runs_on_a_tiny_model_and_leaves_the_kernel_as_it_was(talker, tmp_pat
 def test_on_a_kaggle_host_whole_rounds_run_and_give_their_memory_back(emulate, real_model, tmp_path, monkeypatch):
     for name, value in (KAGGLE | {"JAX_NUM_CPU_DEVICES": "8"}).items():
         monkeypatch.setenv(name, value)
-    # An emulated token takes seconds, so the Proposer is shown hints of one word, and the second run leaves it out.
-    hinted = [{"question": f"Is {each} hard?", "hint": "Start with Dear."} for each in ("chess", "yoga", "golf", "go")]
+    # An emulated token takes seconds, so the questions are given, and the Proposer is shown hints of one word.
     shown = ["Tea?", "<hint>Think</hint>", "Ice?", "<hint>Look</hint>", "Salt?", "<hint>Taste</hint>", "{question}"]
     request = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(shown)]
     (tmp_path / "request.json").write_text(json.dumps(request))
-    cli.write_rows(tmp_path / "hinted.jsonl", hinted)
-    cli.write_rows(tmp_path / "own.jsonl", [*hinted, {"question": "Rain?"}])
-    sizes = {"max_prompt_tokens": 112, "solver_max_tokens": 2, "decode_slots": 8, "lora_rank": 4}
-    sizes |= {"micro_batch_tokens": 128, "emulate": emulate}
-    recipe = {"questions": "own.jsonl", "challenger_prompt_file": "request.json", "num_questions": 5, "keep": None}
-    recipe |= {"challenger_steps": 1, "challenger_batch_size": 1, "challenger_group_size": 8}
-    recipe |= {"challenger_max_tokens": 8, "chosen_rejected_ratio_max": 100, "dpo_batch_size": 2, "dpo_max_steps": 1}
-    recipe |= {"watch_prompts": 0, "eval_max_tokens": 2, "eval_limit": 4, "eval_cache": "responses"}
-    replaced = {
-        "parameters": f"model_name, storage_path, sizes, recipe = {real_model!r}, 'runs', {sizes}, {recipe}",
-        "second": "second = train('letters_slow', dpo_lr=1e-4, questions='hinted.jsonl')\n"
-        "comparison = gzero_jax.compare(first, second, grade=grade)",
+    (tmp_path / "guide.md").write_text("Start with Dear.")
+    engine = {
+        "max_prompt_tokens": 112,
+        "decode_slots": 8,
+        "lora_rank": 4,
+        "micro_batch_tokens": 128,
+        "emulate": emulate,
     }
-    last = "Path('held.json').write_text(json.dumps(held))\nassert not jax.distributed.is_initialized()"
-    execute(tmp_path, replaced, last, first=ON_A_TPU_HOST)
+    short = {"questions": [f"Is {each} hard?" for each in ("chess", "yoga", "golf", "go", "rain")], "watch_prompts": 0}
+    short |= {"solver_max_tokens": 2, "eval_max_tokens": 2, "eval_limit": 4}
+    recipe = short | {"hint_file": "guide.md", "check_teacher": False, "distill_max_steps": 1}
+    loop = short | {"challenger_prompt_file": "request.json", "challenger_max_tokens": 8, "challenger_steps": 1}
+    loop |= {"challenger_batch_size": 1, "challenger_group_size": 8, "pct_high": 100, "chosen_min_chars": 0}
+    loop |= {"chosen_rejected_ratio_max": 100, "dpo_batch_size": 2, "dpo_max_steps": 1, "eval_tasks": []}
+    replaced = {
+        "parameters": f"model_name, storage_path, engine, recipe = {real_model!r}, 'runs', {engine}, {recipe}",
+        "notes": "documents, test, question = None, 'examples/handbook_test.jsonl', 'Tea?'",
+    }
+    second = f"gzero_jax.run(model_name=model_name, storage_path='runs', tag='loop', **engine, **{loop})"
+    last = "import json\njson.dump(held, open('held.json', 'w'))\nassert not jax.distributed.is_initialized()"
+    execute(tmp_path, replaced, last, first=ON_A_TPU_HOST, more=[second])
 
-    first, second = (gzero_jax.Run(tmp_path / "runs" / tag) for tag in ("letters_fast", "letters_slow"))
-    assert first.metrics("challenger")[0]["challenger/gradient_norm"] > 0
-    assert all(run.metrics() and run.rounds()[0]["eval"]["hobbies"] for run in (first, second))
+    first, second = (gzero_jax.Run(tmp_path / "runs" / tag) for tag in ("handbook", "loop"))
+    assert first.metrics() and first.rounds()[0]["eval"]["handbook_test"]
+    assert second.metrics("proposer")[0]["challenger/gradient_norm"] > 0 and second.metrics()
     held = json.loads((tmp_path / "held.json").read_text())
     after_runs = [size for is_a_run, size in held if is_a_run]
     assert len(after_runs) == 2 and max(after_runs) < 1e6 and max(size for _, size in held) > 2e8
@@ -142,19 +144,7 @@ def test_on_a_kaggle_host_whole_rounds_run_and_give_their_memory_back(emulate, r
 @pytest.mark.optimised
 def test_it_runs_as_it_is_and_shows_a_gain(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS", raising=False)  # It compiles just as it does for a user.
-    execute(
-        tmp_path, {}, 'assert summary["hobbies"]["change"]["score"]["interval"][0] > 0 and reply.startswith("Dear")'
-    )
-
-
-@pytest.mark.slow
-@pytest.mark.optimised
-def test_the_worked_example_gains_beyond_noise(tmp_path, monkeypatch):
-    monkeypatch.chdir(NOTEBOOK.parents[1])
-    command = re.search(r"gzero (learn .*?[^\\])\n", Path("README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    (summary,) = cli.gzero(*command.replace("\\", "").split(), f"--storage_path={tmp_path}", "--json").data["rounds"]
-    entry = summary["eval"]["handbook_test"]
-    assert entry["gap_closed"]["accuracy"]["percent"] > 40 and not entry["change"]["accuracy"]["within_noise"]
+    execute(tmp_path, {}, 'assert summary["handbook_test"]["change"]["accuracy"]["interval"][0] > 0')
 
 
 def test_every_public_name_says_what_it_does():

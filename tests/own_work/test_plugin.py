@@ -96,8 +96,8 @@ def test_a_judge_sees_both_orders_under_the_users_rubric(talker, prompts, server
         (("/ 50", "/ 60"), None),
         (("> len(rejected)", "< len(rejected)"), "round 1 pairs"),
         (("def keep", "def unused"), "round 1 pairs"),
-        (("+ delta", "- delta"), "round 1 challenger"),
-        (("def reward", "def unused"), "round 1 challenger"),
+        (("+ delta", "- delta"), "round 1 Proposer"),
+        (("def reward", "def unused"), "round 1 Proposer"),
     ],
 )
 def test_an_edit_redoes_the_stages_that_it_bears_on(talker, plugin, prompts, tmp_path, edit, redone):
@@ -209,3 +209,36 @@ def test_the_launcher_takes_the_users_files_along(plugin, questions, prompts):
     config, files = bundle.portable(parse([plugin(KEEP), questions(), *prompts])[0])
     named = config.rollouts.plugin, config.rollouts.questions, *config.eval.eval_tasks
     assert [files[name].name for name in named] == ["plugin.py", "questions.jsonl", "own.jsonl"]
+
+
+NAMED = """
+def grade(prompt, response):
+    return {"short": len(response) < 9, "polite": "please" in response if "tea" in prompt else None}
+"""
+
+
+def test_named_scores_are_reported_apart_each_over_the_prompts_that_have_it(plugin, tmp_path):
+    answers = {"tea 1": "Yes", "tea 2": "Yes, please", "ice 1": "No", "ice 2": "No thank you", "ice 3": "Hm"}
+    rows = cli.write_rows(tmp_path / "own.jsonl", [{"prompt": prompt} for prompt in answers])
+    given = cli.write_rows(tmp_path / "given.jsonl", [{"prompt": p, "response": r} for p, r in answers.items()])
+    flags = "eval", f"--eval_tasks={rows}", f"--responses={given}", plugin(NAMED), f"--output={tmp_path / 'out'}"
+    entry = cli.gzero(*flags, "--json").data["own"]
+    assert [entry[name] for name in entry["intervals"]] == pytest.approx([60, 60, 50])
+    assert list(entry["intervals"]) == ["score", "short", "polite"] and "own polite" in cli.gzero(*flags).out
+    assert cli.read_rows(tmp_path / "out/own_verdicts.jsonl")[2] == {"prompt": "ice 1", "score": 1, "short": 1}
+    # None of the entry's own keys can be overwritten by a name.
+    for name in (*entry.keys() - entry["intervals"].keys(), "two words"):
+        plugin(f"def grade(prompt, response): return {{{name!r}: 1}}")
+        assert cli.gzero(*flags).is_refusal("named a score", name)
+    for result in ("{}", "{'short': 2}", "{'short': 'yes'}"):
+        plugin(f"def grade(prompt, response): return {result}")
+        assert cli.gzero(*flags).is_refusal("a dict of them")
+
+
+def test_named_scores_follow_a_run_into_its_comparison_and_only_their_mean_decides(talker, plugin, prompts, tmp_path):
+    ended = cli.run(talker, tmp_path / "a", plugin(NAMED), *prompts).out.partition("The model ")[2]
+    assert "own score" in ended and "own short" not in ended
+    cli.run(talker, tmp_path / "b", plugin(NAMED), *prompts, "--dpo_lr=1e-2")
+    flags = "compare", *cli.stored_in(tmp_path / "a"), "--compare=b", "--json"
+    assert list(cli.gzero(*flags, plugin(NAMED)).data["own"]["change"]) == ["score", "short", "polite"]
+    assert list(cli.gzero(*flags, plugin(GRADE)).data["own"]["change"]) == ["score"]

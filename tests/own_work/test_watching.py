@@ -22,8 +22,16 @@ def status_of(folder):
     return json.loads(cli.gzero_without([], "status", *cli.stored_in(folder), "--json").out)
 
 
-def test_progress_names_the_round_and_the_time_left_in_the_run(two_fake_rounds):
-    assert re.search(r"round 2 of 2, solver: step 1/2, .* about \d\d:\d\d left in the run", two_fake_rounds[1].err)
+def test_each_stage_leaves_one_line(two_fake_rounds):
+    lines = [line for line in two_fake_rounds[1].err.splitlines() if line.startswith("round 2 of 2")]
+    names = [re.fullmatch(r"round 2 of 2, (\w+): done in \d\d:\d\d.*", line)[1] for line in lines]
+    assert names == ["Proposer", "pool", "pairs", "Solver", "probes"]
+
+
+def test_a_long_stage_gives_its_figures_and_the_time_left_in_the_run(talker, tmp_path, monkeypatch):
+    monkeypatch.setattr("gzero_jax.io.progress._SECONDS_BETWEEN_LINES", -1)
+    said = cli.run(talker, tmp_path).err
+    assert re.search(r"round 1 of 1, Solver: step 1/2, loss 0.\d+, .* about \d\d:\d\d left in the run", said)
 
 
 def test_compilation_and_an_earlier_try_do_not_count_as_work(monkeypatch):
@@ -62,7 +70,7 @@ def test_status_follows_a_run_from_another_process_until_it_is_finished(talker, 
     flags, ask = ("--num_rounds=3", "--price_per_hour=3600"), ("status", *cli.stored_in(tmp_path))
     assert cli.run(talker, tmp_path, *flags).status == 75
     ((running, left_by_a_kill),) = seen
-    assert running["state"] == "running" and running["doing"] == "round 2 of 3, solver: step 0/2"
+    assert running["state"] == "running" and running["doing"] == "round 2 of 3, Solver: step 0/2"
     assert running["dollars"] == pytest.approx(3600 * running["hours"]) and running["dollars"] > 0
     assert running["dollars_left"] == pytest.approx(running["seconds_left"]) and running["seconds_left"] > 0
 

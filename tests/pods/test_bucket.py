@@ -80,7 +80,7 @@ def test_a_run_is_killed_and_resumes_with_nothing_on_a_disk(count, bucket, talke
     assert compiled
 
     outcomes, _ = on_hosts(count, *flags, "--json", env=bucket.env)
-    assert statuses(outcomes) == [0] * count and "round 1 solver: going on after step 1" in outcomes[0].err
+    assert statuses(outcomes) == [0] * count and "round 1 Solver: going on after step 1" in outcomes[0].err
     assert not [name for name in bucket.names(f"runs/on_{count}/") if "unfinished" in name or "lease" in name]
 
     (expected,) = cli.run(talker, tmp_path, "--json").data["rounds"]

@@ -50,10 +50,10 @@ def test_hosts_that_are_stopped_and_killed_finish_two_rounds_as_one_process_does
 
     outcomes, seconds = on_hosts(count, *flags, faults={last: "engine.sampling.replica:Replica.advance:9:SIGKILL"})
     assert 0 not in statuses(outcomes) and seconds < 60
-    assert "round 1 solver: going on after step 1" in outcomes[0].err
+    assert "round 1 Solver: going on after step 1" in outcomes[0].err
 
     outcomes, _ = on_hosts(count, *flags)
-    assert statuses(outcomes) == [0] * count and "round 1 solver: already finished" in outcomes[0].err
+    assert statuses(outcomes) == [0] * count and "round 1 Solver: already finished" in outcomes[0].err
     assert_matches(tmp_path, alone)
 
     (tmp_path / "round_2/stages/solver.json").unlink()

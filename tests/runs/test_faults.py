@@ -139,7 +139,7 @@ def test_a_damaged_result_is_trained_again_from_the_checkpoint_before(damage, ta
     shutil.copytree(real_unbroken, tmp_path, dirs_exist_ok=True)
     damage(tmp_path / "round_1/checkpoints/solver")
     said = finish(talker, tmp_path, real_unbroken)
-    assert "checkpoints/solver is missing or damaged" in said and "training round 1 solver again" in said
+    assert "checkpoints/solver is missing or damaged" in said and "training round 1 Solver again" in said
 
 
 @pytest.mark.integration
@@ -154,7 +154,7 @@ def test_a_damaged_step_falls_back_to_the_one_before(stopped, talker, tmp_path, 
 
 def test_steps_made_at_another_rate_are_not_passed_off_as_this_ones(stopped, talker, tmp_path, unbroken):
     stopped(FakePolicy, "update", GRPO_STEPS + 3, signal.SIGTERM, "--dpo_lr=0.5e-3")
-    assert "Redoing round 1 solver" in finish(talker, tmp_path, unbroken, "--redo")
+    assert "Redoing round 1 Solver" in finish(talker, tmp_path, unbroken, "--redo")
 
 
 @pytest.mark.integration

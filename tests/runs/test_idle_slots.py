@@ -131,7 +131,7 @@ def test_a_seed_of_a_job_goes_on_alone_and_the_job_takes_on_more_seeds(evaluated
     assert cli.run(talker, tmp_path / "job", *evaluated, "--seeds=3,4", "--num_rounds=1").status == 0
     assert cli.gzero(f"--flagfile={tmp_path / 'job/seed_3/config.flags'}", "--num_rounds=2").status == 0
     outcome = cli.run(talker, tmp_path / "job", *evaluated, "--seeds=3,4,5")
-    assert "[seed 3] round 2 solver: already finished" in outcome.err and "[seed 5] Round 2" in outcome.out
+    assert "[seed 3] round 2 Solver: already finished" in outcome.err and "[seed 5] Round 2" in outcome.out
     assert cli.contents(tmp_path / "job/seed_3", "*.jsonl") == cli.contents(tmp_path / "alone", "*.jsonl")
     assert cli.run(talker, tmp_path / "alone", "--seeds=1,2").is_refusal("one seed", "--tag")
 
@@ -174,7 +174,7 @@ def test_flags_that_make_no_sense_are_refused(flags, cause):
     [
         (["--eval_tasks="], []),
         (["--eval_tasks=", "--num_rounds=3"], []),
-        ([], ["round 1 solver", "round 1 challenger"]),
+        ([], ["round 1 Solver", "round 1 Proposer"]),
     ],
     ids=["nothing to do", "another round", "a new test"],
 )

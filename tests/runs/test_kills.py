@@ -68,7 +68,7 @@ def test_the_real_engine_is_killed_inside_dpo_and_goes_on_to_the_same_weights(ta
     killed = subprocess.run([sys.executable, "-m", "tests.faulty", "engine.policy:JaxPolicy.update:3:SIGKILL", *flags])
     assert killed.returncode == -signal.SIGKILL
     outcome = cli.gzero(*flags)
-    assert outcome.status == 0 and "round 1 solver: going on after step 1" in outcome.err
+    assert outcome.status == 0 and "round 1 Solver: going on after step 1" in outcome.err
     assert_equal(tmp_path, two_rounds[0])
 
 

@@ -191,7 +191,7 @@ def test_thousands_of_seeds_are_refused(flag, talker, tmp_path):
 
 def test_a_changed_window_with_redo_keeps_the_pool_and_gives_what_a_new_run_gives(talker, unbroken, copy, tmp_path):
     outcome = cli.run(talker, copy, "--pct_high=80", "--redo", "--json")
-    assert "Redoing round 1 pairs, round 1 solver, round 2 challenger" in outcome.err and "--pct_high=50" in outcome.err
+    assert "Redoing round 1 pairs, round 1 Solver, round 2 Proposer" in outcome.err and "--pct_high=50" in outcome.err
     assert contents(copy, "stages/pool.json") == {
         k: v for k, v in contents(unbroken, "stages/pool.json").items() if "round_1" in k.parts
     }

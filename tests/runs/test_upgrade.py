@@ -123,3 +123,11 @@ def test_only_the_papers_flag_files_adapt_the_head():
         config = parse([f"--flagfile={file}"])[0]
         is_the_papers = "paper's" in file.read_text()
         assert config.lora.lora_targets == ((*default, "lm_head") if is_the_papers else default), file.name
+
+
+def test_a_quickstart_that_began_without_a_system_prompt_goes_on_under_the_same_command(talker, fake_engine, tmp_path):
+    shipped, own = "--flagfile=configs/quickstart.flags", (f"--model_name={talker}", "--max_prompt_tokens=2000")
+    flags = shipped, *own, *cli.stored_in(tmp_path), "--num_rounds=1"
+    assert cli.gzero(*flags, "--system_prompt=", "--solver_max_tokens=64", "--chosen_min_chars=100").status == 0
+    assert cli.gzero(*flags).err.count("already finished") == 4
+    assert cli.gzero(*flags, "--solver_max_tokens=128").is_refusal("--redo")

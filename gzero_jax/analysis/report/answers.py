@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from gzero_jax.evals.summary import PROMPTED
 from gzero_jax.io.rows import Row
 from gzero_jax.io.shared_path import SharedPath
+from gzero_jax.plugin import SCORE
 from gzero_jax.runs.folder import RunFolder
 
 _MOST_LISTED = 200
@@ -100,11 +101,13 @@ def _graded_answers(folder: SharedPath, task: str) -> dict[str, list[Answer]]:
 
 
 def _grade_in(verdict: Mapping[str, Any]) -> float | None:
+    if SCORE in verdict:  # The others may then be the user's own names.
+        return verdict[SCORE]
     if "strict" in verdict:
         return float(all(verdict["strict"]))
     if verdict.get("preference") is not None:
         return verdict["preference"] - 1
-    return next((float(verdict[key]) for key in ("correct", "score", "wins") if verdict.get(key) is not None), None)
+    return next((float(verdict[key]) for key in ("correct", "wins") if verdict.get(key) is not None), None)
 
 
 def _mean_grade(answers: Sequence[Answer]) -> float | None:

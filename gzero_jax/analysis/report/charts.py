@@ -17,7 +17,8 @@ from gzero_jax.analysis.report.record import RunRecord
 from gzero_jax.config import FAMILIES
 from gzero_jax.method.pool.filter import OUTSIDE, UNANSWERED
 from gzero_jax.runs.accounting.stopwatch import ACTIVITIES
-from gzero_jax.runs.stages import PAIRS
+from gzero_jax.runs.describe import METRICS
+from gzero_jax.runs.stages import PAIRS, TITLES
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -35,7 +36,6 @@ PROBE_LENGTHS = "Probes: answer length"
 PROBE_ENTROPY = "Probes: entropy"
 PROBE_KL = "Probes: KL"
 REPETITION = "Repetition"
-_STAGE_NAMES = {"challenger": "Proposer", "solver": "Solver", "watch": "probes", "self_test": "self-test"}
 
 
 def draw_charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[str | None]]]:
@@ -50,11 +50,11 @@ def draw_charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[str | Non
                 yield title, [_as_url(axes) if axes.has_data() else None for axes in all_axes]
 
 
-def _steps(phase: str, key: str, axes: Axes, run: RunRecord, shown: Callable[[np.ndarray], Any] = np.asarray) -> None:
+def _steps(phase: str, key: str, axes: Axes, run: RunRecord) -> None:
     for each in run.rounds:
         if values := [step[key] for step in getattr(each, phase) if key in step]:
             steps = np.arange(1, len(values) + 1)
-            axes.plot(steps, shown(np.array(values)), ".-", color=_colour(each.number), label=f"round {each.number}")
+            axes.plot(steps, values, ".-", color=_colour(each.number), label=f"round {each.number}")
     _count_along(axes, "step")
 
 
@@ -106,14 +106,15 @@ def _reward_terms(names: Sequence[str], axes: Axes, run: RunRecord) -> None:
     _count_along(axes, "step, over all rounds")
 
 
-def _monitored(labels: Mapping[str, str], axes: Axes, run: RunRecord) -> None:
+def _monitored(keys: Sequence[str], unit: str, axes: Axes, run: RunRecord) -> None:
     records = {0: run.base_watch} | {each.number: each.watch for each in run.rounds}
-    for key, label in labels.items():
+    for key in keys:
         if values := {
             n: record["figures"][key] for n, record in records.items() if record and key in record["figures"]
         }:
-            axes.plot(list(values), list(values.values()), "o-", label=label)
+            axes.plot(list(values), list(values.values()), "o-", label=METRICS[key].name)
     axes.set_ylim(0, 1.1 * axes.dataLim.y1 if axes.dataLim.y1 > 0 else None)
+    axes.set_ylabel(unit)
     _count_along(axes, "round (0 is the base)")
 
 
@@ -143,7 +144,7 @@ def _time(axes: Axes, run: RunRecord) -> None:
     left = np.zeros(len(stages))
     for activity in ACTIVITIES if stages else ():
         minutes = [sum(each.seconds[activity] for each in run.ledger if each.stage == stage) / 60 for stage in stages]
-        axes.barh([_STAGE_NAMES.get(stage, stage) for stage in stages], minutes, left=left, label=activity)
+        axes.barh([TITLES.get(stage, stage) for stage in stages], minutes, left=left, label=activity)
         left = left + minutes
     axes.set_xlabel("minutes")
 
@@ -155,30 +156,25 @@ def _charts(runs: Sequence[RunRecord]) -> dict[str, Callable[[Axes, RunRecord], 
     used = {rule for each in rounds if PAIRS.name in each.stages for rule in _lost(each.stages[PAIRS.name])}
     rules = [rule for rule in REASONS if rule in used]
     return {
-        "GRPO: the Proposer's reward": partial(_steps, "grpo", "challenger/reward_mean"),
-        "GRPO: share of valid proposals": partial(_steps, "grpo", "challenger/valid_frac"),
-        "GRPO: diversity (1 − mean cluster share)": partial(
-            _steps, "grpo", "challenger/penalty_mean", shown=lambda x: 1 - x
-        ),
+        "Proposer: reward": partial(_steps, "grpo", "challenger/reward_mean"),
+        "Proposer: valid proposals": partial(_steps, "grpo", "challenger/valid_frac"),
+        "Proposer: penalty for similar questions": partial(_steps, "grpo", "challenger/penalty_mean"),
         "δ, with the kept window shaded": partial(_deltas, edges),
         "Pairs lost at each filter rule": partial(_dropped, rules),
         "The pool: answer length": _lengths,
-        "DPO: loss": partial(_steps, "solver", "dpo_loss"),
-        "DPO: margin": partial(_steps, "solver", "margin"),
-        "Distillation: loss": partial(_steps, "solver", "distill_loss"),
+        "Solver: DPO loss": partial(_steps, "solver", "dpo_loss"),
+        "Solver: margin": partial(_steps, "solver", "margin"),
+        "Solver: distillation loss": partial(_steps, "solver", "distill_loss"),
         "Rows in each task family": partial(_families, "rows"),
         "Mean δ in each task family": partial(_families, "delta_mean"),
-        "GRPO: reward lost to the optional penalties": partial(
+        "Proposer: optional penalties": partial(
             _reward_terms, ("shortness_penalty", "novelty_penalty", "copying_penalty")
         ),
-        "GRPO: the plugin's reward": partial(_reward_terms, ("plugin_reward",)),
-        PROBE_LENGTHS: partial(_monitored, {"answer_chars": "median characters"}),
-        PROBE_ENTROPY: partial(_monitored, {"entropy": "nats a token"}),
-        PROBE_KL: partial(_monitored, {"kl_from_base": "from the base", "kl_from_last": "from the last round"}),
-        REPETITION: partial(
-            _monitored,
-            {"repetition": "in answers", "diversity": "distinct questions", "overlap": "with earlier rounds"},
-        ),
+        "Proposer: the plugin's reward": partial(_reward_terms, ("plugin_reward",)),
+        PROBE_LENGTHS: partial(_monitored, ["answer_chars"], "median characters"),
+        PROBE_ENTROPY: partial(_monitored, ["entropy"], "nats a token"),
+        PROBE_KL: partial(_monitored, ["kl_from_base", "kl_from_last"], "nats a token"),
+        REPETITION: partial(_monitored, ["repetition", "diversity", "overlap"], "share"),
         "Calibration of δ, in the latest round that has one": _calibration,
         "Where the time went": _time,
     }
@@ -202,7 +198,7 @@ def _share_scales(all_axes: Sequence[Axes]) -> None:
 
 def _as_url(axes: Axes) -> str:
     figure: Any = axes.figure
-    figure.legend(loc="outside upper center", ncols=3)
+    figure.legend(loc="outside upper center", ncols=2)
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

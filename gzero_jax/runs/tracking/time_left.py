@@ -10,7 +10,7 @@ import numpy as np
 
 from gzero_jax.config import Config
 from gzero_jax.hardware.prices import Prices
-from gzero_jax.io.progress import Progress, TokenKind
+from gzero_jax.io.progress import STEP, Progress, TokenKind
 from gzero_jax.method.material import Material
 from gzero_jax.runs.accounting.expected import ExpectedBatch, ExpectedRound
 from gzero_jax.runs.accounting.ledger import LedgerEntry
@@ -67,7 +67,6 @@ class TimeLeft(Callback):
         self._current = Counter[str]()
         self._later = self._pace.unfinished(1, rounds)
         self._seconds_spent: Callable[[], float] = lambda: 0.0
-        self._trains = False
 
     def on_stage_begin(self, stage: StageFolder, seconds_spent: Callable[[], float]) -> None:
         self._started = self._started or self._progress.working_seconds()
@@ -75,7 +74,6 @@ class TimeLeft(Callback):
         self._current = Counter([stage.stage.name])
         self._later = self._pace.unfinished(max(1, stage.round), self._rounds) - self._current
         self._seconds_spent = seconds_spent
-        self._trains = stage.stage.role is not None
 
     def on_round_end(self, number: int) -> None:
         if number == self._rounds:
@@ -94,7 +92,7 @@ class TimeLeft(Callback):
         task = self._progress.outermost
         if task and (left := task.seconds_left()) is not None and len(self._progress.estimates) == 1:
             # A training stage's steps are all of it. Any other task is only a part of its stage.
-            in_this_stage = left if self._trains else max(left, in_this_stage)
+            in_this_stage = left if task.name == STEP else max(left, in_this_stage)
         return max(0.0, in_this_stage) + self._pace.seconds_for(self._later, per_token)
 
 
