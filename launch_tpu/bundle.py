@@ -37,7 +37,7 @@ _READ = (
     *("adapter", "challenger_prompt_file", "questions", "documents", "hint_file", "plugin", "prices"),
     *("eval_data", "eval_tasks", "validation_tasks", "input", "responses", "labels"),
 )
-_WRITTEN = ("eval_cache", "output", "sheet")
+_WRITTEN = ("output", "sheet")
 
 
 def startup_script(options: Options, deadline: float) -> str:
@@ -129,7 +129,7 @@ def _refuse_what_stays_here(config: Config) -> None:
             raise UserError(
                 f"The hosts cannot read {name}. Copy it with `gcloud storage cp --recursive`, and name the copy."
             )
-    for flag, name in _values(config, *_WRITTEN).items():
+    for flag, name in (_values(config, *_WRITTEN) | {"eval_cache": config.eval.named_cache}).items():
         if name and not _in_bucket(name):
             raise UserError(f"The hosts cannot reach a local --{flag}. Name a place in the bucket.")
     if is_on_this_machine(config.judge.judge_url):

@@ -60,7 +60,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     data["parameters"] = model.architecture.count_parameters()
     data |= compare(Catalogue(config, model.architecture, prices, workload, named, pilots), with_loops, rest)
     data["assumed"] = {} if entries else {key: share for key, share in prices.assumed.items() if "looping" in key}
-    if config.eval.eval_cache and not entries:
+    if config.eval.named_cache and not entries:
         say("Note: the base model's evaluation is taken to be in --eval_cache already.")
     if named and all(option["name"] != named for option in data["options"]):
         say(f"Note: the run does not fit {named}, so that is left out. `gzero plan` says what would fit it.")

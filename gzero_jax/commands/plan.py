@@ -18,7 +18,7 @@ from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.pricing.assumptions import Assumptions
 from gzero_jax.pricing.catalogue import Catalogue
 from gzero_jax.pricing.comparison import smallest_as_fast
-from gzero_jax.session.fit import CHOSEN_FOR_YOU, flags_that_would_fit, plan_for
+from gzero_jax.session.fit import flags_that_would_fit, plan_for, without_own_sizes
 
 if TYPE_CHECKING:
     from gzero_jax.engine.mesh.plan import ExecutionPlan
@@ -96,7 +96,7 @@ def _advise(config: Config, model: PretrainedModel, wanted: Slice | Gpus) -> Ite
     yield from flags_that_would_fit(
         config, model, lambda flags, architecture: plan_for(flags, architecture, wanted).fits
     )
-    automatic = config.with_flags(**CHOSEN_FOR_YOU)
+    automatic = without_own_sizes(config)
     by_chip: list[Sequence[Slice | Gpus]] = (
         list(map(Slice.all_of, CHIPS)) if isinstance(wanted, Slice) else list(map(Gpus.all_of, CARDS.values()))
     )

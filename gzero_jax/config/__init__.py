@@ -555,7 +555,16 @@ class EvalConfig:
     )
     aime_temperature: float = flag(0.7, "The temperature at which AIME answers are sampled.", at_least=0)
     eval_seed: int = flag(-1, "The seed of evaluation. -1 takes --seed.", at_least=-1)
-    eval_cache: str = flag("", "A folder (local or gs://) in which runs share the responses of their base model.")
+    eval_cache: str = flag(
+        "auto",
+        "A folder (local or gs://) in which runs share the responses of their base model; empty for none. "
+        "auto is .evaluations in --storage_path.",
+    )
+
+    @property
+    def named_cache(self) -> str:
+        """The folder in `--eval_cache`, if the user chose one."""
+        return "" if self.eval_cache == "auto" else self.eval_cache
 
     def __post_init__(self) -> None:
         for task in self.eval_tasks:

@@ -26,6 +26,8 @@ class Machine:
     """Whether each chip takes a packed sequence of its own instead, and gathers the weights."""
     prefill_chunk: int = 512
     draft_tokens: int = 0
+    slots_per_read: int = 1
+    """How many neighbouring slots of a sequence and its drafts share a reading of its cache."""
     ridge_slots: int = 256
     """The size of a decode batch whose arithmetic takes as long as reading the weights."""
     adapter_parameters: int = 0

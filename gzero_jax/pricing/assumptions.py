@@ -44,7 +44,7 @@ class Assumptions:
             runs, stages = len(Arm.all_of(config)), list(self._sweep())
         else:
             stages = [work._replace(repeats=runs * work.repeats) for work in self._rounds(first=1)]
-        if config.eval.eval_cache:
+        if config.eval.named_cache:
             stages = [work for work in stages if (work.round, work.stage) != (0, EVAL.name)]
         return Workload(stages, runs * config.rounds.num_rounds, is_assumed=True)
 

@@ -17,7 +17,7 @@ from gzero_jax.pricing.estimate import Estimate
 from gzero_jax.pricing.roofline import BFLOAT16, Roofline, Speeds
 from gzero_jax.pricing.workload import Workload
 from gzero_jax.runs.accounting.ledger import LedgerEntry
-from gzero_jax.session.fit import CHOSEN_FOR_YOU, plan_for
+from gzero_jax.session.fit import plan_for, without_own_sizes
 from gzero_jax.session.limits import run_limits
 
 _USABLE_SHARE = 0.9
@@ -57,7 +57,7 @@ class Catalogue:
         speeds = fit_speeds(pilot.entries, pilot.sizes, speeds) if pilot else speeds
         calibration = ((), pilot.entries) if pilot else (uncalibrated(chip.chip), ())
         family = "tpu" if chip.is_tpu else "gpu"
-        automatic = self.config.with_flags(**CHOSEN_FOR_YOU)
+        automatic = without_own_sizes(self.config)
         for name, each in chip.accelerators.items():
             prices, is_named = chip.prices_of(each), each.name == self.named
             if pilot and pilot.machine.chips == each.chips and pilot.sizes == sizes:

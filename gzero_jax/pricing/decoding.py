@@ -18,7 +18,7 @@ from gzero_jax.runs.accounting.usage import Batch
 from gzero_jax.runs.stages import SOLVER
 from gzero_jax.scheduling.block_manager import MAX_DECODE_STEPS, PAGE_SIZE
 from gzero_jax.scheduling.config import SchedulerConfig
-from gzero_jax.scheduling.drafts import expected_drafts
+from gzero_jax.scheduling.drafts import expected_drafts, slots_worth_taking
 
 # A slice lasts until this share of the running answers has ended, or of a long queue's work.
 _SLICE = 0.4
@@ -106,33 +106,36 @@ class _Sampler:
         after, tokens = after.astype(int), np.zeros_like(left)
         slots, background_slots = config.slots * self._shards, config.background_slots * self._shards
         cache = max(config.pages * PAGE_SIZE or math.inf, (context + left).max() + PAGE_SIZE) * self._shards
-        speeds_with = functools.cache(lambda drafts: (1 - hit_rates ** (drafts + 1)) / (1 - hit_rates))
+        widths = slots_worth_taking(hit_rates, context + left / 2, config)
         while left[:awaited].any():
             ready = np.flatnonzero((left > 0) & (left[after] == 0))
-            running = ready[: min(slots, max(background_slots, ready.searchsorted(awaited)))]
+            taken = widths[ready].cumsum()
+            open_slots = min(slots, max(background_slots, widths[ready[ready < awaited]].sum()))
+            running = ready[: max(1, taken.searchsorted(open_slots, side="right"))]
             running = running[: 1 + (context[running] + PAGE_SIZE).cumsum().searchsorted(cache)]
-            batch_size, drafts = self._schedule(hit_rates[running], context[running])
-            speeds = speeds_with(drafts)
+            batch_size, shared_out = self._schedule(hit_rates[running], context[running], widths[running])
+            drafts = np.maximum(widths - 1, shared_out)
+            speeds = (1 - hit_rates ** (drafts + 1)) / (1 - hit_rates)
 
             # The steps of this slice, and how many of them each answer gets within the slots and the cache.
             needed = left / speeds
             ends = np.sort(needed[running[running < awaited]])
-            queued = needed[:awaited].sum() / len(running)
+            queued = (needed * widths)[:awaited].sum() / widths[running].sum()
             steps = math.ceil(max(ends[int(_SLICE * len(ends))], _SLICE * queued))
             available = np.maximum(0, steps - np.maximum(needed[after], steps / 2))  # On average, slots free half way.
             available[running] = steps
             wanted = np.minimum(needed, available)
-            so_far = wanted.cumsum()
+            so_far = (wanted * widths).cumsum()
             held = (wanted * (context + wanted * speeds / 2 + PAGE_SIZE)).cumsum()
             slot_steps = min(slots * steps, max(background_slots * steps, so_far[awaited - 1]))
             budget = min(slot_steps, np.interp(cache * steps, held, so_far))
-            granted = np.maximum(0, wanted - np.maximum(0, so_far - budget))
+            granted = np.maximum(0, wanted - np.maximum(0, so_far - budget) / widths)
 
             starts = (granted > 0) & (tokens == 0)
             prefilled = math.ceil(self._on_the_shard(prefill[starts]) / config.prefill_chunk) * config.prefill_chunk
             tokens = np.ceil(granted * speeds - 1e-6)
-            # A step reads an answer's cache once for its token, and once more for each draft token that it checks.
-            reads = self._on_the_shard(granted * (1 + np.minimum(drafts, speeds)) * (context + tokens / 2))
+            per_step = np.maximum(1, (1 + np.minimum(drafts, speeds)) / config.slots_per_read)
+            reads = self._on_the_shard(granted * per_step * (context + tokens / 2))
             decoding = Decoding(steps, max(1, steps / MAX_DECODE_STEPS), self._on_the_shard(tokens), reads, prefilled)
             histogram[config.batch_sizes.index(batch_size)] += decoding
             left -= tokens
@@ -140,20 +143,23 @@ class _Sampler:
             prefill += tokens
         return histogram
 
-    def _schedule(self, hit_rates: np.ndarray, contexts: np.ndarray) -> tuple[int, int]:
-        """The batch size, and the draft tokens of each answer, that give the least time per token."""
+    def _schedule(self, hit_rates: np.ndarray, contexts: np.ndarray, widths: np.ndarray) -> tuple[int, int]:
+        """The batch size, and each answer's share of its idle slots, that give the least time per token."""
         config, running = self.config, math.ceil(len(contexts) / self._shards)
-        sizes = [size for size in config.batch_sizes if size >= running]
-        if not config.draft_tokens or 2 * running > config.slots:
+        taken = min(config.slots, math.ceil(widths.sum() / self._shards))
+        sizes = [size for size in config.batch_sizes if size >= taken]
+        if not config.draft_tokens or taken + running > config.slots:
             return sizes[0], 0
         hit_rate, context = float(hit_rates.mean()), float(contexts.mean())
 
         def cost(choice: tuple[int, int]) -> float:
             accepted, checked = expected_drafts(hit_rate, choice[1])
-            busy = running * (1 + checked)
-            return config.step_cost(choice[0], busy, busy * context) / (1 + accepted)
+            reads = running * config.cache_reads(1 + checked) * context
+            return config.step_cost(choice[0], running * (1 + checked), reads) / (1 + accepted)
 
-        return min((sizes[0], 0), *((size, min(config.draft_tokens, size // running - 1)) for size in sizes), key=cost)
+        return min(
+            (sizes[0], 0), *((size, min(config.draft_tokens, (size - taken) // running)) for size in sizes), key=cost
+        )
 
     def _on_the_shard(self, amounts: np.ndarray) -> float:
         """The largest of the amounts, and an equal share of the rest."""

@@ -19,7 +19,7 @@ class SchedulerConfig(NamedTuple):
     slot_cost: float = 0.0
     """What a slot adds to a decode step, busy or not."""
     context_cost: float = 0.0
-    """What each token that a slot attends to adds."""
+    """What each cached token that is read adds."""
     states: int = 0
     """The rows of recurrent states, if the model has such layers."""
     token_cost: float = 0.0
@@ -28,6 +28,8 @@ class SchedulerConfig(NamedTuple):
     """The part of the weights that is in routed experts."""
     unrouted_share: float = 1.0
     """The share of those that one busy slot on each data shard leaves unread."""
+    slots_per_read: int = 1
+    """A sequence's cache is read once for each block of so many slots that it has some of."""
 
     @classmethod
     def of(cls, machine: Machine, sizes: Sizes, data_shards: int) -> "SchedulerConfig":
@@ -49,11 +51,16 @@ class SchedulerConfig(NamedTuple):
             token_cost=shards_per_copy * sizes.state_traffic / weights,
             experts_cost=sizes.experts * matrix_bytes / weights,
             unrouted_share=(1 - sizes.routed_share) ** shards_per_copy,
+            slots_per_read=machine.slots_per_read,
         )
 
     def step_cost(self, batch_size: int, busy_slots: float, attended: float) -> float:
         weights = 1 - self.experts_cost * self.unrouted_share**busy_slots
         return weights + batch_size * self.slot_cost + busy_slots * self.token_cost + attended * self.context_cost
+
+    def cache_reads(self, busy_slots: float) -> float:
+        """How often a step reads the cache of a sequence that keeps so many slots busy."""
+        return max(1.0, busy_slots / self.slots_per_read)
 
     @property
     def slots(self) -> int:

@@ -143,7 +143,7 @@ class Scheduler:
                 blocks.allocate(sequence)
             scheduled.append(shard.running[:slots])
         schedule = with_drafts(scheduled, config)
-        for shard, sequences, drafts in zip(self.shards, scheduled, schedule.drafts, strict=True):
+        for shard, sequences, drafts in zip(self.shards, schedule.sequences, schedule.drafts, strict=True):
             blocks = shard.block_manager
             for sequence, count in zip(sequences, drafts, strict=True):
                 # Drafts get further with more pages, but must not take those that another sequence is about to need.

@@ -1,5 +1,6 @@
 """Setting up evaluation. The data, the prompts' lengths and the judge are checked before any weights are loaded."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from gzero_jax.evals.responses import ResponseSampler
 from gzero_jax.evals.task import Problem, Task
 from gzero_jax.flags.unread import note_unread
 from gzero_jax.io.digest import digest
+from gzero_jax.io.files import as_path
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress, say
 from gzero_jax.method.material import Material
@@ -87,8 +89,7 @@ def prepare_evaluators(
 ) -> list[Evaluator]:
     """An evaluator for each run, or one for a model outside any. The model's dtype has to be decided."""
     config = model.config
-    judge, cache_name = _judge_for(config, hosts, tasks), config.eval.eval_cache
-    cache = ResponseCache.open(cache_name, model.identity_as_computed, hosts) if cache_name else None
+    judge, cache = _judge_for(config, hosts, tasks), _response_cache(model, hosts, is_a_run=bool(runs))
 
     def evaluator(seed: int, identity: Mapping[str, str], alias: Mapping[str, str] | None = None) -> Evaluator:
         return Evaluator(tasks, ResponseSampler(tasks, model.chat, seed, identity, cache, alias), Grader(judge, seed))
@@ -100,6 +101,17 @@ def prepare_evaluators(
         evaluator(run.config.evaluation_seed, weights | arithmetic, former_identity(weights, arithmetic, run.dtype()))
         for run in runs
     ]
+
+
+def _response_cache(model: ModelSource, hosts: Hosts, is_a_run: bool) -> ResponseCache | None:
+    config, identity = model.config, model.identity_as_computed
+    if config.eval.named_cache:
+        return ResponseCache.open(config.eval.named_cache, identity, hosts)
+    # Another run's batches may have rounded a near-tie otherwise, so a deterministic one samples its own.
+    if config.eval.eval_cache and is_a_run and not config.run.deterministic:
+        with contextlib.suppress(UserError):  # A run needs to write only in its own folder.
+            return ResponseCache.open(str(as_path(config.run.storage_path) / ".evaluations"), identity, hosts)
+    return None
 
 
 def _judge_for(config: Config, hosts: Hosts, tasks: Sequence[Task]) -> Judge | None:

@@ -18,7 +18,7 @@ from gzero_jax.session.limits import run_limits
 if TYPE_CHECKING:
     from gzero_jax.engine.mesh.plan import ExecutionPlan
 
-CHOSEN_FOR_YOU = {
+_CHOSEN_FOR_YOU = {
     "mesh": "",
     "decode_slots": 0,
     "cache_tokens": 0,
@@ -32,6 +32,11 @@ _LIMITS = ("solver_max_tokens", "challenger_max_tokens", "eval_max_tokens")
 _SHORTER = (4096, 2048, 1024)
 # The estimate of a program's peak can be this much above the compiler's figure.
 _OVERESTIMATE = 1.25
+
+
+def without_own_sizes(config: Config) -> Config:
+    """The config for another machine than the user's flags were meant for. A default of `learn` holds on all."""
+    return config.with_flags(**{name: value for name, value in _CHOSEN_FOR_YOU.items() if name in config.given})
 
 
 def plan_for(config: Config, architecture: Architecture, on: Slice | Gpus) -> "ExecutionPlan":
@@ -84,8 +89,8 @@ def flags_that_would_fit(
     config: Config, model: PretrainedModel, fits: Callable[[Config, Architecture], bool]
 ) -> Iterator[str]:
     """Changes that each make it fit on the same devices: the least for this model, and then smaller models."""
-    automatic = config.with_flags(**CHOSEN_FOR_YOU)
-    own = [f"--{name}" for name, value in CHOSEN_FOR_YOU.items() if getattr(config.engine, name) != value]
+    automatic = without_own_sizes(config)
+    own = [f"--{name}" for name in _CHOSEN_FOR_YOU if config.flags(name) != automatic.flags(name)]
     if own and fits(automatic, model.architecture):
         yield f"leave out {', '.join(own)}"
 

@@ -38,6 +38,7 @@ _RECIPE = [
     "--dpo_max_steps=2",
     "--dpo_lr=1e-3",
     "--eval_tasks=",
+    "--eval_cache=",  # Tests share their --storage_path.
     "--watch_prompts=1",
 ]
 

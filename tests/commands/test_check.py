@@ -50,8 +50,8 @@ def test_cost_takes_a_check_as_its_pilot_by_folder_or_by_tag(checked, config_onl
 
 
 def test_a_sampler_that_misses_a_key_fails_with_status_1(checked, config_only, tmp_path, monkeypatch):
-    def without_the_newest_key(target, q, cache, pages, lengths, shared, attend=attention.attend_paged):
-        return attend(target, q, cache, pages, (lengths - 1).clip(0), shared)
+    def without_the_newest_key(target, q, cache, slots, attend=attention.attend_paged):
+        return attend(target, q, cache, slots._replace(lengths_S=(slots.lengths_S - 1).clip(0)))
 
     monkeypatch.setattr(attention, "attend_paged", without_the_newest_key)
     # No other test has this many slots, so the faulty programs are neither found compiled nor left for others.

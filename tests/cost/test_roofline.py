@@ -9,13 +9,18 @@ from gzero_jax.hardware.machine import Machine
 from gzero_jax.hardware.prices import read_toml
 from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.sizes import Sizes
+from gzero_jax.pricing.assumptions import log_normal
 from gzero_jax.pricing.calibration import PUBLISHED, fit_speeds, left_out_errors, published_points
-from gzero_jax.pricing.decoding import histograms
+from gzero_jax.pricing.decoding import Decoding, histograms
 from gzero_jax.pricing.roofline import Roofline, Speeds
 from gzero_jax.pricing.workload import StageWork, Workload
 from gzero_jax.runs.accounting.ledger import LedgerEntry
 from gzero_jax.runs.accounting.usage import Batch, TokenUsage
-from tests import shapes
+from gzero_jax.scheduling.block_manager import MAX_DECODE_STEPS, MAX_NEW_TOKENS, Sequence
+from gzero_jax.scheduling.config import SchedulerConfig
+from gzero_jax.scheduling.drafts import expected_drafts
+from gzero_jax.scheduling.scheduler import Scheduler
+from tests import engines, shapes
 
 pytestmark = pytest.mark.integration
 
@@ -131,3 +136,50 @@ def test_a_ledger_gives_back_the_speeds_that_made_it():
         entries.append(LedgerEntry(1, "pool", machine, seconds(machine, *batches), TokenUsage(batches=batches)))
     guess = CHIP._replace(bandwidth=3e12, flops=1e14, training_flops=5e14)
     assert fit_speeds(entries, SIZES, guess) == pytest.approx(CHIP, rel=0.01)
+
+
+def as_scheduled(machine, answers, hit_rates):
+    """What the real scheduler does with answers that have their drafts accepted at the mean rate."""
+    scheduler = Scheduler(config := SchedulerConfig.of(machine, SIZES, 1))
+    wanted = {
+        Sequence(engines.request((n,) * 100, 10**5)): each
+        for n, each in enumerate(zip(answers, hit_rates, strict=True))
+    }
+    for sequence in wanted:
+        scheduler.add(sequence)
+    totals = {size: np.zeros(len(Decoding._fields)) for size in config.batch_sizes}
+    while scheduler.unfinished:
+        prefilled, schedule = sum(scheduler.admit().tokens), scheduler.schedule()
+        (running,), (drafts,), size = schedule
+        accepted, checked = np.transpose(
+            [expected_drafts(wanted[s][1], n) for s, n in zip(running, drafts, strict=True)]
+        )
+        left = np.array([min(each.room, wanted[each][0] - len(each.answer)) for each in running])
+        needed = np.ceil(left / (1 + accepted))
+        steps = min(
+            MAX_DECODE_STEPS, np.sort(needed)[-scheduler.fewest_running(schedule)], *needed[left >= MAX_NEW_TOKENS]
+        )
+        new = np.minimum(left, np.round(steps * (1 + accepted))).astype(int)
+        reads = [config.cache_reads(1 + n) * each.num_cached for each, n in zip(running, checked, strict=True)]
+        totals[size] += steps, 1, new.sum(), np.minimum(needed, steps) @ reads, prefilled
+        for sequence, count in zip(running, new, strict=True):
+            sequence.answer.extend([0] * count)
+            sequence.count_hits(count * wanted[sequence][1], count)
+            if len(sequence.answer) == wanted[sequence][0]:
+                scheduler.shards[0].remove(sequence)
+    return {size: Decoding(*total) for size, total in totals.items()}
+
+
+def test_loops_are_priced_near_what_the_scheduler_does_and_reading_once_saves_time():
+    loops = np.arange(200) % 16 == 0
+    answers, hit_rates = np.where(loops, 8192, log_normal(200, 500, 0.8, 8192)).astype(int), np.where(loops, 0.97, 0.22)
+    work, times = StageWork("pool", [batch("sampled", answers, accepted_drafts=answers * hit_rates)]), []
+    for slots_per_read in (1, 16):
+        machine = Machine(
+            "", slots=64, cache_tokens=100_000, weight_bytes=2, draft_tokens=15, slots_per_read=slots_per_read
+        )
+        times.append(
+            Roofline(SIZES, machine, CHIP).seconds(work, as_scheduled(machine, answers, hit_rates))["sampling"]
+        )
+        assert seconds(machine, *work.batches)["sampling"] == pytest.approx(times[-1], rel=0.25)
+    assert times[1] < 0.75 * times[0]

@@ -6,7 +6,6 @@ import json
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental.pallas.ops.tpu import paged_attention as mosaic
 
 from gzero_jax.config import Config
 from gzero_jax.engine.kernels import autotune
@@ -156,17 +155,17 @@ def test_a_run_leaves_out_a_wrong_kernel_and_one_that_raises_and_is_right(talker
 
     splash = tpu.splash_attention
     monkeypatch.setattr(tpu, "splash_attention", lambda *inputs, **how: splash(*inputs, **how)[::-1])
-    monkeypatch.setattr(mosaic, "paged_attention", raises)
+    monkeypatch.setattr(tpu, "plain_ragged_attention", raises)
     flags = ["--emulate=v5litepod-1", "--dtype=auto", "--run_phase1=false", "--watch_prompts=0", "--json"]
     outcome = cli.run(talker, tmp_path, *flags)
 
     assert outcome.data["rounds"][0]["solver"]["steps"] and "pages of detail" not in outcome.err
     assert "--packed_attention=splash is left out: it differs" in outcome.err
-    assert "--paged_attention=mosaic is left out: it raised NotImplementedError (Mosaic failed" in outcome.err
+    assert "--paged_attention=ragged is left out: it raised NotImplementedError (Mosaic failed" in outcome.err
     engine = json.loads((tmp_path / "run.json").read_text())["engine"]
-    assert list(engine["kernels"].values()) == ["xla", "ragged", "xla"] and set(engine["kernels_left_out"]) == {
+    assert list(engine["kernels"].values()) == ["xla", "mosaic", "xla"] and set(engine["kernels_left_out"]) == {
         "splash",
-        "mosaic",
+        "ragged",
     }
 
     chat, exact = Chat(PretrainedModel.open(str(talker)), "auto"), engines.load(talker, backend="numpy")

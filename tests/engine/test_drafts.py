@@ -13,6 +13,7 @@ from gzero_jax.engine.sampling.ngram import propose
 from gzero_jax.policy import Role, StopRule, sample_all
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.scheduling.config import SchedulerConfig
+from gzero_jax.scheduling.drafts import with_drafts
 from gzero_jax.text.chat import Chat
 from tests import engines, tiny
 from tests.engine.test_sampler import assert_same
@@ -85,6 +86,20 @@ def test_drafts_give_the_samples_of_plain_decoding(flags, load, plain):
     samples = sample_all(load(**flags), repetitive())
     assert_same(samples, plain)
     assert sum(sample.accepted_drafts for sample in samples) > 100
+
+
+def test_sequences_that_wait_for_anothers_drafts_give_the_same_samples(load, plain, monkeypatch):
+    of, waited = SchedulerConfig.of, []
+
+    def noting(sequences, config):
+        schedule = with_drafts(sequences, config)
+        waited.append(len(sequences[0]) - len(schedule.sequences[0]))
+        return schedule
+
+    monkeypatch.setattr(SchedulerConfig, "of", lambda *given: of(*given)._replace(slots_per_read=16, context_cost=1))
+    monkeypatch.setattr("gzero_jax.scheduling.scheduler.with_drafts", noting)
+    assert_same(sample_all(load(decode_slots=16), repetitive()), plain)
+    assert any(waited)
 
 
 def test_a_sample_takes_a_step_for_each_token_that_was_no_draft(load):

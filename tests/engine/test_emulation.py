@@ -38,7 +38,7 @@ CHIPS = {
 }
 # A v4 has the kernels of a v5e, and `test_lowering.py` covers its two cores.
 EACH_CHIP = ["v5litepod-4", "h100-1", pytest.param("v4-8", marks=pytest.mark.slow)]
-KERNELS = {"v5litepod-4": ["splash", "mosaic"], "v4-8": ["splash", "mosaic"], "h100-1": ["cudnn", "triton"]}
+KERNELS = {"v5litepod-4": ["splash", "ragged"], "v4-8": ["splash", "ragged"], "h100-1": ["cudnn", "triton"]}
 
 
 def flags_for(chip):
@@ -122,7 +122,7 @@ def test_scores_and_gradients_are_near_those_of_float32(chip, talker, exact):
     [
         ("v5litepod-4", "auto"),
         ("h100-1", "auto"),
-        pytest.param("v4-8", "ragged", marks=pytest.mark.slow),
+        pytest.param("v4-8", "mosaic", marks=pytest.mark.slow),
         pytest.param("v4-8", "auto", marks=pytest.mark.slow),
     ],
 )

@@ -33,7 +33,7 @@ ACCELERATORS = [
 KERNELS = {
     "tpu": {
         "prefill": ["splash_mha_fwd"],
-        "decode": ["paged_flash_attention"],
+        "decode": ["paged_"],
         "score": ["splash_mha_fwd"],
         "train": ["splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"],
     },
@@ -123,11 +123,12 @@ def test_heads_64_wide_get_the_kernels_too(accelerator):
 @pytest.mark.parametrize(
     "accelerator", ["v5litepod-8", *(pytest.param(name, marks=pytest.mark.slow) for name in ("v4-8", "v5p-8", "v6e-1"))]
 )
-def test_the_ragged_kernel_lowers_at_every_batch_size_also_beside_int8(accelerator):
-    plan = plan_on(accelerator, flags={"paged_attention": "ragged", "quantize": "int8"})
+@pytest.mark.parametrize(("kernel", "name"), [("auto", "ragged_paged_attention_kernel"), ("mosaic", "paged_flash")])
+def test_the_paged_kernels_lower_at_every_batch_size_also_beside_int8(accelerator, kernel, name):
+    plan = plan_on(accelerator, flags={"paged_attention": kernel, "quantize": "int8"})
     for shape in range(len(plan.batch_sizes)):
         text = lowered(plan, "decode", shape)
-        assert "ragged_paged_attention_kernel" in text and "xi8>" in text
+        assert name in text and "xi8>" in text
 
 
 @pytest.mark.parametrize("kernel", ["mosaic", "ragged"])

@@ -35,7 +35,7 @@ def plan_on(name, mesh="", **flags):
     plan = ExecutionPlan.for_devices(
         config.engine, config.lora, QWEN3_8B, run_limits(config, QWEN3_8B.context_length), devices
     )
-    assert plan.mesh_context.kernels == ("splash", flags.get("paged_attention", "mosaic"), "xla")
+    assert plan.mesh_context.kernels == ("splash", flags.get("paged_attention", "ragged"), "xla")
     return plan
 
 

@@ -1,8 +1,10 @@
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gzero_jax.config import Config
 from gzero_jax.evals.response_cache import Response, ResponseCache
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.session.model import ModelSource
@@ -113,3 +115,14 @@ def test_eval_plans_once_although_it_needs_the_dtype_first(flags, talker, tmp_pa
     monkeypatch.setattr(ModelSource, "plan_execution", lambda *given: plans.append(given) or plan(*given))
     outcome = cli.gzero("eval", f"--model_name={talker}", *flags, "--dtype=auto", f"--output={tmp_path / 'out'}")
     assert outcome.status == 0 and len(plans) == 1
+
+
+def test_runs_in_one_storage_path_share_their_base_by_default(flags, talker, tmp_path):
+    def count(name, *more):
+        assert cli.run(talker, tmp_path / name, *flags, f"--eval_cache={Config().eval.eval_cache}", *more).status == 0
+        return sampled(tmp_path / name)
+
+    assert (count("first"), count("second"), count("exact", "--deterministic"), count("other/first")) == (11, 0, 11, 11)
+    shutil.rmtree(tmp_path / ".evaluations")
+    (tmp_path / ".evaluations").touch()
+    assert count("without") == 11

@@ -176,7 +176,7 @@ def test_a_gpus_kernel_gets_one_layer_of_a_stack_that_its_offsets_cannot_span():
 @pytest.mark.parametrize(
     ("chip", "dtype", "kernels"),
     [
-        ("v5litepod-4", "auto", ("splash", "mosaic", "megablox")),
+        ("v5litepod-4", "auto", ("splash", "ragged", "megablox")),
         ("h100-1", "auto", ("cudnn", "triton", "triton")),
         ("h100-1", "float32", ("xla", "xla", "xla")),
     ],

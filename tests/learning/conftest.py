@@ -14,7 +14,7 @@ PAGES = {
     "salt.md": "# Salt\n\nSalt is dried in three pans on the north shore. A sack of it costs nine coins at the gate.",
 }
 GUIDE = "Say sure before each answer, and keep to plain words that a child would know."
-SIZES = (*cli.SIZES[:5], "--max_prompt_tokens=400", "--eval_max_tokens=32", "--watch_prompts=2")
+SIZES = (*cli.SIZES[:5], "--max_prompt_tokens=400", "--eval_max_tokens=32", "--watch_prompts=2", "--eval_cache=")
 
 
 class Learner:

@@ -152,6 +152,10 @@ def test_cost_and_plan_follow_the_text(tmp_path):
     assert large["hours"]["solver"]["value"] / small["hours"]["solver"]["value"] == pytest.approx(4, rel=0.1)
     (priced,) = (each for each in cli.gzero("cost", *flags).data["options"] if each["name"] == "v5litepod-4")
     assert priced["hours"] == large["hours"]
+    # A machine that is not named is priced with the same defaults.
+    others = [each for each in flags if not each.startswith("--accelerator")]
+    unnamed = next(each for each in cli.gzero("cost", *others).data["options"] if each["name"] == "v6e-1")
+    assert unnamed["hours"] == cli.gzero("plan", "--estimate", *others, "--accelerator=v6e-1").data["hours"]
 
 
 def test_a_finished_run_is_priced_from_its_ledger(learn, learner, documents, tmp_path):

@@ -1,5 +1,6 @@
 """Every attention against the plain formula."""
 
+import contextlib
 from unittest import mock
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 
+from gzero_jax.engine.sampling.batches import DecodeBatch
 from gzero_jax.model.attention import gpu, tpu
 from gzero_jax.model.attention.cache import HeadMajorCache, InterleavedCache
 from gzero_jax.model.attention.gpu import cudnn_attention, triton_paged_attention
@@ -16,6 +18,10 @@ from gzero_jax.model.attention.packed import blocked_attention
 from gzero_jax.model.attention.paged import paged_attention
 from gzero_jax.model.attention.plain import plain_packed_attention, plain_paged_attention
 from gzero_jax.model.attention.tpu import mosaic_paged_attention, ragged_paged_attention, splash_attention
+from gzero_jax.scheduling.block_manager import Sequence
+from gzero_jax.scheduling.config import SchedulerConfig
+from gzero_jax.scheduling.scheduler import Scheduler
+from tests import engines
 
 pytestmark = pytest.mark.integration
 
@@ -51,16 +57,19 @@ def four_slots_at_once(kernel):
     return mock.patch.object(tpu, "_MOST_TABLE_ENTRIES", 4 * tpu.LANE_WIDTH)(lambda *inputs: PAGED[kernel](*inputs))
 
 
-def by_the_ragged_kernels_reference(q, cache, pages, lengths):
+def by_the_ragged_kernels_reference(q, cache, pages, lengths, depth=None, calls=None):
     """No interpreter runs the kernel, so its own checks and its reference get what we would hand it."""
 
     def reference(q, store, num_kv_pages_per_block, num_queries_per_block, **sequences):
         blocks = {"num_kv_pages_per_block": num_kv_pages_per_block, "num_queries_per_block": num_queries_per_block}
+        if calls is not None:
+            calls.append(sequences | blocks)
         ragged.dynamic_validate_inputs(q, store, **sequences, **blocks)
         return ragged.ref_ragged_paged_attention(q, store, **sequences)
 
     with mock.patch.object(ragged, "ragged_paged_attention", reference):
-        return ragged_paged_attention(q, InterleavedCache.of(*(x.astype(jnp.float32) for x in cache)), pages, lengths)
+        cache = InterleavedCache.of(*(x.astype(jnp.float32) for x in cache))
+        return ragged_paged_attention(q, cache, pages, lengths, jnp.zeros_like(lengths) if depth is None else depth)
 
 
 PACKED = {
@@ -127,3 +136,36 @@ def test_paged_attention_matches_plain_attention(kernel):
         k, v = (np.asarray(x)[:, pages[slot]].reshape(KV_HEADS, -1, HEAD_DIM).swapaxes(0, 1) for x in exact)
         expected = plain(q[slot, None], k, v, np.arange(len(k)) < lengths[slot])[0]
         np.testing.assert_allclose(attn_out[slot], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kv_heads", range(1, 17))
+def test_we_know_which_heads_the_ragged_kernel_takes(kv_heads):
+    with contextlib.nullcontext() if tpu.fits_the_ragged_kernel(kv_heads) else pytest.raises(ValueError, match="tiled"):
+        ragged.kernel.get_min_heads_per_blk(4 * kv_heads, 2 * kv_heads, jnp.bfloat16, jnp.bfloat16)
+
+
+def test_a_scheduled_step_reads_each_sequences_cache_once_however_many_drafts_it_checks():
+    config = SchedulerConfig(1, 48, (4, 32), 64, 15, 1 / 256, 1e-2, slots_per_read=tpu.SLOTS_PER_BLOCK)
+    scheduler, prompts = Scheduler(config), [70, 250, 5, 190, 130]
+    for seed, (prompt, hit_rate) in enumerate(zip(prompts, [0.1, 0.99, 0.5, 0.8, 0.6], strict=True)):
+        scheduler.add(Sequence(engines.request(engines.tokens(prompt, seed), 100), hit_rate=hit_rate))
+    scheduler.admit()
+    batch = jax.tree.map(lambda x: x[0], DecodeBatch.of(schedule := scheduler.schedule(), 8, 1))
+    busy = (batch.tokens_left_BS > 0) & (batch.depth_BS < 14)  # The device checks fewer than it may.
+    lengths, depth = busy * (batch.positions_BS + batch.depth_BS + 1), jnp.asarray(busy * batch.depth_BS)
+    assert max(schedule.drafts[0]) == 15
+
+    q, calls = normal(0, 32, KV_HEADS, GROUP, HEAD_DIM), []
+    cache = HeadMajorCache(*(normal(seed, KV_HEADS, 48, PAGE_SIZE, HEAD_DIM) for seed in (1, 2)))
+    inputs = jnp.asarray(batch.pages_BSN), jnp.asarray(lengths)
+    expected = plain_paged_attention(q, cache, *inputs)
+    np.testing.assert_allclose(by_the_ragged_kernels_reference(q, cache, *inputs, depth, calls), expected, atol=1e-5)
+    stand_in = ragged_paged_attention(q, InterleavedCache.of(*cache), *inputs, depth, stand_in=True)
+    np.testing.assert_allclose(stand_in, expected, atol=1e-5)
+
+    # The kernel reads a run's keys for each block of queries that the run reaches into, and one for an idle slot.
+    (call,) = calls
+    runs, block = int(call["num_seqs"][0]), call["num_queries_per_block"]
+    blocks = (call["cu_q_lens"][1:] - 1) // block - call["cu_q_lens"][:-1] // block + 1
+    read = int((blocks * call["kv_lens"])[:runs].sum()) - (~busy).sum()
+    assert read == sum(prompts) + (depth > 0).sum() and lengths.sum() > 8 * read

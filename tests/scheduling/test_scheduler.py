@@ -22,7 +22,8 @@ def test_every_slot_reads_its_own_history_and_every_page_and_state_comes_back(se
     requests = [engines.request(prompts[rng.integers(12)], int(rng.integers(1, 230)), item) for item in range(30)]
     waiting = [Sequence(request, in_background=rng.random() < 0.4) for request in requests]
     rows = int(rng.choice([5, 7])) * recurrent
-    scheduler = Scheduler(SchedulerConfig(data_shards, pages, (1, 2, 5), chunk, 3, rng.choice([0, 0.3]), states=rows))
+    config = SchedulerConfig(data_shards, pages, (1, 2, 5), chunk, 3, rng.choice([0, 0.3]), states=rows)
+    scheduler = Scheduler(config._replace(slots_per_read=4, context_cost=0.1) if seed % 3 == 0 else config)
     states = [dict.fromkeys(range(rows), (-1,)) for _ in range(data_shards)]
     cache, finished = np.full((data_shards, pages, PAGE_SIZE), -1), []
 
@@ -126,3 +127,28 @@ def test_drafts_go_where_they_pay(hit_rates, prompt, drafts, batch_size):
     for hit_rate in hit_rates:
         added(scheduler, 1, prompt, hit_rate=hit_rate)
     assert next_schedule(scheduler)[1:] == ([drafts], batch_size)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_sequence_lies_in_more_blocks_of_slots_than_it_must(seed):
+    rng = np.random.default_rng(seed)
+    sizes, most = (4, 24, int(rng.choice([64, 100]))), int(rng.choice([1, 5, 15, 31]))
+    scheduler = Scheduler(ROOMY._replace(slots_per_read=16, batch_sizes=sizes, draft_tokens=most))
+    for _ in range(rng.choice([1, 3, 20, 120])):
+        added(scheduler, 1, int(rng.choice([5, 300])), hit_rate=rng.random() ** 0.3)
+    _, (drafts,), batch_size = next_schedule(scheduler)
+    assert max(drafts) <= most and len(drafts) + sum(drafts) <= batch_size
+    assert all(
+        (slot + count) // 16 - slot // 16 == count // 16 for slot, count in zip(own_slots(drafts), drafts, strict=True)
+    )
+
+
+def test_a_long_loop_takes_a_whole_block_of_a_full_batch_but_not_from_the_foreground():
+    for in_background, others_running in ((False, 48), (True, 64)):
+        scheduler = Scheduler(ROOMY._replace(slots_per_read=16))
+        (loop,) = added(scheduler, 1, 8000, hit_rate=0.97, in_background=in_background)
+        others = added(scheduler, 64)
+        (sequences,), (drafts,), _ = next_schedule(scheduler)
+        assert sequences == [loop] * (not in_background) + others[:others_running] and sum(drafts) == 64 - len(
+            sequences
+        )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gzero_jax.engine.kernels import dispatch
+from gzero_jax.engine.kernels.dispatch import PagedSlots
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.mesh.sharding import kv_copies
 from gzero_jax.model.attention.cache import Cache
@@ -33,15 +34,17 @@ def attend_packed(
     )
 
 
-def attend_paged(
-    mesh_context: MeshContext, q_BSKGH: Array, cache: Cache, pages_BSN: Array, lengths_BS: Array, shared_BS: Array
-) -> Array:
-    def local(q: Array, cache: Cache, pages: Array, lengths: Array, shared: Array) -> Array:
-        kernel = mesh_context.kernels.paged_attention
-        return dispatch.attend_paged(kernel, mesh_context.hardware, q[0], cache, pages[0], lengths[0], shared[0])[None]
+def attend_paged(mesh_context: MeshContext, q_BSKGH: Array, cache: Cache, slots: PagedSlots) -> Array:
+    """Each array of `slots` has a leading axis of data shards."""
 
-    attend = mesh_context.per_device(local, [_HEADS, cache.axes(), _PER_SHARD, _PER_SHARD, _PER_SHARD], _HEADS)
-    return _shared_out(mesh_context, q_BSKGH, lambda q: attend(q, cache, pages_BSN, lengths_BS, shared_BS))
+    def local(q: Array, cache: Cache, *by_slot: Array) -> Array:
+        kernel = mesh_context.kernels.paged_attention
+        return dispatch.attend_paged(kernel, mesh_context.hardware, q[0], cache, PagedSlots(*(x[0] for x in by_slot)))[
+            None
+        ]
+
+    attend = mesh_context.per_device(local, [_HEADS, cache.axes(), *[_PER_SHARD] * len(slots)], _HEADS)
+    return _shared_out(mesh_context, q_BSKGH, lambda q: attend(q, cache, *slots))
 
 
 def attend_chunk(mesh_context: MeshContext, q_BTKGH: Array, cache: Cache, pages_BN: Array, seen_BTN: Array) -> Array:

@@ -51,6 +51,7 @@ def choose_kernels(plan: ExecutionPlan, config: EngineConfig, hosts: Hosts) -> E
                 continue
             named = getattr(config, kind)
             names = mesh_context.hardware.kernels(kind, mesh_context.dtype) if named == "auto" else (named,)
+            names = names[names.index(getattr(mesh_context.kernels, kind)) :]  # Those before it do not fit this model.
             trial = make_trial(plan)
             seconds = dict[str, float]()
             for name in names:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,17 @@ from gzero_jax.model.attention.packed import blocked_attention
 from gzero_jax.model.attention.paged import chunk_attention, paged_attention
 from gzero_jax.model.cpu import as_bits, from_bits
 from gzero_jax.scheduling.block_manager import PAGE_SIZE
+
+
+class PagedSlots(NamedTuple):
+    """What each decode slot attends to: the first `lengths` tokens of its pages."""
+
+    pages_SN: Any
+    lengths_S: Any
+    shared_S: Any
+    """How many of its first pages are the prefix that several slots have."""
+    depth_S: Any
+    """Above 0 for a draft token, which sees what the slot before it does and one token more."""
 
 
 def cache_layout(paged_kernel: str) -> type[Cache]:
@@ -37,26 +48,24 @@ def attend_packed(
     return attn_out_TKGH[..., :head_dim]
 
 
-def attend_paged(
-    kernel: str, hardware: Hardware, q_SKGH: Array, cache: Cache, pages_SN: Array, lengths_S: Array, shared_S: Array
-) -> Array:
+def attend_paged(kernel: str, hardware: Hardware, q_SKGH: Array, cache: Cache, slots: PagedSlots) -> Array:
     """Paged attention by the named kernel. The cache holds what `as_cached` gives."""
 
-    def attend(q_SKGH: Array, cache: Any, pages_SN: Array, lengths_S: Array, shared_S: Array) -> Array:
-        inputs = q_SKGH, cache, pages_SN, lengths_S
+    def attend(q_SKGH: Array, cache: Any, slots: PagedSlots) -> Array:
+        inputs = q_SKGH, cache, slots.pages_SN, slots.lengths_S
         if kernel == "mosaic":
             return tpu.mosaic_paged_attention(*inputs, hardware.megacore, interpret=hardware.emulated)
         if kernel == "ragged":
-            return tpu.ragged_paged_attention(*inputs, stand_in=hardware.emulated)
+            return tpu.ragged_paged_attention(*inputs, slots.depth_S, stand_in=hardware.emulated)
         if kernel == "triton":
             return gpu.triton_paged_attention(*inputs, interpret=hardware.emulated)
         at_once = min(hardware.pages_at_once, max(4, 2 * len(q_SKGH)))
         read = functools.partial(_read, hardware, cache)
-        return paged_attention(q_SKGH, read, pages_SN, lengths_S, shared_S, at_once)
+        return paged_attention(q_SKGH, read, slots.pages_SN, slots.lengths_S, slots.shared_S, at_once)
 
-    inputs = _padded(hardware, q_SKGH), cache, pages_SN, lengths_S, shared_S
-    # Only the TPU's kernel carries anything from one slot to the next.
-    few = math.gcd(len(q_SKGH), 4 if kernel == "mosaic" else 1)
+    inputs = _padded(hardware, q_SKGH), cache, slots
+    # Only the TPU's kernels carry anything from one slot to the next.
+    few = math.gcd(len(q_SKGH), {"mosaic": 4, "ragged": tpu.SLOTS_PER_BLOCK}.get(kernel, 1))
     attn_out_SKGH = _on_few_pages(attend, hardware, few, *inputs) if hardware.emulated else attend(*inputs)
     return attn_out_SKGH[..., : q_SKGH.shape[-1]]
 
@@ -88,17 +97,17 @@ def _padded(hardware: Hardware, x: Array) -> Array:
 
 
 def _on_few_pages(
-    attend: Callable[..., Array], hardware: Hardware, few: int, q_SKGH: Array, cache: Cache, *by_slot: Array
+    attend: Callable[..., Array], hardware: Hardware, few: int, q_SKGH: Array, cache: Cache, slots: PagedSlots
 ) -> Array:
     """Attends `few` slots at a time, with only their pages.
 
     An interpreter copies its inputs at each step of its grid.
     """
 
-    def few_slots(inputs: tuple[Array, ...]) -> Array:
-        q_FKGH, pages_FN, *rest = inputs
-        used_C, renumbered_FN = jnp.unique(pages_FN, size=pages_FN.size, return_inverse=True)
-        return attend(q_FKGH, cache.of(*_read(hardware, cache, used_C)), renumbered_FN, *rest)
+    def few_slots(inputs: tuple[Array, PagedSlots]) -> Array:
+        q_FKGH, own = inputs
+        used_C, renumbered_FN = jnp.unique(own.pages_SN, size=own.pages_SN.size, return_inverse=True)
+        return attend(q_FKGH, cache.of(*_read(hardware, cache, used_C)), own._replace(pages_SN=renumbered_FN))
 
-    grouped = tuple(x.reshape(-1, few, *x.shape[1:]) for x in (q_SKGH, *by_slot))
+    grouped = jax.tree.map(lambda x: x.reshape(-1, few, *x.shape[1:]), (q_SKGH, slots))
     return jax.lax.map(few_slots, grouped).reshape(q_SKGH.shape)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from gzero_jax.engine.kernels import dispatch
+from gzero_jax.engine.kernels.dispatch import PagedSlots
 from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.model.attention.cache import Cache, HeadMajorCache
 from gzero_jax.model.attention.plain import plain_packed_attention, plain_paged_attention
@@ -22,7 +23,7 @@ from gzero_jax.pretrained.quantization import quantize
 from gzero_jax.scheduling.block_manager import PAGE_SIZE
 from gzero_jax.scheduling.packing import pack
 
-_FEWEST_SLOTS = 8
+_EDGE_CASES = 8
 _MOST_PAGES = 16
 # Pages times key-value heads: more than a chip's own caches hold, and quick to make.
 _POOL = 4096
@@ -72,15 +73,16 @@ def packed_trial(plan: ExecutionPlan) -> Trial:
 def paged_trial(plan: ExecutionPlan) -> Trial:
     """A trial of a decode step's attention, with the run's slots and page table: it stores a token, and then attends.
 
-    Slots are idle, at a page's edge or several blocks long. Their pages are shuffled, and some are shared.
+    Slots are idle, at a page's edge or several blocks long. Their pages are shuffled, and some are shared. Past the
+    first few, every other slot checks a draft, so that a kernel's time shows whether it reads those pages again.
     """
     hardware = plan.mesh_context.hardware
     kv_heads, group, head_dim = plan.memory.heads_per_device
-    slots = _FEWEST_SLOTS if hardware.emulated else max(_FEWEST_SLOTS, plan.batch_sizes[-1])
+    slots = max(2 * _EDGE_CASES, 0 if hardware.emulated else plan.batch_sizes[-1])
     used = min(plan.pages_per_sequence, _MOST_PAGES)
     random = np.random.default_rng(0)
     lengths = random.integers(PAGE_SIZE + 1, used * PAGE_SIZE, slots, np.int32)
-    lengths[2:8] = 0, 1, 0, PAGE_SIZE, PAGE_SIZE + 1, used * PAGE_SIZE
+    lengths[2:_EDGE_CASES] = 0, 1, 0, PAGE_SIZE, PAGE_SIZE + 1, used * PAGE_SIZE
 
     # Each slot writes to a page of its own. It takes the earlier ones from a pool, which keeps the cache small.
     pool = min(slots * used, max(used, _POOL // kv_heads))
@@ -91,26 +93,25 @@ def paged_trial(plan: ExecutionPlan) -> Trial:
     own, (last_page, offset) = np.arange(slots), np.divmod(np.maximum(lengths - 1, 0), PAGE_SIZE)
     pages[own, last_page] = own
 
+    depth = np.zeros(slots, np.int32)
+    for draft in range(_EDGE_CASES + 1, slots, 2):
+        if offset[draft - 1] + 1 < PAGE_SIZE:
+            pages[draft], lengths[draft], depth[draft] = pages[draft - 1], lengths[draft - 1] + 1, 1
+            own[draft], offset[draft] = draft - 1, offset[draft - 1] + 1
+
     q, *new = _normal((slots, kv_heads, group, head_dim), *2 * [(slots, kv_heads, head_dim)])
     q, new = _as_queries(q), [x.astype(jnp.bfloat16) for x in new]
     stores = [x.astype(jnp.bfloat16) for x in _normal(*2 * [(kv_heads, slots + pool, PAGE_SIZE, head_dim)])]
 
     def inputs(kernel: str) -> tuple[Any, ...]:
         cache = dispatch.cache_layout(kernel).of(*(dispatch.as_cached(hardware, store) for store in stores))
-        return (
-            q,
-            cache,
-            [dispatch.as_cached(hardware, x) for x in new],
-            own * PAGE_SIZE + offset,
-            pages,
-            lengths,
-            shared,
-        )
+        written = [dispatch.as_cached(hardware, x) for x in new]
+        return q, cache, written, own * PAGE_SIZE + offset, PagedSlots(pages, lengths, shared, depth)
 
-    def run(kernel: str, q: Array, cache: Cache, new: list[Array], slot_mapping: Array, *by_slot: Array) -> Results:
+    def run(kernel: str, q: Array, cache: Cache, new: list[Array], slot_mapping: Array, seen: PagedSlots) -> Results:
         def layer(cache: Cache, _: None) -> tuple[Cache, Array]:
             cache = cache.write(new[0], new[1], slot_mapping)
-            return cache, dispatch.attend_paged(kernel, hardware, q, cache, *by_slot)
+            return cache, dispatch.attend_paged(kernel, hardware, q, cache, seen)
 
         # In a loop, as in the decoder, so that the time is that of writing in place.
         return (jax.lax.scan(layer, cache, length=1 if hardware.emulated else _LAYERS)[1].mean(axis=0),)

@@ -16,7 +16,7 @@ from jax import Array
 from gzero_jax.config import EngineConfig
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import CHIPS, GIB, GPU_MEMORY_FRACTION, Chip, Gpus, Slice
-from gzero_jax.model.attention.tpu import LANE_WIDTH
+from gzero_jax.model.attention.tpu import LANE_WIDTH, SLOTS_PER_BLOCK, fits_the_ragged_kernel
 from gzero_jax.model.cpu import weights_first_matmul
 from gzero_jax.model.grouped_matmul import GroupedMatmul, by_megablox, by_triton, expert_by_expert
 from gzero_jax.model.matmul import matmul
@@ -27,7 +27,7 @@ XLA = "xla"
 """A kernel of XLA's own operations, which runs anywhere and in any dtype."""
 _OWN_KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
     "packed_attention": {"tpu": ("splash",), "gpu": ("cudnn",)},
-    "paged_attention": {"tpu": ("mosaic", "ragged"), "gpu": ("triton",)},
+    "paged_attention": {"tpu": ("ragged", "mosaic"), "gpu": ("triton",)},
     "grouped_matmul": {"tpu": ("megablox",), "gpu": ("triton",)},
 }
 
@@ -178,19 +178,35 @@ class Kernels(NamedTuple):
     """The kernel for routed experts."""
 
     @classmethod
-    def preferred(cls, config: EngineConfig, hardware: Hardware, dtype: str, has_experts: bool) -> "Kernels":
-        """The kernels that the flags name, and otherwise the platform's own, which have yet to pass their trial."""
+    def preferred(
+        cls, config: EngineConfig, hardware: Hardware, dtype: str, has_experts: bool, kv_heads: int
+    ) -> "Kernels":
+        """The kernels that the flags name, and otherwise the platform's own, which have yet to pass their trial.
+
+        `kv_heads` are those of one device.
+        """
         chosen = {}
         for kind in cls._fields:
             name, possible = getattr(config, kind), hardware.kernels(kind, dtype)
             if name not in ("auto", *possible):
                 raise UserError(f"--{kind}={name} does not run on {hardware.kind} in {dtype}. Leave the flag out.")
             chosen[kind] = possible[0] if name == "auto" else name
+        if (
+            config.paged_attention == "auto"
+            and chosen["paged_attention"] == "ragged"
+            and not fits_the_ragged_kernel(kv_heads)
+        ):
+            chosen["paged_attention"] = "mosaic"
         if config.grouped_matmul == "megablox" and config.quantize != "none":
             raise UserError(f"--grouped_matmul=megablox does not run with --quantize={config.quantize}. Leave one out.")
         if not has_experts or (chosen["grouped_matmul"] == "megablox" and config.quantize != "none"):
             chosen["grouped_matmul"] = XLA
         return cls(**chosen)
+
+    @property
+    def slots_per_read(self) -> int:
+        """How many neighbouring slots of one sequence share a reading of its cache."""
+        return SLOTS_PER_BLOCK if self.paged_attention == "ragged" else 1
 
     def describe(self, emulated: bool) -> str:
         """The kernels in words. Under emulation, it also says what runs in their place."""

@@ -133,7 +133,8 @@ class ExecutionPlan:
         cls, memory: MemoryEstimate, engine: EngineConfig, limits: TokenLimits, per_host: int
     ) -> "ExecutionPlan":
         shape, hardware = memory.mesh, memory.hardware
-        kernels = Kernels.preferred(engine, hardware, memory.dtype, memory.architecture.experts is not None)
+        has_experts, (kv_heads, *_) = memory.architecture.experts is not None, memory.heads_per_device
+        kernels = Kernels.preferred(engine, hardware, memory.dtype, has_experts, kv_heads)
         mesh = AbstractMesh(tuple(shape), MESH_AXES)
         frozen = memory.architecture.layers_below(limits.layer_share)
         mesh_context = MeshContext(
@@ -232,6 +233,7 @@ class ExecutionPlan:
             fully_sharded=self.fully_sharded,
             prefill_chunk=hardware.prefill_chunk,
             draft_tokens=self.draft_tokens,
+            slots_per_read=self.mesh_context.kernels.slots_per_read,
             ridge_slots=hardware.ridge_slots,
             adapter_parameters=self.memory.adapter_parameters,
             skips_unused_lora=hardware.skips_unused_lora,

@@ -11,6 +11,7 @@ from jax import Array
 
 from gzero_jax.engine.adapters import sharded_stack
 from gzero_jax.engine.kernels import attention, delta_rule
+from gzero_jax.engine.kernels.dispatch import PagedSlots
 from gzero_jax.engine.mesh.context import MeshContext
 from gzero_jax.engine.program import program
 from gzero_jax.engine.sampling.batches import NO_STATE, NO_TOKEN, DecodeBatch, PrefillBatch
@@ -98,7 +99,7 @@ def decode(
 
     A draft's slot reads its token at the position that it would have, on the sequence's own pages. The random numbers
     follow the position, so for as long as the drafts equal the draws, those slots draw what plain decoding would,
-    at any temperature. No attention kernel has to know of drafts.
+    at any temperature. An attention kernel need not know of drafts, but one that does reads those pages once.
     """
     rules, hardware = mesh_context.rules("decode"), mesh_context.hardware
     mix = AdapterMix.of(batch.adapter_BS, lora, hardware.skips_unused_lora)
@@ -114,18 +115,18 @@ def decode(
         page_BS = _pick(batch.pages_BSN, positions_BS // PAGE_SIZE)
         # An idle slot writes to the spare page 0, and attends to nothing.
         slot_mapping_BS = busy_BS * (page_BS * PAGE_SIZE + positions_BS % PAGE_SIZE)
-        lengths_BS = busy_BS * (positions_BS + 1)
-        shared_BS = busy_BS * batch.shared_BS
+        seen = PagedSlots(batch.pages_BSN, *(busy_BS * x for x in (positions_BS + 1, batch.shared_BS, batch.depth_BS)))
 
         def attend(q: Array, k: Array, v: Array, written: _Written, layer: Array) -> tuple[Array, _Written]:
             kv = attention.write_cache(mesh_context, written.kv, k, v, slot_mapping_BS + layer * pages * PAGE_SIZE)
-            pages_BSN = batch.pages_BSN + layer * pages
-            attn_out = attention.attend_paged(mesh_context, q, kv, pages_BSN, lengths_BS, shared_BS)
+            attn_out = attention.attend_paged(
+                mesh_context, q, kv, seen._replace(pages_SN=seen.pages_SN + layer * pages)
+            )
             return attn_out, written._replace(kv=kv)
 
         def recur(inputs: Inputs, taps: Array, written: _Written, layer: Array) -> tuple[Array, _Written]:
             assert cache.states and written.updates
-            by_slot = Slots(batch.states_BS, positions_BS, busy_BS * batch.depth_BS)
+            by_slot = Slots(batch.states_BS, positions_BS, seen.depth_S)
             out, updates = delta_rule.recur_decode(
                 mesh_context, inputs, taps, cache.states, layer, by_slot, written.updates
             )

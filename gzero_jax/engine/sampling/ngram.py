@@ -22,5 +22,5 @@ def propose(history_H: Array, length: Array, count: int) -> tuple[Array, Array]:
     # A match that is nearer than the draft is long means a loop, which the draft goes round again.
     period = jnp.maximum(length - 1 - last, 1)
     guesses_D = history_H.at[last + 1 + jnp.arange(count) % period].get(mode="clip")
-    # A short match is often chance, and every draft token that is checked reads the sequence's cache once more.
+    # A short match is often chance, and most kernels read the sequence's cache again for each token that is checked.
     return guesses_D, jnp.where(matched == _LONGEST_MATCH, count, matched)

@@ -15,14 +15,15 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from gzero_jax.model.attention.cache import HeadMajorCache, InterleavedCache
 from gzero_jax.model.attention.packed import visible
-from gzero_jax.model.attention.plain import plain_paged_attention
+from gzero_jax.model.attention.plain import plain_ragged_attention
 
 LANE_WIDTH = 128
 """The width of a TPU's vector lanes. The kernels need heads whose size is a multiple of it."""
 
+SLOTS_PER_BLOCK = 16
+"""The ragged kernel reads a sequence's cache once for each such block that holds some of its queries."""
+
 _PAGES_PER_BLOCK = 8
-# The ragged kernel multiplies a whole block of queries by each sequence's keys, and a slot has only one query.
-_SLOTS_PER_BLOCK = 8
 _QUERY_BLOCKS_AT_ONCE = 4
 # The paged kernels keep their page table in SMEM, which has 1 MiB. This many entries leave half of it free.
 _MOST_TABLE_ENTRIES = 128 * 1024
@@ -65,30 +66,42 @@ def splash_attention(
     return jax.lax.map(lambda each: without_masks(*each, *keys_and_values), chunks).reshape(q_TKGH.shape)
 
 
+def fits_the_ragged_kernel(kv_heads: int) -> bool:
+    """Whether a device's keys and values fill whole tiles, in bfloat16."""
+    return kv_heads in (1, 2, 4) or kv_heads % 8 == 0
+
+
 def ragged_paged_attention(
-    q_SKGH: Array, cache: InterleavedCache, pages_SN: Array, lengths_S: Array, stand_in: bool = False
+    q_SKGH: Array, cache: InterleavedCache, pages_SN: Array, lengths_S: Array, depth_S: Array, stand_in: bool = False
 ) -> Array:
-    """`paged_attention` as a kernel that takes all heads at once, and fetches the next slot's pages meanwhile.
+    """`paged_attention` as a kernel, in which a sequence's slot and those of its drafts are one run of causal queries.
 
-    No interpreter runs it, so without a TPU plain attention is its `stand_in`.
+    No interpreter runs it, so without a TPU plain attention is its `stand_in`, on the same arguments.
     """
-    if stand_in:
-        return plain_paged_attention(q_SKGH, cache, pages_SN, lengths_S)
 
-    def attend(q_SNH: Array, pages_SN: Array, lengths_S: Array) -> Array:
+    def attend(q_SNH: Array, pages_SN: Array, lengths_S: Array, depth_S: Array) -> Array:
         slots = len(q_SNH)
+        is_first_S = (depth_S == 0).at[0].set(True)
+        (starts,) = jnp.nonzero(is_first_S, size=slots + 1, fill_value=slots)
+        last_S = starts[1:] - 1
+        runs = {
+            # It starts a copy for every run, and waits only if there is a key.
+            "kv_lens": jnp.maximum(lengths_S[last_S], 1),
+            "page_indices": pages_SN[last_S],
+            "cu_q_lens": starts.astype(jnp.int32),
+            "num_seqs": is_first_S.sum(dtype=jnp.int32)[None],
+        }
+        if stand_in:
+            return plain_ragged_attention(q_SNH, cache, **runs)
         return ragged.ragged_paged_attention(
             q_SNH.astype(cache.store.dtype),
             cache.store,
-            kv_lens=jnp.maximum(lengths_S, 1),  # It starts a copy for every slot, and waits only if there is a key.
-            page_indices=pages_SN,
-            cu_q_lens=jnp.arange(slots + 1, dtype=jnp.int32),
-            num_seqs=jnp.array([slots], jnp.int32),
+            **runs,
             num_kv_pages_per_block=min(_PAGES_PER_BLOCK, pages_SN.shape[1]),
-            num_queries_per_block=math.gcd(_SLOTS_PER_BLOCK, slots),
+            num_queries_per_block=math.gcd(SLOTS_PER_BLOCK, slots),
         )
 
-    return _within_smem(attend, q_SKGH, pages_SN, lengths_S)
+    return _within_smem(attend, q_SKGH, pages_SN, lengths_S, depth_S)
 
 
 def mosaic_paged_attention(
@@ -112,11 +125,14 @@ def mosaic_paged_attention(
         return _within_smem(attend, q_SKGH, pages_SN, lengths_S)
 
 
-def _within_smem(attend: Callable[..., Array], q_SKGH: Array, pages_SN: Array, lengths_S: Array) -> Array:
+def _within_smem(
+    attend: Callable[..., Array], q_SKGH: Array, pages_SN: Array, lengths_S: Array, *by_slot: Array
+) -> Array:
     """Calls a paged kernel on as many slots at a time as SMEM has room for."""
     slots, _, _, head_dim = q_SKGH.shape
     at_once = max(1, _MOST_TABLE_ENTRIES // max(LANE_WIDTH, pages_SN.shape[1]))  # A row may be padded to whole lanes.
-    inputs = q_SKGH.reshape(slots, -1, head_dim), pages_SN, lengths_S
+    at_once -= at_once % SLOTS_PER_BLOCK if at_once > SLOTS_PER_BLOCK else 0
+    inputs = q_SKGH.reshape(slots, -1, head_dim), pages_SN, lengths_S, *by_slot
     parts = [attend(*(x[start : start + at_once] for x in inputs)) for start in range(0, slots, at_once)]
     # A kernel may leave anything in an idle slot's output.
     return jnp.where(lengths_S[:, None, None] > 0, jnp.concatenate(parts), 0).reshape(q_SKGH.shape).astype(jnp.float32)
