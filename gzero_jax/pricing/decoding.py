@@ -18,7 +18,7 @@ from gzero_jax.runs.accounting.usage import Batch
 from gzero_jax.runs.stages import SOLVER
 from gzero_jax.scheduling.block_manager import MAX_DECODE_STEPS, PAGE_SIZE
 from gzero_jax.scheduling.config import SchedulerConfig
-from gzero_jax.scheduling.drafts import expected_drafts, slots_worth_taking
+from gzero_jax.scheduling.drafts import HIGHEST_HIT_RATE, expected_drafts, slots_worth_taking
 
 # A slice lasts until this share of the running answers has ended, or of a long queue's work.
 _SLICE = 0.4
@@ -76,7 +76,8 @@ def _queues(work: StageWork, runs: int) -> Iterator[Queue]:
 
 
 def _queue(batch: Batch) -> Queue:
-    hit_rates = np.divide(0 if batch.accepted_drafts is None else batch.accepted_drafts, batch.answers).clip(max=0.999)
+    accepted = 0 if batch.accepted_drafts is None else batch.accepted_drafts
+    hit_rates = np.divide(accepted, batch.answers).clip(max=HIGHEST_HIT_RATE)
     rows = batch.answers, batch.prompts, batch.prompt_tokens / len(batch.answers), hit_rates
     return np.stack(np.broadcast_arrays(*rows, -1 if batch.after is None else batch.after))
 

@@ -13,7 +13,8 @@ import numpy as np
 from gzero_jax.scheduling.block_manager import Sequence
 from gzero_jax.scheduling.config import SchedulerConfig
 
-_SUREST = 0.999
+HIGHEST_HIT_RATE = 0.999
+"""A stand-in for 1, at which the sum of a geometric series would divide by zero."""
 
 
 class Schedule(NamedTuple):
@@ -36,7 +37,8 @@ def expected_drafts(hit_rate: float, drafts: int) -> tuple[float, float]:
 def slots_worth_taking(hit_rates: np.ndarray, contexts: np.ndarray, config: SchedulerConfig) -> np.ndarray:
     """For each sequence, the slots with which its tokens take the least of a full batch's time."""
     widths = 2 ** np.arange(min(config.slots_per_read, 1 + config.draft_tokens).bit_length())[:, None]
-    tokens = (1 - np.minimum(hit_rates, _SUREST) ** widths) / (1 - np.minimum(hit_rates, _SUREST))
+    hit_rates = hit_rates.clip(max=HIGHEST_HIT_RATE)
+    tokens = (1 - hit_rates**widths) / (1 - hit_rates)
     costs = widths * config.step_cost(config.slots, config.slots, 0) / config.slots + contexts * config.context_cost
     return 2 ** (costs / tokens).argmin(axis=0)
 
@@ -69,9 +71,8 @@ def _in_blocks(sequences: list[list[Sequence]], batch_size: int, config: Schedul
     """Each sequence gets a power of two of slots. With the widest first, none then lies in more blocks than it must."""
     shards = [_widths(each, batch_size, config) for each in sequences]
     ordered = [sorted(widths, key=widths.__getitem__, reverse=True) for widths in shards]
-    return Schedule(
-        ordered, [[widths[s] - 1 for s in each] for widths, each in zip(shards, ordered, strict=True)], batch_size
-    )
+    drafts = [sorted((width - 1 for width in widths.values()), reverse=True) for widths in shards]
+    return Schedule(ordered, drafts, batch_size)
 
 
 def _widths(sequences: list[Sequence], batch_size: int, config: SchedulerConfig) -> dict[Sequence, int]:
@@ -85,6 +86,7 @@ def _widths(sequences: list[Sequence], batch_size: int, config: SchedulerConfig)
         if idle:
             widths[sequence] = min(width, 1 << idle.bit_length() - 1)
             idle -= widths[sequence]
+    # What is still idle doubles the narrowest first.
     best_first = sorted(widths, key=lambda sequence: -sequence.hit_rate)
     for width in (1 << power for power in range((1 + config.draft_tokens).bit_length() - 1)):
         for sequence in best_first:

@@ -190,13 +190,8 @@ class Kernels(NamedTuple):
             name, possible = getattr(config, kind), hardware.kernels(kind, dtype)
             if name not in ("auto", *possible):
                 raise UserError(f"--{kind}={name} does not run on {hardware.kind} in {dtype}. Leave the flag out.")
-            chosen[kind] = possible[0] if name == "auto" else name
-        if (
-            config.paged_attention == "auto"
-            and chosen["paged_attention"] == "ragged"
-            and not fits_the_ragged_kernel(kv_heads)
-        ):
-            chosen["paged_attention"] = "mosaic"
+            fitting = (each for each in possible if each != "ragged" or fits_the_ragged_kernel(kv_heads))
+            chosen[kind] = next(fitting) if name == "auto" else name
         if config.grouped_matmul == "megablox" and config.quantize != "none":
             raise UserError(f"--grouped_matmul=megablox does not run with --quantize={config.quantize}. Leave one out.")
         if not has_experts or (chosen["grouped_matmul"] == "megablox" and config.quantize != "none"):
