@@ -37,7 +37,8 @@ def evaluated(talker, flags, tmp_path_factory):
 def test_a_run_evaluates_the_base_once_and_each_round_against_it(evaluated):
     folder, outcome = evaluated
     assert "AlpacaEval is left out" in outcome.err and outcome.out.count("Base model") == 1
-    assert outcome.out.count("within noise") == 6 and "training seeds" in outcome.out
+    assert outcome.out.count("within noise") == 7 and "training seeds" in outcome.out
+    assert "more than noise.\n  average of 2 of the paper's 7: " in outcome.out
     base, first = (cli.read_rows(folder / name / "eval/aime24_responses.jsonl") for name in ("base", "round_1"))
     assert len(base) == 12 and base[0]["response"] != base[1]["response"] and base != first
     summary = json.loads((folder / "round_2/eval/summary.json").read_text())

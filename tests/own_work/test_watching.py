@@ -70,7 +70,7 @@ def test_status_follows_a_run_from_another_process_until_it_is_finished(talker, 
     flags, ask = ("--num_rounds=3", "--price_per_hour=3600"), ("status", *cli.stored_in(tmp_path))
     assert cli.run(talker, tmp_path, *flags).status == 75
     ((running, left_by_a_kill),) = seen
-    assert running["state"] == "running" and running["doing"] == "round 2 of 3, Solver: step 0/2"
+    assert running["state"] == "running" and running["doing"] == "round 2 of 3, Solver"
     assert running["dollars"] == pytest.approx(3600 * running["hours"]) and running["dollars"] > 0
     assert running["dollars_left"] == pytest.approx(running["seconds_left"]) and running["seconds_left"] > 0
 

@@ -128,9 +128,9 @@ def test_a_newer_or_foreign_folder_is_refused_and_nothing_is_lost(talker, copy, 
 @pytest.mark.parametrize(
     ("method", "calls", "flag", "stage"),
     [
-        ("update", 1, "--challenger_lr=1e-2", "challenger"),
-        ("update", 3, "--dpo_lr=1e-2", "solver"),
-        ("update", 3, "--pct_high=60", "solver"),
+        ("update", 1, "--challenger_lr=1e-2", "Proposer"),
+        ("update", 3, "--dpo_lr=1e-2", "Solver"),
+        ("update", 3, "--pct_high=60", "Solver"),
         ("score", 0, "--solver_max_tokens=23", "pool"),
         ("score", 0, "--seed=1", "pool"),
     ],

@@ -56,7 +56,7 @@ def test_an_edited_model_is_sampled_again_and_its_run_is_refused(part, fake_engi
     assert cli.gzero("export", *cli.stored_in(tmp_path / "run"), f"--output={tmp_path / 'out'}").is_refusal(part)
 
 
-@pytest.mark.parametrize(("function", "stage"), [("reward", "challenger"), ("keep", "pairs")])
+@pytest.mark.parametrize(("function", "stage"), [("reward", "Proposer"), ("keep", "pairs")])
 def test_a_change_in_what_a_plugin_reads_is_noticed_and_results_that_vary_are_none(
     function, stage, fake_engine, talker, tmp_path
 ):
