@@ -8,7 +8,7 @@ from gzero_jax.analysis.seeds import over_seeds
 from gzero_jax.config import Config
 from gzero_jax.evals.intervals import BootstrapEstimate
 from gzero_jax.evals.kept import Resamples
-from gzero_jax.evals.summary import PAPER_FIGURES, SELF_TEST, Figure, as_change, main_figures, meaning_of
+from gzero_jax.evals.summary import PAPER_FIGURES, SELF_TEST, Figure, as_change, average_label, main_figures, meaning_of
 from gzero_jax.runs.collapse import result_of
 from gzero_jax.runs.folder import RunFolder
 
@@ -56,7 +56,7 @@ def _verdict(seeds: Sequence[_Figures]) -> Iterator[str]:
     """The paper's average stands for its benchmarks. The self-test counts only where there is no other."""
     keys = [key for key in main_figures(seeds[0]) if all(key in each and each[key].change for each in seeds)]
     of_the_paper = [key for key in PAPER_FIGURES if key in keys]
-    groups = {f"average of {len(of_the_paper)} of the paper's 7": of_the_paper} if len(of_the_paper) > 1 else {}
+    groups = {average_label(len(of_the_paper)): of_the_paper} if len(of_the_paper) > 1 else {}
     left_out = {SELF_TEST, *(task for group in groups.values() for task, _ in group)}
     groups |= {" ".join(key): [key] for key in keys if key[0] not in left_out}
     moved = [_mean(*each, seeds) for each in (groups or {" ".join(key): [key] for key in keys}).items()]

@@ -125,6 +125,10 @@ def average_of(figures: Mapping[tuple[str, str], Figure]) -> dict[str, Any]:
     return {"average": _entry(level, mean_change) | {"figures": [" ".join(key) for key in keys]}}
 
 
+def average_label(count: int) -> str:
+    return f"average of {count} of the paper's 7"
+
+
 def main_figures(figures: Collection[tuple[str, str]]) -> list[tuple[str, str]]:
     """Those that are not only a part of their task's `score`."""
     return [(task, name) for task, name in figures if name == SCORE or (task, SCORE) not in figures]
@@ -152,7 +156,7 @@ def score_lines(summary: Mapping[str, Any]) -> Iterator[ScoreLine]:
     for task, entry in summary.items():
         for name, (low, high) in entry["intervals"].items():
             count = len(entry.get("figures", ()))
-            label = f"{task} {name}" if task != "average" else f"average of {count} of the paper's 7"
+            label = f"{task} {name}" if task != "average" else average_label(count)
             line = ScoreLine(label, f"{entry[name]:.2f}", f"[{low:.2f}, {high:.2f}]")
             if change := entry.get("change", {}).get(name):
                 points = change["points"]

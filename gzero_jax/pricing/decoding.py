@@ -18,7 +18,7 @@ from gzero_jax.runs.accounting.usage import Batch
 from gzero_jax.runs.stages import SOLVER
 from gzero_jax.scheduling.block_manager import MAX_DECODE_STEPS, PAGE_SIZE
 from gzero_jax.scheduling.config import SchedulerConfig
-from gzero_jax.scheduling.drafts import HIGHEST_HIT_RATE, expected_drafts, slots_worth_taking
+from gzero_jax.scheduling.drafts import HIGHEST_HIT_RATE, expected_drafts, slots_worth_taking, tokens_per_step
 
 # A slice lasts until this share of the running answers has ended, or of a long queue's work.
 _SLICE = 0.4
@@ -116,7 +116,7 @@ class _Sampler:
             running = running[: 1 + (context[running] + PAGE_SIZE).cumsum().searchsorted(cache)]
             batch_size, shared_out = self._schedule(hit_rates[running], context[running], widths[running])
             drafts = np.maximum(widths - 1, shared_out)
-            speeds = (1 - hit_rates ** (drafts + 1)) / (1 - hit_rates)
+            speeds = tokens_per_step(hit_rates, 1 + drafts)
 
             # The steps of this slice, and how many of them each answer gets within the slots and the cache.
             needed = left / speeds
@@ -135,7 +135,7 @@ class _Sampler:
             starts = (granted > 0) & (tokens == 0)
             prefilled = math.ceil(self._on_the_shard(prefill[starts]) / config.prefill_chunk) * config.prefill_chunk
             tokens = np.ceil(granted * speeds - 1e-6)
-            per_step = np.maximum(1, (1 + np.minimum(drafts, speeds)) / config.slots_per_read)
+            per_step = config.cache_reads(1 + np.minimum(drafts, speeds))
             reads = self._on_the_shard(granted * per_step * (context + tokens / 2))
             decoding = Decoding(steps, max(1, steps / MAX_DECODE_STEPS), self._on_the_shard(tokens), reads, prefilled)
             histogram[config.batch_sizes.index(batch_size)] += decoding

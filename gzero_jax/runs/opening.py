@@ -58,7 +58,7 @@ def folder_for_training(config: Config, hosts: Hosts, kind: Kind = "run") -> Run
     begun = seeds[0] if seeds and not manifest else folder
     if (begun.path / "config.flags").exists():
         folder = dataclasses.replace(folder, config=as_its_quickstart_was(config, begun.recorded_config))
-    folder = _as_begun(folder, manifest or (seeds[0].manifest() if seeds else {}))
+    folder = _as_begun(folder, manifest if begun is folder else begun.manifest())
     note_overridden(config, folder.former_defaults)
     return folder
 

@@ -1,7 +1,9 @@
 """The sizes and costs that one replica's scheduler works with."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gzero_jax.hardware.machine import Machine
 from gzero_jax.pretrained.sizes import Sizes
@@ -58,9 +60,9 @@ class SchedulerConfig(NamedTuple):
         weights = 1 - self.experts_cost * self.unrouted_share**busy_slots
         return weights + batch_size * self.slot_cost + busy_slots * self.token_cost + attended * self.context_cost
 
-    def cache_reads(self, busy_slots: float) -> float:
-        """How often a step reads the cache of a sequence that keeps so many slots busy."""
-        return max(1.0, busy_slots / self.slots_per_read)
+    def cache_reads(self, busy_slots: Any) -> Any:
+        """How often a step reads the cache of a sequence that keeps so many slots busy. It takes an array too."""
+        return np.maximum(1.0, busy_slots / self.slots_per_read)
 
     @property
     def slots(self) -> int:

@@ -34,13 +34,17 @@ def expected_drafts(hit_rate: float, drafts: int) -> tuple[float, float]:
     return accepted, min(drafts, accepted + 1)
 
 
+def tokens_per_step(hit_rates: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """What a mean step adds to each sequence, given its own slot and those of its drafts."""
+    hit_rates = hit_rates.clip(max=HIGHEST_HIT_RATE)
+    return (1 - hit_rates**slots) / (1 - hit_rates)
+
+
 def slots_worth_taking(hit_rates: np.ndarray, contexts: np.ndarray, config: SchedulerConfig) -> np.ndarray:
     """For each sequence, the slots with which its tokens take the least of a full batch's time."""
     widths = 2 ** np.arange(min(config.slots_per_read, 1 + config.draft_tokens).bit_length())[:, None]
-    hit_rates = hit_rates.clip(max=HIGHEST_HIT_RATE)
-    tokens = (1 - hit_rates**widths) / (1 - hit_rates)
     costs = widths * config.step_cost(config.slots, config.slots, 0) / config.slots + contexts * config.context_cost
-    return 2 ** (costs / tokens).argmin(axis=0)
+    return 2 ** (costs / tokens_per_step(hit_rates, widths)).argmin(axis=0)
 
 
 def with_drafts(sequences: list[list[Sequence]], config: SchedulerConfig) -> Schedule:

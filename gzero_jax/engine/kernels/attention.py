@@ -38,10 +38,8 @@ def attend_paged(mesh_context: MeshContext, q_BSKGH: Array, cache: Cache, slots:
     """Each array of `slots` has a leading axis of data shards."""
 
     def local(q: Array, cache: Cache, *by_slot: Array) -> Array:
-        kernel = mesh_context.kernels.paged_attention
-        return dispatch.attend_paged(kernel, mesh_context.hardware, q[0], cache, PagedSlots(*(x[0] for x in by_slot)))[
-            None
-        ]
+        kernel, own = mesh_context.kernels.paged_attention, PagedSlots(*(x[0] for x in by_slot))
+        return dispatch.attend_paged(kernel, mesh_context.hardware, q[0], cache, own)[None]
 
     attend = mesh_context.per_device(local, [_HEADS, cache.axes(), *[_PER_SHARD] * len(slots)], _HEADS)
     return _shared_out(mesh_context, q_BSKGH, lambda q: attend(q, cache, *slots))
