@@ -23,7 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 check: lint
-	$(PYTEST) -m "not (integration or slow or install)"
+	$(PYTEST) -m "not (integration or slow or install or cuda)"
 
 # Lint runs beside the tests, some of which wait for other processes.
 test: .venv/installed-dev .venv/installed-libtpu
