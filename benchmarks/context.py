@@ -8,7 +8,7 @@ from gzero_jax.method.context import RoundContext
 from gzero_jax.method.trainer import Trainer
 from gzero_jax.plugin import Plugin
 from gzero_jax.policy import Role
-from gzero_jax.runs.describe import describe_step
+from gzero_jax.runs.describe import describe_metrics
 from gzero_jax.session.data.material import UserFiles
 from gzero_jax.session.limits import run_limits
 from gzero_jax.session.model import open_model
@@ -36,4 +36,4 @@ def load_context(config: Config) -> RoundContext:
 def train(trainer: Trainer) -> None:
     trainer.prepare()
     for index in range(trainer.num_steps):
-        say(f"step {index}: {describe_step(trainer.step(index))}")
+        say(f"step {index}: {describe_metrics(trainer.step(index))}")
