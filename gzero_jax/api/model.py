@@ -62,7 +62,7 @@ class Model:
         with self._calling("sample", config):
             requests = requests_for(model, rows, BASE_ROLE if base else Role.SOLVER)
             self._hosts.check_same({"their prompts": digest([(each.role, each.prompt) for each in requests])})
-            samples = sample_all(self._policy(sampling_limits(model)), requests) if rows else []
+            samples = sample_all(self._policy(sampling_limits(model, len(rows))), requests) if rows else []
             return cast(list[Answer], answer_rows(model, rows, samples))
 
     def chat(

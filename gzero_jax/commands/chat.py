@@ -31,7 +31,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     model = open_model_or_run(config, hosts)
     if config.io.show_base and not model.adapter:
         raise UserError("--show_base needs a trained model: a run's folder in --model_name, or an --adapter.")
-    policy = load_policy(model, hosts, sampling_limits(model), Progress(is_quiet=True))
+    policy = load_policy(model, hosts, sampling_limits(model, sequences=2), Progress(is_quiet=True))
     say("Type a message. /clear forgets the conversation, Ctrl-C cuts an answer short, and /exit or Ctrl-D ends.")
     # Each speaker has its own history, or the base model would copy the Solver's manner.
     histories: dict[Role, list[Turn]] = {role: [] for role in list(_SPEAKERS)[: 1 + config.io.show_base]}

@@ -22,7 +22,7 @@ def execute(config: Config, hosts: Hosts) -> Result:
     hosts.check_same({"--input": digest(list(map(read_prompt_or_pair, rows)))})
     model = open_model_or_run(config, hosts)
     requests = requests_for(model, rows)
-    policy = load_policy(model, hosts, sampling_limits(model))
+    policy = load_policy(model, hosts, sampling_limits(model, len(requests)))
     answered = answer_rows(model, rows, sample_all(policy, requests))
     output.write_rows(answered)
     tokens = sum(len(row["token_ids"]) for row in answered)
@@ -34,8 +34,8 @@ def execute(config: Config, hosts: Hosts) -> Result:
     )
 
 
-def sampling_limits(model: ModelSource) -> TokenLimits:
-    return model.answer_limits(model.config.rollouts.solver_max_tokens)
+def sampling_limits(model: ModelSource, sequences: int) -> TokenLimits:
+    return model.answer_limits(model.config.rollouts.solver_max_tokens, sequences)
 
 
 def requests_for(model: ModelSource, rows: Sequence[Row], role: Role = Role.SOLVER) -> list[Request]:

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from gzero_jax.model.cpu import take_rows
+from gzero_jax.model.cpu import LayerMatrices, take_rows
 from gzero_jax.model.experts import Experts
 from gzero_jax.model.layers import Builder, Layers, Mixing, RMSNorm, Surroundings
 from gzero_jax.model.linear import Context, Linear
@@ -80,12 +80,13 @@ class Decoder(nnx.Module):
         context = around.context
         # A slice of the stacks would be a copy. So a scan over some of the periods reads each where it lies.
         scans_weights = len(periods) * self.architecture.period == self.architecture.layers
+        scans_weights &= not any(map(_stays_in_place, jax.tree.leaves(self.stacks, _stays_in_place)))
         # Scanning over the factors stacks their gradients. Otherwise they stay whole, and unused ones are never read.
         scanned_lora = {name: each for name, each in context.lora.items() if name not in TABLES} if remat else {}
 
         def update(x_BTD: Array, cache: Any, layer: Layers, lora: LoraStack, index: Array) -> tuple[Array, Any]:
             if not scans_weights:
-                layer = jax.tree.map(lambda weight: _at(weight, index), layer)
+                layer = jax.tree.map(lambda weight: _at(weight, index), layer, is_leaf=_stays_in_place)
             if remat:
                 in_layer = dataclasses.replace(context, lora=jax.tree.map(lambda factor: factor[None], lora))
             else:
@@ -111,7 +112,13 @@ class Decoder(nnx.Module):
         return x_BTD, cache
 
 
-def _at(stacked: Array, index: Array) -> Array:
+def _stays_in_place(weight: Any) -> bool:
+    return isinstance(weight, LayerMatrices)
+
+
+def _at(stacked: Any, index: Array) -> Any:
+    if _stays_in_place(stacked):
+        return stacked._replace(layer=index)
     return jax.lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
 
 

@@ -1,6 +1,5 @@
 """A projection with its bias and LoRA, on one device or on many."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from gzero_jax.model.cpu import from_bits
+from gzero_jax.model.cpu import LayerMatrices, from_bits, weights_first_matmul
 from gzero_jax.model.grouped_matmul import GroupedMatmul, expert_by_expert
 from gzero_jax.model.lora import Axes
 from gzero_jax.model.matmul import in_two_parts, matmul
@@ -29,7 +28,8 @@ class Context:
     mix: AdapterMix | None = None
     layer: Array | int = 0
     """The layer of `lora` to apply."""
-    matmul: Callable[[Array, Array], Array] = matmul
+    weights_first: bool = False
+    """Whether products take the order that suits a CPU with few tokens. They then have no gradient."""
     saved_dtype: DTypeLike = jnp.float32
     """The dtype of what a backward pass keeps: each layer's input, and perhaps its projections.
 
@@ -69,10 +69,13 @@ class Linear(nnx.Module):
             operands |= {"index_BT": (mix.index_BT, ("batch",))} if mix else {}
 
         def on_one_device(
-            x_BTI: Array, weight_OI: Array, scales_O: Array | None = None, index_BT: Any = None, **factors: Array
+            x_BTI: Array, weight_OI: Any, scales_O: Array | None = None, index_BT: Any = None, **factors: Array
         ) -> Array:
             def multiply(x_BTI: Array) -> Array:
-                return context.matmul(x_BTI, from_bits(weight_OI, self.dtype).astype(self.dtype))
+                if isinstance(weight_OI, LayerMatrices):
+                    return weight_OI.matmul(x_BTI, self.dtype, context.weights_first)
+                product = weights_first_matmul if context.weights_first else matmul
+                return product(x_BTI, from_bits(weight_OI, self.dtype).astype(self.dtype))
 
             y_BTO = in_two_parts(multiply, x_BTI) if context.precise else multiply(x_BTI)
             if scales_O is not None:
@@ -86,7 +89,7 @@ class Linear(nnx.Module):
         # Only what is added to the residual stream is rounded. Logits and attention scores would magnify the error.
         sum_dtype = dtype if projection.axes[0] == "embed" else jnp.float32
         y_BTO = context.rules.product(
-            on_one_device, x_BTI, self.weight[...], operands, projection.axes, dtype, sum_dtype
+            on_one_device, x_BTI, self.weight.get_value(), operands, projection.axes, dtype, sum_dtype
         )
         if self.bias is not None:
             y_BTO += self.bias[...]

@@ -19,6 +19,11 @@ def in_two_parts(multiply: Callable[[Array], Array], x: Array) -> Array:
     return multiply(rounded) + multiply(x - rounded)
 
 
+def on_rows(multiply: Callable[[Array], Array], x_BTI: Array) -> Array:
+    """A product with the tokens as one axis. With two, XLA's CPU code would first convert or transpose the weights."""
+    return multiply(x_BTI.reshape(-1, x_BTI.shape[-1])).reshape(*x_BTI.shape[:-1], -1)
+
+
 @jax.custom_vjp
 def matmul(x_BTI: Array, weight_OI: Array) -> Array:
     """`x @ weight.T` for a float32 `x`.
@@ -26,7 +31,7 @@ def matmul(x_BTI: Array, weight_OI: Array) -> Array:
     Autodiff would multiply the float32 cotangent by upcast weights. This rule rounds the cotangent instead,
     so the backward pass runs on the same fast units as the forward pass.
     """
-    return contract("bti,oi->bto", x_BTI, weight_OI)
+    return on_rows(lambda x_NI: contract("ni,oi->no", x_NI, weight_OI), x_BTI)
 
 
 def _forward(x_BTI: Array, weight_OI: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -41,7 +46,7 @@ def _backward(saved: tuple[Array, Array], dy_BTO: Array) -> tuple[Array, Array]:
         dweight_OI = jax.lax.optimization_barrier(contract("bti,bto->io", x_BTI, dy_BTO)).T
     else:
         dweight_OI = contract("bto,bti->oi", dy_BTO, x_BTI)
-    return contract("bto,oi->bti", dy_BTO, weight_OI), dweight_OI.astype(weight_OI.dtype)
+    return on_rows(lambda dy_NO: contract("no,oi->ni", dy_NO, weight_OI), dy_BTO), dweight_OI.astype(weight_OI.dtype)
 
 
 matmul.defvjp(_forward, _backward)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gzero_jax.model.cpu import as_bits
+from gzero_jax.model.cpu import LayerMatrices, as_bits
 from gzero_jax.model.decoder import Decoder
-from gzero_jax.model.parameters import Parameter, Sources, WeightLayout
+from gzero_jax.model.parameters import Parameter, Source, Sources, WeightLayout
 from gzero_jax.pretrained.architecture import Architecture
-from gzero_jax.pretrained.quantization import quantize
+from gzero_jax.pretrained.quantization import Quantized, quantize
 from gzero_jax.pretrained.tensors import Tensors
 
 Block = tuple[slice, ...]
@@ -21,7 +21,7 @@ Block = tuple[slice, ...]
 
 def abstract_decoder(architecture: Architecture, layout: WeightLayout) -> Decoder:
     """A decoder of shapes and shardings only, which is enough to compile for."""
-    return Decoder(architecture, layout.tensor, layout.dtype, layout.abstract)
+    return _decoder(architecture, layout, layout.abstract)
 
 
 def load_decoder(architecture: Architecture, tensors: Tensors, layout: WeightLayout) -> Decoder:
@@ -44,7 +44,25 @@ def load_decoder(architecture: Architecture, tensors: Tensors, layout: WeightLay
         return jax.tree.unflatten(jax.tree.structure(target), arrays)
 
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        return Decoder(architecture, layout.tensor, layout.dtype, load)
+        return _decoder(architecture, layout, load)
+
+
+def _decoder(architecture: Architecture, layout: WeightLayout, source: Source) -> Decoder:
+    def in_place(stack: Any) -> LayerMatrices:
+        if stack.dtype != layout.dtype:
+            return LayerMatrices(stack)
+        if isinstance(stack, jax.ShapeDtypeStruct):
+            matrix = layout.rules.abstract(jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype), ())
+            return LayerMatrices((matrix,) * len(stack))
+        return LayerMatrices(tuple(layout.rules.put(matrix, ()) for matrix in np.asarray(stack)))
+
+    def arranged(parameter: Parameter) -> Any:
+        value = source(parameter)
+        if not layout.keeps_in_place(parameter):
+            return value
+        return value._replace(values=in_place(value.values)) if isinstance(value, Quantized) else in_place(value)
+
+    return Decoder(architecture, layout.tensor, layout.dtype, arranged)
 
 
 def _read_into(buffers: list[np.ndarray], tensors: Tensors, sources: Sources, columns: Block) -> None:

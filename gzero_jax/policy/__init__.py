@@ -5,6 +5,7 @@ Token ids cross it; text does not. Every log-probability is the model's own, at 
 
 import base64
 import enum
+import math
 import time
 import zlib
 from collections import deque
@@ -192,6 +193,8 @@ class TokenLimits:
     """Whether `top_logprobs` or `DistillLoss` is used. Scoring and training then carry the top tokens throughout."""
     layer_share: float = 1.0
     """The share of the layers, from the last, that are trained. In the others, adapters have to be zero."""
+    sequences: float = math.inf
+    """How many are sampled in one call, if that is known. More would only wait for each other."""
 
     def __or__(self, other: "TokenLimits") -> "TokenLimits":
         """The limits that cover both."""

@@ -6,6 +6,7 @@ Every check that needs no weights happens here.
 import dataclasses
 import functools
 import importlib.util
+import math
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -89,9 +90,10 @@ class ModelSource:
 
         return dataclasses.replace(self, adapter=read_solver(run.stage(number, SOLVER).checkpoint.path))
 
-    def answer_limits(self, max_tokens: int) -> TokenLimits:
-        """The limits for answering prompts. They follow the flags, not the rows, so the next file compiles nothing."""
-        return TokenLimits(sampled=min(self.chat.max_prompt_tokens + max_tokens, self.chat.context_length))
+    def answer_limits(self, max_tokens: int, sequences: float = math.inf) -> TokenLimits:
+        """The limits for answering prompts. Their lengths follow the flags, so the next file compiles nothing."""
+        longest = min(self.chat.max_prompt_tokens + max_tokens, self.chat.context_length)
+        return TokenLimits(sampled=longest, sequences=sequences)
 
     def plan_execution(self, limits: TokenLimits, hosts: Hosts) -> "ExecutionPlan":
         """Starts JAX, and plans for this model with room for its adapter, whose rank may be above `--lora_rank`."""

@@ -43,7 +43,7 @@ def test_sampler_scorer_and_trainer_all_use_the_rounded_weights(backend, mesh, r
     assert (expected - other).abs().max() > 3e-3
     np.testing.assert_allclose([sample.logprobs, scored], [expected.detach()] * 2, atol=1e-4, rtol=0)
     if backend == "jax":
-        assert policy.decoder.stacks[0].mlp.gate_up.weight.get_value().dtype == np.int8
+        assert policy.decoder.stacks[0].mlp.gate_up.weight.get_value().matrices.dtype == np.int8
         engines.grpo_update(policy, [engines.rollout(prompt, sample)], 0)
         (-expected.sum()).backward()
         theirs = peer.get_parameter("base_model.model.model.layers.0.self_attn.k_proj.lora_A.default.weight").grad

@@ -5,21 +5,17 @@ import functools
 import math
 import os
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
 
 from gzero_jax.config import EngineConfig
 from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import CHIPS, GIB, GPU_MEMORY_FRACTION, Chip, Gpus, Slice
 from gzero_jax.model.attention.tpu import LANE_WIDTH, SLOTS_PER_BLOCK, fits_the_ragged_kernel
-from gzero_jax.model.cpu import weights_first_matmul
 from gzero_jax.model.grouped_matmul import GroupedMatmul, by_megablox, by_triton, expert_by_expert
-from gzero_jax.model.matmul import matmul
 
 _AMPERE = 8
 """The first compute capability with bfloat16."""
@@ -58,7 +54,8 @@ class Hardware:
     """Whether a program branches around the products of adapters that no token takes."""
     chip: Chip | None = None
     weights_as_bits: bool = False
-    decode_matmul: Callable[[Array, Array], Array] = matmul
+    weights_first: bool = False
+    """Whether decoding puts the weights on the left of its products."""
     emulated: bool = False
     """Whether CPU devices stand in for this hardware."""
 
@@ -78,10 +75,10 @@ class Hardware:
                 shortest_pack=512,
                 head_chunk=128,
                 prefill_chunk=256,
-                expert_rows=16,
-                saved_share=0.06,
+                expert_rows=32,
+                saved_share=0.15,
                 weights_as_bits=True,
-                decode_matmul=weights_first_matmul,
+                weights_first=True,
             )
         if chip := next((chip for chip in CHIPS if device.device_kind in chip.device_kinds), None):
             return cls.of_chip(chip)

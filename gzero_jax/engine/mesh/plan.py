@@ -35,6 +35,8 @@ _CACHE_SHARE = 0.9
 _STATES_SHARE = 0.5
 # The share of this machine's memory for the caches of all emulated devices.
 _EMULATED_CACHE_SHARE = 0.1
+# A CPU keeps int8 weights in bfloat16 if they then take at most this share of its memory.
+_WIDENED_SHARE = 0.25
 # An estimate has to leave this much of the memory unused to count as a fit.
 _MARGIN = 0.1
 # A training step has a few packs' worth of tokens. On more devices than this, most would have no pack of their own.
@@ -156,13 +158,16 @@ class ExecutionPlan:
         if hardware.emulated:
             cache_bytes = min(cache_bytes, _EMULATED_CACHE_SHARE * host_memory() / math.prod(shape))
         pages_per_sequence = math.ceil(limits.sampled / PAGE_SIZE)
+        sequences = slots
+        if hardware.platform == "cpu":  # Other programs need its memory too. Rounded, since each size is compiled.
+            sequences = min((size for size in batch_sizes(slots) if size >= limits.sequences), default=slots)
         shortest_pack = engine.micro_batch_tokens or hardware.shortest_pack
         plan = cls(
             mesh_context=mesh_context,
             replica_context=dataclasses.replace(mesh_context, mesh=AbstractMesh(tuple(replica_shape), MESH_AXES)),
             memory=memory,
             batch_sizes=batch_sizes(slots),
-            pages=sizes.cache_pages(engine, mesh_context, slots, pages_per_sequence, cache_bytes / memory.page),
+            pages=sizes.cache_pages(engine, mesh_context, sequences, pages_per_sequence, cache_bytes / memory.page),
             pages_per_sequence=sizes.page_table_width(pages_per_sequence),
             pack_lengths=sizes.pack_lengths(shortest_pack, hardware.attention_block, limits),
             limits=limits,
@@ -316,7 +321,15 @@ class ExecutionPlan:
             mesh_context.dtype == "bfloat16" or (model is not None and model.is_bfloat16)
         )
         matrix_dtype = "int8" if self.memory.quantized else "uint16" if as_bits else mesh_context.dtype
-        return WeightLayout(mesh_context.rules("weights"), mesh_context.tensor, mesh_context.dtype, matrix_dtype)
+        layout = WeightLayout(mesh_context.rules("weights"), mesh_context.tensor, mesh_context.dtype, matrix_dtype)
+        if mesh_context.hardware.platform != "cpu" or mesh_context.mesh.size > 1:
+            return layout
+        # int8 values are exact in bfloat16, and widening them for every product would only save memory.
+        has_room = (
+            dataclasses.replace(self.memory, quantized=False).weights <= _WIDENED_SHARE * self.memory.hardware.memory
+        )
+        as_multiplied = mesh_context.dtype == "bfloat16" and (has_room or not self.memory.quantized)
+        return dataclasses.replace(layout, in_place_dtype=mesh_context.dtype if as_multiplied else matrix_dtype)
 
     def as_json(self) -> dict[str, Any]:
         mesh_context = self.mesh_context

@@ -9,8 +9,8 @@ from gzero_jax.policy import TokenLimits
 from gzero_jax.scheduling.block_manager import PAGE_SIZE
 
 
-def cache_pages(config: EngineConfig, mesh_context: MeshContext, slots: int, per_sequence: int, room: float) -> int:
-    """The pages of one data shard, where the memory has `room` for so many."""
+def cache_pages(config: EngineConfig, mesh_context: MeshContext, sequences: int, per_sequence: int, room: float) -> int:
+    """The pages of one data shard that decodes so many sequences, where the memory has `room` for so many."""
     fewest = per_sequence + 1  # The longest sequence, and the page that idle slots write to.
     if config.cache_tokens:
         if config.cache_tokens < fewest * PAGE_SIZE * mesh_context.data_shards:
@@ -21,7 +21,7 @@ def cache_pages(config: EngineConfig, mesh_context: MeshContext, slots: int, per
         return config.cache_tokens // (PAGE_SIZE * mesh_context.data_shards)
     per_sequence = page_table_width(per_sequence)
     usual = (mesh_context.hardware.cached_tokens_per_slot or per_sequence * PAGE_SIZE) // PAGE_SIZE
-    wanted = max(per_sequence, slots * min(per_sequence, usual))
+    wanted = max(per_sequence, sequences * min(per_sequence, usual))
     return max(fewest, min(wanted + 1, int(room)))
 
 
