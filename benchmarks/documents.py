@@ -10,10 +10,7 @@ from pathlib import Path
 
 from benchmarks.memory import peak_gb
 from gzero_jax.config import Config
-from gzero_jax.session.data.material import (
-    UserFiles,
-    content_digests,
-)
+from gzero_jax.session.data.material import UserFiles, content_digests
 from gzero_jax.session.model import open_model
 
 WORDS = ["the", "colony", "stores", "honey", "for", "winter", "and", "a", "keeper", "checks", "each", "frame", "café"]
@@ -33,7 +30,7 @@ def measure(model_name: str, folder: str) -> None:
     model = open_model(config)
     seconds, memory = time.process_time(), peak_gb()
     material, rows = UserFiles.read(config.rollouts).encode(model.chat)
-    content_digests(config.rollouts, rows)
+    content_digests(config.rollouts, rows, guide="")
     material.for_pool(config.pool.num_questions, config.model.seed, round=1)
     print(f"  {len(rows):,} passages, {time.process_time() - seconds:.1f} s of CPU, {peak_gb() - memory:.2f} GB more")
 

@@ -93,7 +93,7 @@ def main(run: Path, llama_cpp: Path | None) -> None:
         print(f"{error:8.2%}  {name} (its trained model is {apart:.2%} from ours)", flush=True)
 
     def convert(script: str, *arguments: object) -> None:
-        command = [sys.executable, Path(llama_cpp or "", Path(script).name), *map(str, arguments)]
+        command = [sys.executable, str(Path(llama_cpp or "", Path(script).name)), *map(str, arguments)]
         subprocess.run(command, check=True, capture_output=True)
 
     in_torch = by_torch(transformers.AutoModelForCausalLM.from_pretrained(base, dtype="float32"), groups)

@@ -14,7 +14,7 @@ from scipy import stats
 
 import gzero_jax
 
-SMALL = {
+SMALL: dict[str, Any] = {
     "flagfile": "configs/quickstart.flags",
     "system_prompt": "",
     "num_rounds": 1,

@@ -10,6 +10,7 @@ halves from the scorer, which is what `gzero score` gives.
 import dataclasses
 import sys
 
+import numpy as np
 from scipy import stats
 
 from benchmarks.context import load_context
@@ -57,9 +58,10 @@ def main() -> None:
 
     kept = in_window(exact, config.filter)
     for name, pool in (("as in a run", as_in_a_run), ("both halves scored", both_scored)):
-        correlation = stats.spearmanr([entry.delta for entry in pool], [entry.delta for entry in exact]).statistic
+        rounded, expected = (np.array([entry.delta for entry in each]) for each in (pool, exact))
+        correlation = stats.spearmanr(rounded, expected).statistic
         same = len(kept & in_window(pool, config.filter))
-        error = max(abs(entry.delta - other.delta) for entry, other in zip(pool, exact, strict=True))
+        error = np.abs(rounded - expected).max()
         print(
             f"{name}, {len(pool)} triples: rank correlation {correlation:.4f}, "
             f"window keeps {same} of the same {len(kept)}, largest error {error:.4f}"

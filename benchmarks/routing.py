@@ -31,7 +31,8 @@ def load(shape: dict[str, Any], config: Config) -> JaxPolicy:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES["moe"].to_dict() | NARROW | shape))
         model = PretrainedModel.open(folder).or_random_weights()
-    limits = TokenLimits(*[QUESTION_TOKENS + HINT_TOKENS + ANSWER_TOKENS] * 3)
+    longest = QUESTION_TOKENS + HINT_TOKENS + ANSWER_TOKENS
+    limits = TokenLimits(sampled=longest, scored=longest, group=longest)
     plan = plan_execution(config.engine, config.lora, model.architecture, limits)
     return start_policy(model, plan, StopRule(frozenset()), Progress(), {})
 

@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gzero_jax
 from benchmarks.distill.squad import MODEL, with_interval
@@ -45,12 +46,12 @@ def teach(name: str) -> str:
     files.mkdir(parents=True, exist_ok=True)
     (files / f"{name}.md").write_text(guide)
     (files / "general.jsonl").write_text("".join(json.dumps({"prompt": each}) + "\n" for each in VALIDATION_PROMPTS))
-    flags = {"solver_max_tokens": 64, "watch_prompts": 0, "tag": f"distill/guides/{name}"}
+    flags: dict[str, Any] = {"solver_max_tokens": 64, "watch_prompts": 0, "tag": f"distill/guides/{name}"}
     if follows:
+        flags["grade"] = lambda _, answer: float(bool(follows(answer)))
         flags |= {"eval_tasks": files / "general.jsonl", "eval_max_tokens": 64, "eval_cache": files.parent / "base"}
-    grade = follows and (lambda _, answer: float(bool(follows(answer))))
     try:
-        result = gzero_jax.learn(model_name=MODEL, hint_file=files / f"{name}.md", grade=grade, **flags)
+        result = gzero_jax.learn(model_name=MODEL, hint_file=files / f"{name}.md", **flags)
     except gzero_jax.UserError as error:
         return f"stopped. {error}"
     if not (entry := result["rounds"][-1]["eval"].get("general")):

@@ -99,7 +99,7 @@ def trl(config: Config, rows: Rows, batch: int, generation_batch: int) -> dict[s
         architecture = PretrainedModel.open(config.model.model_name).architecture
         lora = peft.LoraConfig(
             r=config.lora.lora_rank,
-            lora_alpha=config.lora.lora_alpha,
+            lora_alpha=int(config.lora.lora_alpha),
             target_modules=list(config.lora.lora_targets),
             layers_to_transform=list(
                 range(architecture.layers_below(config.lora.lora_layer_share), architecture.layers)

@@ -11,6 +11,7 @@ from typing import Any
 
 import gzero_jax
 from gzero_jax.api.calls import config_from
+from gzero_jax.api.results import Change
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ARMS: dict[str, dict[str, Any]] = {
@@ -34,12 +35,12 @@ def play(arm: str, seed: int, passages: Path, test: Path) -> Path:
         shutil.copytree(
             next(filter(Path.exists, alike), None) or play("learn", seed, passages, test), storage / tags[arm]
         )
-    evaluation = {"eval_tasks": test, "eval_match": "contains", "eval_max_tokens": 32, "watch_prompts": 0}
-    own = {"tag": tags[arm], "seed": seed, "redo": arm != "learn", "eval_cache": storage / "distill/base", **ARMS[arm]}
-    return Path(gzero_jax.learn(model_name=MODEL, documents=passages, **evaluation, **own)["run_folder"])
+    flags: dict[str, Any] = {"eval_tasks": test, "eval_match": "contains", "eval_max_tokens": 32, "watch_prompts": 0}
+    flags |= {"tag": tags[arm], "seed": seed, "redo": arm != "learn", "eval_cache": storage / "distill/base"}
+    return Path(gzero_jax.learn(model_name=MODEL, documents=passages, **flags, **ARMS[arm])["run_folder"])
 
 
-def with_interval(change: dict[str, Any]) -> str:
+def with_interval(change: Change) -> str:
     return "{points:+.1f} [{interval[0]:+.1f}, {interval[1]:+.1f}]".format_map(change)
 
 

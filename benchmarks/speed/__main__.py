@@ -1,4 +1,4 @@
-"""Times gzero-jax and its peers by turns, and prints the ratios.
+"""Times gzero-jax and its peers by turns, and prints the ratios. They count compilation, but not loading.
 
 Each peer first tries its settings on a part of the work, and goes on with the fastest. Every turn is
 kept in --log, so the same command goes on where it stopped, and a higher --repeats adds to it.
@@ -47,7 +47,7 @@ _F32 = {"dtype": "float32"}
 _BF16 = {"dtype": "bfloat16"}
 # Where a processor lacks bfloat16, a whole trial in it takes very long. So torch's peers start from a quick probe.
 _TORCH = Contender("torch", "on_torch.multiply", _F32, [_BF16])
-_LLAMA_CPP = [{"flash": "on"}, {"batch": 32}]
+_LLAMA_CPP: list[Settings] = [{"flash": "on"}, {"batch": 32}]
 WORK = {
     "sample": (
         [Contender("gzero-jax", "ours.sample")],
@@ -184,10 +184,12 @@ def compare(log: Log, name: str, work: Workload, arguments: argparse.Namespace) 
         lines.append(f"{name}: {who} {settings[who] or ''}: {medians}")
     for us in ours:
         for peer in present:
-            ratios = [b["seconds"] / a["seconds"] for a, b in zip(turns[us.name], turns[peer.name], strict=True)]
+            pairs = list(zip(turns[us.name], turns[peer.name], strict=True))
+            ratios = [b["seconds"] / (a["seconds"] + a.get("compile_seconds", 0)) for a, b in pairs]
+            compiled = statistics.median(b["seconds"] / a["seconds"] for a, b in pairs)
             lines.append(
                 f"{name}: {us.name} runs at {statistics.median(ratios):.2f}x the speed of {peer.name} "
-                f"({min(ratios):.2f} to {max(ratios):.2f}, n = {repeats})"
+                f"({min(ratios):.2f} to {max(ratios):.2f}, n = {repeats}), and {compiled:.2f}x once it is compiled"
             )
     return lines
 

@@ -31,7 +31,7 @@ def load(work: Workload, dtype: str) -> Any:
 def lora_config(work: Workload, with_head: bool = True) -> peft.LoraConfig:
     lora = Config().lora
     matrices = [name for name in work.model.architecture.matrices if with_head or name != "lm_head"]
-    return peft.LoraConfig(r=lora.lora_rank, lora_alpha=lora.lora_alpha, target_modules=matrices)
+    return peft.LoraConfig(r=lora.lora_rank, lora_alpha=int(lora.lora_alpha), target_modules=matrices)
 
 
 def timed(action: Callable[[], object]) -> Figures:
@@ -172,7 +172,7 @@ def dpo(work: Workload, dtype: str, batch: int, checkpointing: bool) -> Figures:
     with tempfile.TemporaryDirectory() as output:
         arguments = trl.DPOConfig(
             output,
-            loss_type="sigmoid_norm",
+            loss_type=["sigmoid_norm"],
             beta=config.dpo_beta,
             learning_rate=config.dpo_lr,
             num_train_epochs=1,

@@ -9,10 +9,11 @@ import jax
 
 from benchmarks.context import train
 from benchmarks.speed.workloads import LONGEST, TEMPERATURE, RandomWorkload, Workload
-from gzero_jax.check.timing import matmul_rate
+from gzero_jax.check.timing import StepCost, matmul_rate, memory_bandwidth
 from gzero_jax.commands import run
 from gzero_jax.config import Config
 from gzero_jax.engine.policy import JaxPolicy
+from gzero_jax.engine.profiling import compile_seconds
 from gzero_jax.engine.start import plan_execution, start_policy, starting_adapters
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
@@ -27,15 +28,21 @@ _LONGEST_SEQUENCE = Config().model.max_prompt_tokens + LONGEST
 
 
 def sample(work: Workload, **flags: Any) -> Figures:
-    return _sample(_policy(work, TokenLimits(sampled=_LONGEST_SEQUENCE), flags), work)
+    limits = TokenLimits(sampled=_LONGEST_SEQUENCE, sequences=len(work.prompts()))
+    return _with_all_compilation(_sample(_policy(work, limits, flags), work))
 
 
 def score(work: Workload, **flags: Any) -> Figures:
-    return _score(_policy(work, limits_for(work.triples()), flags), work)
+    return _with_all_compilation(_score(_policy(work, limits_for(work.triples()), flags), work))
 
 
 def dpo(work: Workload, **flags: Any) -> Figures:
-    return _dpo(_policy(work, limits_for(work.pairs()), flags, Role.SOLVER), work)
+    return _with_all_compilation(_dpo(_policy(work, limits_for(work.pairs()), flags, Role.SOLVER), work))
+
+
+def _with_all_compilation(figures: Figures) -> Figures:
+    """Some programs compile while the weights load."""
+    return figures | {"compile_seconds": compile_seconds()}
 
 
 def all_on_one_policy(work: RandomWorkload, config: Config) -> Iterator[tuple[str, Figures]]:
@@ -75,14 +82,19 @@ def _sample(policy: JaxPolicy, work: Workload) -> Figures:
 
 
 def _sample_prompts(policy: JaxPolicy, prompts: list[tuple[Tokens, int]]) -> Figures:
-    policy.sampler.slot_steps = 0
+    policy.sampler.slot_steps = policy.sampler.decode_steps = 0
     requests = [
         # The scheduler serves in order and takes pages as it goes, so a limit only stops, as a stop token would.
         Request(Role.SOLVER, prompt, length, TEMPERATURE, RngKey(0, 0, "benchmark", item))
         for item, (prompt, length) in enumerate(prompts)
     ]
     figures = _measure(policy, lambda: sample_all(policy, requests))
-    return figures | {"busy_slots": policy.sampler.progress.tokens["sampled"] / policy.sampler.slot_steps}
+    plan, sampler = policy.plan, policy.sampler
+    read = sampler.decode_steps * StepCost.decoding(plan, sequences=1, context=0).bytes_read
+    return figures | {
+        "busy_slots": sampler.progress.tokens["sampled"] / sampler.slot_steps,
+        "bandwidth_share": read / figures["seconds"] / memory_bandwidth(plan.mesh_context.mesh),
+    }
 
 
 def _score(policy: JaxPolicy, work: Workload) -> Figures:
