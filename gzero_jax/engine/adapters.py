@@ -52,7 +52,7 @@ def stack_for_inference(
     """The adapters in the dtype of their products, so that no step has to cast them."""
     dtype = mesh_context.activation_dtype
     stack = jax.tree.map(lambda x: x.astype(dtype), stacked(mesh_context, architecture, adapters))
-    if mesh_context.hardware.weights_as_bits and dtype == "bfloat16":
+    if mesh_context.hardware.platform == "cpu" and dtype == "bfloat16":
         stack = jax.tree.map(as_bits, stack)
     rules = mesh_context.rules("weights")
     return sharded_stack(rules, rules, architecture, stack)

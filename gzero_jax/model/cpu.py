@@ -45,16 +45,6 @@ def take_rows(table_VD: Array, rows: Array) -> Array:
     return from_bits(table_VD[rows], jnp.float32)
 
 
-def weights_first_matmul(x_BTI: Array, weight_OI: Array) -> Array:
-    """`matmul` with its operands swapped. The CPU's kernel repacks the right one, which should be the smaller."""
-    return _transposing(lambda x_NI: contract("oi,ni->on", weight_OI, x_NI), x_BTI.astype(weight_OI.dtype))
-
-
-def _transposing(multiply: Callable[[Array], Array], x_BTI: Array) -> Array:
-    # The barrier keeps XLA from swapping the operands back.
-    return on_rows(lambda x_NI: jax.lax.optimization_barrier(multiply(x_NI)).T, x_BTI)
-
-
 class LayerMatrices(NamedTuple):
     """A projection's frozen matrices in all layers, on a single device.
 
@@ -66,37 +56,53 @@ class LayerMatrices(NamedTuple):
     layer: Any = None
     """The one to multiply by, which the loop over the layers sets."""
 
-    def matmul(self, x_BTI: Array, dtype: DTypeLike, weights_first: bool) -> Array:
-        matrices, layer = self
+
+def frozen_matmul(x_BTI: Array, weight_OI: Array | LayerMatrices, dtype: DTypeLike, weights_first: bool) -> Array:
+    """`matmul` in `dtype` with a matrix of the base model, however that is kept.
+
+    The CPU's kernel repacks its right operand. With `weights_first`, that is the tokens, and there is no gradient.
+    """
+    if isinstance(weight_OI, LayerMatrices):
+        matrices, layer = weight_OI
         if isinstance(matrices, tuple):
             if weights_first:
-                return _transposing(functools.partial(_with_layer, "oi,ni->on", self), x_BTI)
-            return _unstacked_matmul(x_BTI, self)
+                return _transposing(functools.partial(_with_layer, _weights_first, weight_OI), x_BTI)
+            return _unstacked_matmul(x_BTI, weight_OI)
         if weights_first:
             return _transposing(functools.partial(_in_blocks, matrices, layer), x_BTI.astype(dtype))
-        return matmul(x_BTI, from_bits(matrices[layer], dtype).astype(dtype))
+        weight_OI = matrices[layer]
+    widened_OI = from_bits(weight_OI, dtype).astype(dtype)
+    if weights_first:
+        return _transposing(lambda x_NI: _weights_first(x_NI, widened_OI), x_BTI.astype(dtype))
+    return matmul(x_BTI, widened_OI)
 
 
-def _with_layer(subscripts: str, weights: LayerMatrices, x: Array) -> Array:
+def _weights_first(x_NI: Array, weight_OI: Array) -> Array:
+    return contract("oi,ni->on", weight_OI, x_NI)
+
+
+def _transposing(multiply: Callable[[Array], Array], x_BTI: Array) -> Array:
+    # The barrier keeps XLA from swapping the operands back.
+    return on_rows(lambda x_NI: jax.lax.optimization_barrier(multiply(x_NI)).T, x_BTI)
+
+
+def _with_layer(multiply: Callable[[Array, Array], Array], weights: LayerMatrices, x: Array) -> Array:
     """A branch for each layer. Each holds only a call of the library's kernel, and so adds little to compile."""
-
-    def branch(weight_OI: Array, x: Array) -> Array:
-        return contract(subscripts, weight_OI, x) if subscripts.startswith("oi") else contract(subscripts, x, weight_OI)
-
-    branches = [functools.partial(branch, weight_OI) for weight_OI in weights.matrices]
+    branches = [lambda x, weight_OI=weight_OI: multiply(x, weight_OI) for weight_OI in weights.matrices]
     return jax.lax.switch(weights.layer, branches, x.astype(weights.matrices[0].dtype))
 
 
 # Autodiff would have each branch return a copy of its matrix, for the backward pass.
 @jax.custom_vjp
 def _unstacked_matmul(x_BTI: Array, weights: LayerMatrices) -> Array:
-    return on_rows(functools.partial(_with_layer, "ni,oi->no", weights), x_BTI)
+    return on_rows(functools.partial(_with_layer, functools.partial(contract, "ni,oi->no"), weights), x_BTI)
 
 
-_unstacked_matmul.defvjp(
-    lambda x_BTI, weights: (_unstacked_matmul(x_BTI, weights), weights),
-    lambda weights, dy_BTO: (on_rows(functools.partial(_with_layer, "no,oi->ni", weights), dy_BTO), None),
-)
+def _backward(weights: LayerMatrices, dy_BTO: Array) -> tuple[Array, None]:
+    return on_rows(functools.partial(_with_layer, functools.partial(contract, "no,oi->ni"), weights), dy_BTO), None
+
+
+_unstacked_matmul.defvjp(lambda x_BTI, weights: (_unstacked_matmul(x_BTI, weights), weights), _backward)
 
 
 def _in_blocks(stack_LOI: Array, layer: Array, x_NI: Array) -> Array:
@@ -110,7 +116,7 @@ def _in_blocks(stack_LOI: Array, layer: Array, x_NI: Array) -> Array:
     def add_block(index: Array, y_ON: Array) -> Array:
         # Both slices are moved back to fit, so the last block may repeat a few rows of the one before.
         block_RI = jax.lax.dynamic_slice(stack_LOI, (layer, index * rows, 0), (1, rows, inputs))[0]
-        y_RN = contract("ri,ni->rn", from_bits(block_RI, x_NI.dtype), x_NI)
+        y_RN = _weights_first(x_NI, from_bits(block_RI, x_NI.dtype))
         return jax.lax.dynamic_update_slice_in_dim(y_ON, y_RN, index * rows, axis=0)
 
     return jax.lax.fori_loop(0, blocks, add_block, jnp.zeros((outputs, len(x_NI))))

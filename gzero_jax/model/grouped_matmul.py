@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import megablox
 from jax.typing import DTypeLike
 
-from gzero_jax.model.cpu import from_bits, weights_first_matmul
+from gzero_jax.model.cpu import from_bits, frozen_matmul
 from gzero_jax.model.matmul import contract
 from gzero_jax.model.triton_matmul import grouped_product, offsets_overflow
 
@@ -65,11 +65,10 @@ def expert_by_expert(
 
     def multiply(block: Array, x: Array, matrices: Matrices, backward: bool) -> Array:
         values_OI, scales_O = jax.tree.map(lambda stack: stack[first + locate(block)[0]], matrices)
-        weight_OI = from_bits(values_OI, dtype).astype(dtype)
         scales_O = 1 if scales_O is None else scales_O
         if backward:
-            return contract("ro,oi->ri", x * scales_O, weight_OI)
-        return weights_first_matmul(x[None], weight_OI)[0] * scales_O
+            return contract("ro,oi->ri", x * scales_O, from_bits(values_OI, dtype).astype(dtype))
+        return frozen_matmul(x[None], values_OI, dtype, weights_first=True)[0] * scales_O
 
     number = _most_blocks(len(counts_E), most, rows) if fixed else (-(-counts_E // rows)).sum()
     return Blocks(rows, number, lambda block: locate(block)[1:], multiply)

@@ -9,10 +9,10 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from gzero_jax.model.cpu import LayerMatrices, from_bits, weights_first_matmul
+from gzero_jax.model.cpu import frozen_matmul
 from gzero_jax.model.grouped_matmul import GroupedMatmul, expert_by_expert
 from gzero_jax.model.lora import Axes
-from gzero_jax.model.matmul import in_two_parts, matmul
+from gzero_jax.model.matmul import in_two_parts
 from gzero_jax.model.multi_lora import AdapterMix, Factors, LoraStack, add_lora
 from gzero_jax.model.projections import Projection
 from gzero_jax.model.sharding import Rules
@@ -72,10 +72,7 @@ class Linear(nnx.Module):
             x_BTI: Array, weight_OI: Any, scales_O: Array | None = None, index_BT: Any = None, **factors: Array
         ) -> Array:
             def multiply(x_BTI: Array) -> Array:
-                if isinstance(weight_OI, LayerMatrices):
-                    return weight_OI.matmul(x_BTI, self.dtype, context.weights_first)
-                product = weights_first_matmul if context.weights_first else matmul
-                return product(x_BTI, from_bits(weight_OI, self.dtype).astype(self.dtype))
+                return frozen_matmul(x_BTI, weight_OI, self.dtype, context.weights_first)
 
             y_BTO = in_two_parts(multiply, x_BTI) if context.precise else multiply(x_BTI)
             if scales_O is not None:

@@ -90,18 +90,20 @@ class WeightLayout:
     """The dtype that the weights are multiplied in."""
     matrix_dtype: DTypeLike
     """The dtype that the layers' matrices are kept in: `dtype`, int8, or uint16 for `cpu.as_bits`."""
-    in_place_dtype: DTypeLike | None = None
-    """That of the projections instead, if they are kept as `cpu.LayerMatrices`."""
+    quantized: bool = False
+    """Whether they hold int8 values, in whichever dtype, and have scales."""
+    in_place: bool = False
+    """Whether the projections are kept as `cpu.LayerMatrices`."""
 
     def keeps_in_place(self, parameter: Parameter) -> bool:
-        return self.in_place_dtype is not None and parameter.kind == "matrix" and parameter.stacked_axes == 1
+        return self.in_place and parameter.kind == "matrix" and parameter.stacked_axes == 1
 
     def abstract(self, parameter: Parameter) -> Any:
         axes, shape = parameter.axes, parameter.shape
         dtype = {"matrix": self.matrix_dtype, "float32": jnp.float32}.get(parameter.kind, self.dtype)
-        is_quantized = dtype == "int8"
-        dtype = self.in_place_dtype if self.keeps_in_place(parameter) else dtype
+        if self.keeps_in_place(parameter) and (dtype, self.dtype) == ("uint16", "bfloat16"):
+            dtype = self.dtype  # It is neither copied nor widened, which is what the bits would speed up.
         values = self.rules.abstract(jax.ShapeDtypeStruct(shape, dtype), axes)
-        if not is_quantized:
+        if not (self.quantized and parameter.kind == "matrix"):
             return values
         return Quantized(values, self.rules.abstract(jax.ShapeDtypeStruct(shape[:-1], jnp.float32), axes[:-1]))

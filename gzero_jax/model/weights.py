@@ -73,10 +73,10 @@ def _read_into(buffers: list[np.ndarray], tensors: Tensors, sources: Sources, co
         own = slice(end, end := end + rows.stop - rows.start)
         if scales:
             whole_rows, scales[0][own] = quantize(tensors.read(name, (rows,)))
-            values[own] = whole_rows[:, *columns]
+            read = whole_rows[:, *columns]
         else:
             read = tensors.read(name, (rows, *columns))
-            values[own] = as_bits(read.astype(jnp.bfloat16, copy=False)) if values.dtype == np.uint16 else read
+        values[own] = as_bits(read.astype(jnp.bfloat16, copy=False)) if values.dtype == np.uint16 else read
 
 
 def _own_block(target: jax.ShapeDtypeStruct) -> Block:

@@ -6,13 +6,17 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.families import SHAPES
 from gzero_jax.config import Config
 from gzero_jax.engine import signatures
+from gzero_jax.engine.mesh.hardware import Hardware
 from gzero_jax.engine.mesh.plan import ExecutionPlan
+from gzero_jax.hardware.accelerators import accelerator_named
 from gzero_jax.model import cpu
 from gzero_jax.model.cpu import LayerMatrices
 from gzero_jax.model.weights import abstract_decoder
 from gzero_jax.policy import Role, SequenceGroup, TokenLimits
+from gzero_jax.pretrained.architecture import Architecture
 from gzero_jax.pretrained.model import PretrainedModel
 from tests import engines
 
@@ -38,8 +42,8 @@ def test_every_way_to_keep_the_layers_gives_the_same_products(kept, dtype, monke
     @jax.jit
     def products(matrices, layer, x, dy):
         weights = LayerMatrices(matrices, layer)
-        y, pull_back = jax.vjp(lambda x: weights.matmul(x, dtype, weights_first=False), x)
-        return y, weights.matmul(x, dtype, weights_first=True), weights.matmul(x[:1], dtype, True), *pull_back(dy)
+        y, pull_back = jax.vjp(lambda x: cpu.frozen_matmul(x, weights, dtype, weights_first=False), x)
+        return y, *(cpu.frozen_matmul(each, weights, dtype, weights_first=True) for each in (x, x[:1])), *pull_back(dy)
 
     x, dy = (RANDOM.normal(size=(2, 12, width)).astype(np.float32) for width in (16, 23))
     for layer, matrix in enumerate(STACK):
@@ -78,12 +82,24 @@ def test_the_cache_follows_the_number_of_prompts(talker):
 
 
 @pytest.mark.integration
-def test_int8_is_kept_in_16_bits_only_where_there_is_room_and_scores_the_same(talker):
-    roomy = engines.load(talker, dtype="bfloat16", quantize="int8")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_int8_is_kept_in_16_bits_only_where_there_is_room_and_scores_the_same(talker, dtype):
+    roomy = engines.load(talker, dtype=dtype, quantize="int8")
     plan = engines.changed(roomy.plan, hardware={"memory": 3 * roomy.plan.memory.weights})
     cramped = type(roomy)(PretrainedModel.open(str(talker)), plan, engines.NEVER, roomy.sampler.progress)
     groups = [SequenceGroup(engines.tokens(9), (engines.tokens(30),))]
 
     kept = (jax.tree.leaves(each.decoder.stacks[0].mlp.down.weight)[0].dtype for each in (roomy, cramped))
-    assert list(kept) == [jnp.bfloat16, jnp.int8]
+    assert [each.itemsize for each in kept] == [each.plan.machine.matrix_bytes for each in (roomy, cramped)] == [2, 1]
     np.testing.assert_allclose(roomy.score(Role.SOLVER, groups), cramped.score(Role.SOLVER, groups), atol=1e-5)
+
+
+@pytest.mark.parametrize(("experts", "tokens"), [(8, 512), (60, 1024), (128, 2048)])
+def test_a_pack_gives_each_expert_enough_rows_on_a_cpu_and_stays_as_it_is_on_a_tpu(experts, tokens):
+    model = Architecture.from_config(SHAPES["moe"].to_dict() | {"num_local_experts": experts, "num_experts": experts})
+    config = Config()
+    plans = (
+        ExecutionPlan.abstract(config.engine, config.lora, model, engines.limits(256), hardware, 1, 1)
+        for hardware in (Hardware.of(jax.devices()[0]), Hardware.of_accelerator(accelerator_named("v6e-1")))
+    )
+    assert [plan.pack_lengths for plan in plans] == [(tokens,), (2048,)]

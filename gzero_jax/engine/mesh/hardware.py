@@ -1,6 +1,7 @@
 """What differs between a CPU, a GPU and a TPU. The rest of the engine reads it from here."""
 
 import ctypes
+import dataclasses
 import functools
 import math
 import os
@@ -16,9 +17,11 @@ from gzero_jax.errors import UserError
 from gzero_jax.hardware.accelerators import CHIPS, GIB, GPU_MEMORY_FRACTION, Chip, Gpus, Slice
 from gzero_jax.model.attention.tpu import LANE_WIDTH, SLOTS_PER_BLOCK, fits_the_ragged_kernel
 from gzero_jax.model.grouped_matmul import GroupedMatmul, by_megablox, by_triton, expert_by_expert
+from gzero_jax.pretrained.architecture import Architecture
 
 _AMPERE = 8
 """The first compute capability with bfloat16."""
+_BLOCKS_PER_EXPERT = 2
 XLA = "xla"
 """A kernel of XLA's own operations, which runs anywhere and in any dtype."""
 _OWN_KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -53,9 +56,6 @@ class Hardware:
     skips_unused_lora: bool = True
     """Whether a program branches around the products of adapters that no token takes."""
     chip: Chip | None = None
-    weights_as_bits: bool = False
-    weights_first: bool = False
-    """Whether decoding puts the weights on the left of its products."""
     emulated: bool = False
     """Whether CPU devices stand in for this hardware."""
 
@@ -75,10 +75,8 @@ class Hardware:
                 shortest_pack=512,
                 head_chunk=128,
                 prefill_chunk=256,
-                expert_rows=32,
+                expert_rows=64,
                 saved_share=0.15,
-                weights_as_bits=True,
-                weights_first=True,
             )
         if chip := next((chip for chip in CHIPS if device.device_kind in chip.device_kinds), None):
             return cls.of_chip(chip)
@@ -127,6 +125,13 @@ class Hardware:
     @property
     def megacore(self) -> bool:
         return self.chip is not None and self.chip.cores == 2
+
+    def for_model(self, architecture: Architecture) -> "Hardware":
+        """A CPU copies an expert out for each product. Longer packs give it enough rows to be worth that."""
+        if self.platform != "cpu" or not (experts := architecture.experts):
+            return self
+        tokens = _BLOCKS_PER_EXPERT * self.expert_rows * experts.number / experts.per_token
+        return dataclasses.replace(self, shortest_pack=self.shortest_pack * math.ceil(tokens / self.shortest_pack))
 
     def mlp_chunk(self, tokens: int) -> int:
         """How many tokens of a packed sequence pass through the MLP at a time."""

@@ -23,6 +23,8 @@ _FLOAT32 = 4
 _CUDNN_MASK_BYTES = 3
 # For cuBLAS and cuDNN.
 _GPU_WORKSPACE = 256 * 2**20
+# A CPU keeps int8 weights in 16 bits if they then take at most this share of its memory.
+_WIDENED_SHARE = 0.25
 
 
 class _Live(NamedTuple):
@@ -75,7 +77,11 @@ class MemoryEstimate:
 
     @property
     def matrix_itemsize(self) -> int:
-        return 1 if self.quantized else self._itemsize
+        if not self.quantized:
+            return self._itemsize
+        # int8 values are exact in bfloat16, which a CPU multiplies or widens faster.
+        is_one_cpu = self.hardware.platform == "cpu" and math.prod(self.mesh) == 1
+        return 2 if is_one_cpu and 2 * self.architecture.parameters <= _WIDENED_SHARE * self.hardware.memory else 1
 
     @functools.cached_property
     def adapter(self) -> int:

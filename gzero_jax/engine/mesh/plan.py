@@ -35,8 +35,6 @@ _CACHE_SHARE = 0.9
 _STATES_SHARE = 0.5
 # The share of this machine's memory for the caches of all emulated devices.
 _EMULATED_CACHE_SHARE = 0.1
-# A CPU keeps int8 weights in bfloat16 if they then take at most this share of its memory.
-_WIDENED_SHARE = 0.25
 # An estimate has to leave this much of the memory unused to count as a fit.
 _MARGIN = 0.1
 # A training step has a few packs' worth of tokens. On more devices than this, most would have no pack of their own.
@@ -118,7 +116,7 @@ class ExecutionPlan:
         else:
             shapes = list(_candidates(architecture, devices, per_host))
         dtype = hardware.auto_dtype if engine.dtype == "auto" else engine.dtype
-        quantized = engine.quantize == "int8"
+        quantized, hardware = engine.quantize == "int8", hardware.for_model(architecture)
         too_large = []
         for shape in shapes:
             memory = MemoryEstimate(
@@ -316,20 +314,14 @@ class ExecutionPlan:
 
     def weight_layout(self, model: PretrainedModel | None = None) -> WeightLayout:
         """Only a CPU's layout depends on the `model`'s files, so an accelerator can compile while they download."""
-        mesh_context = self.mesh_context
-        as_bits = mesh_context.hardware.weights_as_bits and (
-            mesh_context.dtype == "bfloat16" or (model is not None and model.is_bfloat16)
+        mesh_context, quantized = self.mesh_context, self.memory.quantized
+        dtype, on_cpu = mesh_context.dtype, mesh_context.hardware.platform == "cpu"
+        fits_bfloat16 = dtype == "bfloat16" or quantized or (model is not None and model.is_bfloat16)
+        matrix_dtype = "int8" if self.memory.matrix_itemsize == 1 else "uint16" if on_cpu and fits_bfloat16 else dtype
+        in_place = on_cpu and mesh_context.mesh.size == 1
+        return WeightLayout(
+            mesh_context.rules("weights"), mesh_context.tensor, dtype, matrix_dtype, quantized, in_place
         )
-        matrix_dtype = "int8" if self.memory.quantized else "uint16" if as_bits else mesh_context.dtype
-        layout = WeightLayout(mesh_context.rules("weights"), mesh_context.tensor, mesh_context.dtype, matrix_dtype)
-        if mesh_context.hardware.platform != "cpu" or mesh_context.mesh.size > 1:
-            return layout
-        # int8 values are exact in bfloat16, and widening them for every product would only save memory.
-        has_room = (
-            dataclasses.replace(self.memory, quantized=False).weights <= _WIDENED_SHARE * self.memory.hardware.memory
-        )
-        as_multiplied = mesh_context.dtype == "bfloat16" and (has_room or not self.memory.quantized)
-        return dataclasses.replace(layout, in_place_dtype=mesh_context.dtype if as_multiplied else matrix_dtype)
 
     def as_json(self) -> dict[str, Any]:
         mesh_context = self.mesh_context

@@ -104,7 +104,7 @@ def decode(
     rules, hardware = mesh_context.rules("decode"), mesh_context.hardware
     mix = AdapterMix.of(batch.adapter_BS, lora, hardware.skips_unused_lora)
     context = Context(
-        rules, lora, mix, weights_first=hardware.weights_first, grouped_matmul=mesh_context.grouped_matmul
+        rules, lora, mix, weights_first=hardware.platform == "cpu", grouped_matmul=mesh_context.grouped_matmul
     )
     pages = cache.pages_per_layer(mesh_context, decoder.architecture)
     keys_BS = jax.random.wrap_key_data(batch.keys_BS2, impl="threefry2x32")
