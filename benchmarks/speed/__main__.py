@@ -47,7 +47,7 @@ _F32 = {"dtype": "float32"}
 _BF16 = {"dtype": "bfloat16"}
 # Where a processor lacks bfloat16, a whole trial in it takes very long. So torch's peers start from a quick probe.
 _TORCH = Contender("torch", "on_torch.multiply", _F32, [_BF16])
-_LLAMA_CPP: list[Settings] = [{"flash": "on"}, {"batch": 32}]
+_LLAMA_CPP: list[Settings] = [{"flash": "on"}, {"batch": 32}, {"batch": 64}]
 WORK = {
     "sample": (
         [Contender("gzero-jax", "ours.sample")],

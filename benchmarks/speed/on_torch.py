@@ -29,9 +29,9 @@ def load(work: Workload, dtype: str) -> Any:
 
 
 def lora_config(work: Workload, with_head: bool = True) -> peft.LoraConfig:
-    lora = Config().lora
+    lora: Any = Config().lora  # PEFT declares alpha an integer, and takes any number.
     matrices = [name for name in work.model.architecture.matrices if with_head or name != "lm_head"]
-    return peft.LoraConfig(r=lora.lora_rank, lora_alpha=int(lora.lora_alpha), target_modules=matrices)
+    return peft.LoraConfig(r=lora.lora_rank, lora_alpha=lora.lora_alpha, target_modules=matrices)
 
 
 def timed(action: Callable[[], object]) -> Figures:

@@ -8,41 +8,40 @@ from typing import Any
 import jax
 
 from benchmarks.context import train
+from benchmarks.memory import peak_gb
 from benchmarks.speed.workloads import LONGEST, TEMPERATURE, RandomWorkload, Workload
 from gzero_jax.check.timing import StepCost, matmul_rate, memory_bandwidth
 from gzero_jax.commands import run
 from gzero_jax.config import Config
+from gzero_jax.engine.mesh.plan import ExecutionPlan
 from gzero_jax.engine.policy import JaxPolicy
-from gzero_jax.engine.profiling import compile_seconds
-from gzero_jax.engine.start import plan_execution, start_policy, starting_adapters
+from gzero_jax.engine.profiling import Profiler
+from gzero_jax.engine.start import load_base_policy, plan_execution, set_adapters, start_policy, starting_adapters
 from gzero_jax.io.hosts import Hosts
 from gzero_jax.io.progress import Progress
 from gzero_jax.method.objectives.dpo import DpoTrainer
 from gzero_jax.policy import Request, RngKey, Role, StopRule, TokenLimits, Tokens, sample_all
+from gzero_jax.pretrained.peft import PeftAdapter
 from gzero_jax.runs.accounting.stopwatch import ACTIVITIES
 from gzero_jax.runs.opening import existing_run
 from gzero_jax.session.limits import limits_for, run_limits
 
 Figures = dict[str, float]
+_NEVER = StopRule(frozenset())
 _LONGEST_SEQUENCE = Config().model.max_prompt_tokens + LONGEST
 
 
 def sample(work: Workload, **flags: Any) -> Figures:
     limits = TokenLimits(sampled=_LONGEST_SEQUENCE, sequences=len(work.prompts()))
-    return _with_all_compilation(_sample(_policy(work, limits, flags), work))
+    return _sample(_policy(work, limits, flags), work)
 
 
 def score(work: Workload, **flags: Any) -> Figures:
-    return _with_all_compilation(_score(_policy(work, limits_for(work.triples()), flags), work))
+    return _score(_policy(work, limits_for(work.triples()), flags), work)
 
 
 def dpo(work: Workload, **flags: Any) -> Figures:
-    return _with_all_compilation(_dpo(_policy(work, limits_for(work.pairs()), flags, Role.SOLVER), work))
-
-
-def _with_all_compilation(figures: Figures) -> Figures:
-    """Some programs compile while the weights load."""
-    return figures | {"compile_seconds": compile_seconds()}
+    return _dpo(_policy(work, limits_for(work.pairs()), flags, Role.SOLVER), work)
 
 
 def all_on_one_policy(work: RandomWorkload, config: Config) -> Iterator[tuple[str, Figures]]:
@@ -50,7 +49,8 @@ def all_on_one_policy(work: RandomWorkload, config: Config) -> Iterator[tuple[st
     started = time.perf_counter()
     architecture = work.model.architecture
     limits = run_limits(config, architecture.context_length) | limits_for(work.triples() + work.pairs())
-    policy = _start(work, config, limits | TokenLimits(sampled=_LONGEST_SEQUENCE), list(Role))
+    plan, adapters = _plan(work, config, limits | TokenLimits(sampled=_LONGEST_SEQUENCE), list(Role))
+    policy = start_policy(work.model, plan, _NEVER, Progress(), adapters, list(Role))
     yield "start", {"seconds": time.perf_counter() - started}
     for name, turn in {"score": _score, "sample": _sample, "dpo": _dpo}.items():
         yield name, turn(policy, work)
@@ -67,7 +67,9 @@ def whole_round(work: Workload, **flags: Any) -> Figures:
         run.execute(config, Hosts())
         seconds = time.perf_counter() - started
         entries = existing_run(config, Hosts()).ledger.entries()
-    return {"seconds": seconds} | {name: sum(entry.seconds[name] for entry in entries) for name in ACTIVITIES}
+    spent = {name: sum(entry.seconds[name] for entry in entries) for name in ACTIVITIES}
+    compiling = spent.pop("compiling")
+    return {"seconds": seconds - compiling, "compile_seconds": compiling} | spent
 
 
 def _decode(policy: JaxPolicy, work: RandomWorkload) -> Figures:
@@ -110,15 +112,21 @@ def _dpo(policy: JaxPolicy, work: Workload) -> Figures:
 
 
 def _policy(work: Workload, limits: TokenLimits, flags: dict[str, Any], *trained: Role) -> JaxPolicy:
-    return _start(work, Config().with_flags(**flags), limits, trained)
+    """Nothing compiles while it loads, so all compilation falls into the time that is measured."""
+    plan, adapters = _plan(work, Config().with_flags(**flags), limits, trained)
+    progress = Progress()
+    policy = load_base_policy(work.model, plan, _NEVER, progress, Profiler(None, progress), hosts=None)
+    set_adapters(policy, adapters)
+    return policy
 
 
-def _start(work: Workload, config: Config, limits: TokenLimits, trained: Collection[Role]) -> JaxPolicy:
+def _plan(
+    work: Workload, config: Config, limits: TokenLimits, trained: Collection[Role]
+) -> tuple[ExecutionPlan, dict[Role, PeftAdapter]]:
     config = config.with_flags(compilation_cache="")
     plan = plan_execution(config.engine, config.lora, work.model.architecture, limits)
     fresh = starting_adapters(config.lora, config.model.seed, work.model.architecture)
-    adapters = {role: adapter for role, adapter in fresh.items() if role in trained}
-    return start_policy(work.model, plan, StopRule(frozenset()), Progress(), adapters, trained)
+    return plan, {role: fresh[role] for role in trained}
 
 
 def _measure(policy: JaxPolicy, action: Callable[[], object], prompt_passes: int = 0) -> Figures:
@@ -130,10 +138,11 @@ def _measure(policy: JaxPolicy, action: Callable[[], object], prompt_passes: int
     jax.block_until_ready(policy.adapters)
     compiling = policy.counters().compile_seconds - compiled
     seconds = time.perf_counter() - started - compiling
+    figures = {"seconds": seconds, "compile_seconds": compiling, "peak_gb": peak_gb()}  # The probes take memory too.
 
     sizes, tokens = policy.architecture.sizes, policy.sampler.progress.tokens
     # A trained token goes forward and backward. Padding, LoRA, attention and recomputation do not count as useful.
     answer_passes = tokens["sampled"] + tokens["scored"] + 2 * tokens["trained"]
     useful = sizes.active * (answer_passes + tokens["prefilled"] + prompt_passes) + sizes.head * answer_passes
     share = 2 * useful / seconds / matmul_rate(policy.plan.mesh_context.mesh, policy.plan.mesh_context.dtype)
-    return {"seconds": seconds, "compile_seconds": compiling, "matmul_share": share}
+    return figures | {"matmul_share": share}

@@ -15,4 +15,4 @@ if __name__ == "__main__":
     contender = getattr(importlib.import_module(f"benchmarks.speed.{module}"), function)
     workload = Workload if turn["workload"]["data"] else RandomWorkload
     figures = contender(workload(**turn["workload"]), **turn["settings"])
-    output.write_text(json.dumps(figures | {"peak_gb": peak_gb(of_children=module == "on_llama_cpp")}))
+    output.write_text(json.dumps({"peak_gb": peak_gb(of_children=module == "on_llama_cpp")} | figures))
