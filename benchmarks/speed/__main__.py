@@ -86,15 +86,8 @@ WORK = {
     ),
     "dpo": (
         [Contender("gzero-jax", "ours.dpo")],
-        [
-            Contender(
-                "TRL",
-                "on_torch.dpo",
-                {"batch": 1, "checkpointing": False},
-                [{"batch": 2}, {"checkpointing": True}],
-                needs="trl",
-            )
-        ],
+        # Checkpointing only adds work, so it is left to --peer_settings, for where the memory is short.
+        [Contender("TRL", "on_torch.dpo", {"batch": 1, "checkpointing": False}, [{"batch": 2}], needs="trl")],
     ),
     "round": (
         [
