@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import peft
 import pytest
@@ -30,9 +31,19 @@ def test_a_row_of_zeros_stays_zero_and_a_nan_is_not_hidden():
 
 @pytest.mark.integration
 @pytest.mark.parametrize(
-    ("backend", "mesh"), [("numpy", "1,1,1"), ("jax", "1,1,1"), pytest.param("jax", "1,2,2", marks=pytest.mark.slow)]
+    ("backend", "mesh", "kept"),
+    [
+        ("numpy", "1,1,1", None),
+        ("jax", "1,1,1", "int8"),
+        ("jax", "1,1,1", "uint16"),
+        pytest.param("jax", "1,2,2", "int8", marks=pytest.mark.slow),
+    ],
 )
-def test_sampler_scorer_and_trainer_all_use_the_rounded_weights(backend, mesh, random_model, random_adapter):
+def test_sampler_scorer_and_trainer_all_use_the_rounded_weights(
+    backend, mesh, kept, random_model, random_adapter, monkeypatch
+):
+    if kept == "int8":
+        monkeypatch.setattr("gzero_jax.engine.mesh.memory._WIDENED_SHARE", 0)
     policy = engines.load(random_model, backend, random_adapter, mesh=mesh, quantize="int8")
     peer = peft.PeftModel.from_pretrained(rounded_by_torch(random_model), random_adapter, is_trainable=True)
     unrounded = peft.PeftModel.from_pretrained(tiny.load_torch(random_model), random_adapter)
@@ -43,7 +54,7 @@ def test_sampler_scorer_and_trainer_all_use_the_rounded_weights(backend, mesh, r
     assert (expected - other).abs().max() > 3e-3
     np.testing.assert_allclose([sample.logprobs, scored], [expected.detach()] * 2, atol=1e-4, rtol=0)
     if backend == "jax":
-        assert policy.decoder.stacks[0].mlp.gate_up.weight.get_value().matrices.dtype == np.int8
+        assert jax.tree.leaves(policy.decoder.stacks[0].mlp.gate_up.weight)[0].dtype == kept
         engines.grpo_update(policy, [engines.rollout(prompt, sample)], 0)
         (-expected.sum()).backward()
         theirs = peer.get_parameter("base_model.model.model.layers.0.self_attn.k_proj.lora_A.default.weight").grad
