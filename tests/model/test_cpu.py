@@ -90,7 +90,8 @@ def test_int8_is_kept_in_16_bits_only_where_there_is_room_and_scores_the_same(ta
     groups = [SequenceGroup(engines.tokens(9), (engines.tokens(30),))]
 
     kept = (jax.tree.leaves(each.decoder.stacks[0].mlp.down.weight)[0].dtype for each in (roomy, cramped))
-    assert [each.itemsize for each in kept] == [each.plan.machine.matrix_bytes for each in (roomy, cramped)] == [2, 1]
+    assert list(kept) == [jnp.bfloat16 if dtype == "bfloat16" else jnp.uint16, jnp.int8]
+    assert [each.plan.machine.matrix_bytes for each in (roomy, cramped)] == [2, 1]
     np.testing.assert_allclose(roomy.score(Role.SOLVER, groups), cramped.score(Role.SOLVER, groups), atol=1e-5)
 
 
