@@ -29,7 +29,7 @@ def test_the_reference_names_every_command():
 def test_the_manual_calls_the_probes_metrics_what_the_terminal_does():
     rows = re.findall(r"^\| ([^|]*) \| ([^|]*) \|", (DOCS / "self_play.md").read_text(encoding="utf-8"), re.MULTILINE)
     named = {key: names for names, keys in rows for key in re.findall(r"`(\w+)`", keys) if key in METRICS}
-    assert len(named) == 9 and all(METRICS[key].name in names for key, names in named.items())
+    assert len(named) == 10 and all(METRICS[key].name in names for key, names in named.items())
 
 
 def test_the_manual_names_only_flags_that_exist():

@@ -1,7 +1,7 @@
 """The metrics that show a collapse: how the Solver answers the probes, and what the Proposer asks."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,6 +64,14 @@ def answer_metrics(answers: Sequence[str]) -> Metrics:
         "answer_chars": float(statistics.median(map(len, answers))),
         "repetition": statistics.fmean(map(repeated_share, answers)),
     }
+
+
+def length_ratio(answers: Sequence[str], base_lengths: Iterable[float]) -> float:
+    """Each answer's length over that of the base's answer to the same prompt, as a median.
+
+    Prompts call for such different lengths that one answer can move the median length of a few by a quarter.
+    """
+    return statistics.median(max(1, len(now)) / max(1, then) for now, then in zip(answers, base_lengths, strict=False))
 
 
 def learning_metrics(samples: ProbeSamples, chat: Chat, hints: Sequence[str]) -> Metrics:

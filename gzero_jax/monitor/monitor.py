@@ -14,6 +14,7 @@ from gzero_jax.monitor.metrics import (
     ProbeSamples,
     kl_divergence,
     learning_metrics,
+    length_ratio,
     probe_requests,
     probe_solver,
     proposer_metrics,
@@ -157,6 +158,7 @@ class Monitor:
                 earlier = sorted({0, number - 1})
                 kl = {each: kl_divergence(policy, self._requests, self._samples(each)) for each in earlier}
                 metrics |= {"kl_from_base": kl[0], "kl_from_last": kl[number - 1]}
+                metrics["length_ratio"] = length_ratio(samples.answers, map(len, self._samples(0).answers))
             return samples, metrics
 
         if not self._requests:

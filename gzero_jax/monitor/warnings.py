@@ -36,7 +36,7 @@ def solver_warnings(now: Metrics, last: Metrics, base: Metrics, floor: int) -> I
     """Compares a round with the last and the base. `floor` is the length under which the filter drops an answer."""
     length = now["answer_chars"]
     before = last["answer_chars"]
-    if drift := length_drift(now, base):
+    if drift := length_drift(now):
         yield f"the probes' {drift}."
     elif length**2 < floor * before and before >= floor:
         yield (
@@ -52,7 +52,7 @@ def solver_warnings(now: Metrics, last: Metrics, base: Metrics, floor: int) -> I
 
 def learning_warnings(now: Metrics, base: Metrics, is_guide: bool) -> Iterator[str]:
     """For a Solver that is taught a text. It is meant to move far, and a guide may well ask for another length."""
-    if not is_guide and (drift := length_drift(now, base)):
+    if not is_guide and (drift := length_drift(now)):
         yield f"the probes' {drift}."
     yield from _repetition_warning(now, base)
     if now["ended"] < base["ended"] - _FEWER_ENDED:
@@ -66,12 +66,12 @@ def _repetition_warning(now: Metrics, base: Metrics) -> Iterator[str]:
         yield f"{now['repetition']:.0%} of an answer is repetition, against {base['repetition']:.0%} at the start."
 
 
-def length_drift(now: Metrics, base: Metrics) -> str:
+def length_drift(now: Metrics) -> str:
     """How far answers are from the base's length, if that is far enough to be a collapse."""
-    length, began = now["answer_chars"], base["answer_chars"]
-    if _SHORTER * began <= length <= _LONGER * max(1, began):
+    ratio = now["length_ratio"]
+    if _SHORTER <= ratio <= _LONGER:
         return ""
-    return f"answers have {'shrunk' if length < began else 'grown'} from {began:.0f} to {length:.0f} characters"
+    return f"answers have {'shrunk' if ratio < 1 else 'grown'} to {ratio:.0%} of their length at the start"
 
 
 def proposer_warnings(now: Metrics) -> Iterator[str]:

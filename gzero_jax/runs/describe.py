@@ -27,6 +27,7 @@ METRICS = {
     "distill_loss": Metric("loss", ".4f"),
     "margin": Metric("margin", ".4f"),
     "answer_chars": Metric("answer length", ".0f"),
+    "length_ratio": Metric("length against the base", ".0%"),
     "entropy": Metric("entropy", ".2f"),
     "kl_from_base": Metric("KL from the base", ".4f"),
     "kl_from_last": Metric("KL from the last round", ".4f"),

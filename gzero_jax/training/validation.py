@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import statistics
 from collections.abc import Sequence
 from typing import NoReturn
@@ -12,7 +13,7 @@ from gzero_jax.evals.summary import Evaluation, main_figures
 from gzero_jax.io.digest import digest
 from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.trainer import Metrics
-from gzero_jax.monitor.metrics import answer_metrics, fixed_requests
+from gzero_jax.monitor.metrics import answer_metrics, fixed_requests, length_ratio
 from gzero_jax.monitor.probes import VALIDATION_PROMPTS
 from gzero_jax.monitor.warnings import length_drift
 from gzero_jax.policy import Request, Sample, sample_all
@@ -41,19 +42,17 @@ class Validator:
         key = digest((self._weights, [request.digest() for request in self._requests]))[:32]
         if (self._base_file.read_object("Delete it.") or {}).get("key") != key:
             with solver(self._requests) as samples:
-                self._base_file.write_json({"key": key, **self._answer_metrics(samples)})
+                answers = self._texts(samples)
+                metrics = answer_metrics(answers) if answers else {}
+                self._base_file.write_json({"key": key, **metrics, "lengths": list(map(len, answers))})
         if self._evaluator:
             self._evaluator.evaluate(self._place(0), solver)
 
     def validate(self, number: int) -> Record:
         """The figures, and the ways in which the Solver got worse. Its training stage saves the samples."""
-        now = self._answer_metrics(self._sample(self._requests))
+        answers = self._texts(self._sample(self._requests))
         base = self._base_file.read_object() or self._refuse()
-        worse = list(filter(None, [length_drift(now, base)])) if now else []
-        if now and now["repetition"] > base["repetition"] + _MORE_REPETITION:
-            worse.append(
-                f"{now['repetition']:.0%} of an answer is repetition, against {base['repetition']:.0%} at the start"
-            )
+        now, worse = _against_the_base(answers, base) if answers else ({}, [])
         if self._evaluator:
             now["score"], before = self._scores(self._evaluator, number)
             if now["score"] < before:
@@ -73,9 +72,8 @@ class Validator:
     def _sample(self, requests: Sequence[Request]) -> list[Sample]:
         return sample_all(self._runner.policy, requests)
 
-    def _answer_metrics(self, samples: Sequence[Sample]) -> Metrics:
-        answers = [self._chat.answer_text(sample.token_ids) for sample in samples]
-        return answer_metrics(answers) if answers else {}
+    def _texts(self, samples: Sequence[Sample]) -> list[str]:
+        return [self._chat.answer_text(sample.token_ids) for sample in samples]
 
     def _place(self, number: int) -> SharedPath:
         return self._folder.round(number) / VALIDATION.name
@@ -85,6 +83,18 @@ class Validator:
             f"An earlier round's folder `{VALIDATION.name}` in {self._folder.path} has lost files. "
             "Restore them, or choose another --tag."
         )
+
+
+def _against_the_base(answers: Sequence[str], base: Record) -> tuple[Metrics, list[str]]:
+    """The answers' metrics, and the ways in which they got worse."""
+    base_lengths = base.get("lengths") or itertools.repeat(base["answer_chars"])  # A stored run may have only that.
+    now = answer_metrics(answers) | {"length_ratio": length_ratio(answers, base_lengths)}
+    worse = [drift] if (drift := length_drift(now)) else []
+    if now["repetition"] > base["repetition"] + _MORE_REPETITION:
+        worse.append(
+            f"{now['repetition']:.0%} of an answer is repetition, against {base['repetition']:.0%} at the start"
+        )
+    return now, worse
 
 
 def _mean_score(evaluation: Evaluation) -> float:

@@ -95,9 +95,9 @@ def test_a_guide_that_does_not_help_stops_the_run_before_it_trains(
 def test_answers_that_recite_or_no_longer_end_get_a_warning():
     answers = [PAGES["owls.md"][20:], "Ice floats because it is less dense than the old mill.", "Yes."]
     assert count_recited(answers, list(PAGES.values())) == 1
-    base = {"answer_chars": 500, "repetition": 0, "ended": 0.9, "recited": 0}
-    assert not list(learning_warnings(base | {"answer_chars": 50}, base, is_guide=True))
-    warnings = list(learning_warnings(base | {"answer_chars": 50, "ended": 0.4, "recited": 0.2}, base, is_guide=False))
+    base = {"length_ratio": 1, "repetition": 0, "ended": 0.9, "recited": 0}
+    assert not list(learning_warnings(base | {"length_ratio": 0.1}, base, is_guide=True))
+    warnings = list(learning_warnings(base | {"length_ratio": 0.1, "ended": 0.4, "recited": 0.2}, base, is_guide=False))
     assert all(word in warning for word, warning in zip(("shrunk", "finish", "recite"), warnings, strict=True))
 
 

@@ -7,6 +7,7 @@ from gzero_jax.method.pool.filter import with_length_floor
 from gzero_jax.method.proposer.reward import shortness
 from gzero_jax.monitor.metrics import (
     kl_divergence,
+    length_ratio,
     probe_requests,
     probe_solver,
     proposer_metrics,
@@ -19,7 +20,7 @@ from gzero_jax.policy import Sample
 from gzero_jax.pretrained.model import PretrainedModel
 from gzero_jax.text.chat import Chat
 
-BASE = {"answer_chars": 400, "entropy": 2.0, "repetition": 0.05, "kl_from_last": 0.0}
+BASE = {"answer_chars": 400, "length_ratio": 1, "entropy": 2.0, "repetition": 0.05, "kl_from_last": 0.0}
 
 
 class Coin:
@@ -51,9 +52,9 @@ def test_entropy_and_kl_are_those_of_the_distributions(talker):
 @pytest.mark.parametrize(
     ("now", "last", "words"),
     [
-        ({"answer_chars": 310}, {}, None),
-        ({"answer_chars": 290}, {}, "shrunk from 400 to 290"),
-        ({"answer_chars": 610}, {}, "grown"),
+        ({"answer_chars": 310, "length_ratio": 0.76}, {}, None),
+        ({"length_ratio": 0.72}, {}, "shrunk to 72%"),
+        ({"length_ratio": 1.52}, {}, "grown"),
         ({"answer_chars": 310}, {"answer_chars": 590}, "fall under 200 next"),
         ({"entropy": 1.1}, {}, "entropy"),
         ({"repetition": 0.3}, {}, "repetition"),
@@ -63,6 +64,14 @@ def test_entropy_and_kl_are_those_of_the_distributions(talker):
 def test_each_trend_has_its_warning(now, last, words):
     warnings = list(solver_warnings(BASE | now, BASE | last, BASE, floor=200))
     assert [words in warning for warning in warnings] == ([True] if words else [])
+
+
+def test_an_answers_length_is_compared_with_the_bases_on_the_same_prompt():
+    # SmolLM2-360M, before and after it learned one sentence. The median length fell by 29%.
+    before, after = [1162, 810, 1271, 794, 273, 1187, 1231, 811], [569, 540, 1238, 826, 293, 1172, 1286, 529]
+    assert length_ratio(["a" * length for length in after], before) == pytest.approx(0.98, abs=0.005)
+    assert length_ratio(["a" * (length // 2) for length in before], before) == pytest.approx(0.5, abs=0.005)
+    assert length_ratio([""], [0]) == 1
 
 
 def test_a_proposer_that_repeats_itself_is_noticed():
