@@ -9,17 +9,18 @@ from typing import Any
 
 from gzero_jax.io.files import write_rows
 from gzero_jax.io.rows import read_rows
-from studies.self_play.arms import ARMS, play
-from studies.self_play.passages import for_seed
+from studies.self_play.arms import ARMS, LARGER_MODEL, play
+from studies.self_play.picture import draw
 from studies.self_play.tables import describe
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m studies.self_play", description=__doc__)
     parser.add_argument("--data", nargs=2, type=Path, metavar=("PASSAGES", "TEST"), help="SEAL's sample of SQuAD")
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
+    parser.add_argument("--arms", nargs="+", choices=(*ARMS, LARGER_MODEL), default=(*ARMS, LARGER_MODEL))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--rows", type=Path, default=Path(__file__).with_name("rows.jsonl"), help="a new file runs all")
+    parser.add_argument("--rows", type=Path, default=Path(__file__).with_name("rows.jsonl"), help="the kept rows")
+    parser.add_argument("--picture", type=Path, help="an SVG or PNG file to draw the leads in")
     given = parser.parse_args()
 
     def kept() -> list[dict[str, Any]]:
@@ -27,10 +28,14 @@ def main() -> None:
 
     for seed in given.seeds if given.data else ():
         for arm in given.arms:
-            if not any((row["arm"], row["seed"]) == (arm, seed) for row in kept()):
-                row = play(arm, seed, for_seed(seed, *given.data))
+            is_planned = arm != LARGER_MODEL or seed == 0
+            if is_planned and not any((row["arm"], row["seed"]) == (arm, seed) for row in kept()):
+                row = play(arm, seed, tuple(given.data))
                 write_rows(given.rows, [*kept(), row])  # Read again, since another process may run other seeds.
-    print(describe([row for row in kept() if row["seed"] in given.seeds]))
+    rows = [row for row in kept() if row["seed"] in given.seeds]
+    print(describe(rows))
+    if given.picture:
+        draw(rows, given.picture)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ FEWEST_QUESTIONS = 70
 class Split(NamedTuple):
     passages: list[dict[str, Any]]
     test: list[dict[str, Any]]
+    numbers: list[int]
+    """Each passage's row in the file of all, which a question names in `source_row`."""
 
 
 def for_seed(seed: int, passages_file: Path, test_file: Path) -> Split:
@@ -28,4 +30,13 @@ def for_seed(seed: int, passages_file: Path, test_file: Path) -> Split:
             if not left:
                 raise UserError(f"{passages_file} has no passages left for seed {seed}. Take a lower one.")
             own.append(left.pop())
-    return Split([passages[number] for number in own], [row for row in test if row["source_row"] in own])
+    return _split(own, [passages[number] for number in own], test)
+
+
+def first_half(split: Split) -> Split:
+    half = (len(split.passages) + 1) // 2
+    return _split(split.numbers[:half], split.passages[:half], split.test)
+
+
+def _split(numbers: list[int], passages: list[dict[str, Any]], test: list[dict[str, Any]]) -> Split:
+    return Split(passages, [row for row in test if row["source_row"] in numbers], numbers)
