@@ -45,6 +45,17 @@ def test_a_round_that_repeats_or_shrinks_is_undone_and_the_run_goes_on(fake_engi
     assert cli.run(talker, tmp_path, FLAGS[1]).is_refusal("--keep_if_no_worse", "--redo")
 
 
+def test_a_stored_run_with_only_the_bases_median_length_is_held_to_that(fake_engine, talker, tmp_path, monkeypatch):
+    answering(monkeypatch, "validation", [SOUND, SOUND, SHORT])
+    assert cli.run(talker, tmp_path, *FLAGS, "--num_rounds=1").status == 0
+    file = tmp_path / "base/validation/figures.json"
+    stored = json.loads(file.read_text())
+    del stored["lengths"]
+    file.write_text(json.dumps(stored))
+    rounds = cli.run(talker, tmp_path, *FLAGS, "--num_rounds=2", "--json").data["rounds"]
+    assert [each["solver"]["validation"]["length_ratio"] for each in rounds] == [1, len(SHORT) / len(SOUND)]
+
+
 def test_a_score_must_not_fall_under_that_of_the_last_kept_round(
     fake_engine, talker, plugin, prompts, tmp_path, monkeypatch
 ):
