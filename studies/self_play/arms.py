@@ -3,6 +3,7 @@
 import functools
 import shutil
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import gzero_jax
@@ -25,25 +26,30 @@ Data = tuple[Path, Path]
 
 def play(arm: str, seed: int, data: Data) -> dict[str, Any]:
     folder = _train(arm, seed, data)
-    (summary,) = gzero_jax.Run(folder).rounds()
+    run = gzero_jax.Run(folder)
+    (summary,), flags = run.rounds(), run.flags()
+    trained_on = run.pairs()[: flags["distill_max_steps"] * flags["distill_batch_size"] or None]
     scores = summary["eval"]["test"]
     passage_of = {row["prompt"]: row["source_row"] for row in _split(arm, seed, data).test}
     verdicts = list(read_rows(folder / "round_1/eval/test_verdicts.jsonl"))
     row = {
         "arm": arm,
         "seed": seed,
-        "pairs": summary["pairs"]["pairs"],
+        "pairs": len(trained_on),
         "steps": summary["solver"]["steps"],
-        "pool_delta": summary["pool"].get("delta_mean"),
-        "placebo": summary["pool"].get("placebo"),
         "from_the_base": scores["change"]["accuracy"],
         "prompted": scores["prompted"]["accuracy"],
         "source_rows": [passage_of[verdict.text("prompt")] for verdict in verdicts],
         "correct": [int(verdict.fields["correct"]) for verdict in verdicts],
     }
-    if arm != LARGER_MODEL:
-        row["from_the_baseline"] = gzero_jax.compare(folder, _train(BASELINE, seed, data))["test"]["change"]["accuracy"]
-    return row
+    if arm == LARGER_MODEL:
+        return row
+    return row | {
+        "pool_delta": summary["pool"]["delta_mean"],
+        "pairs_delta": fmean(pair["delta"] for pair in trained_on),
+        "placebo": summary["pool"]["placebo"],
+        "from_the_baseline": gzero_jax.compare(folder, _train(BASELINE, seed, data))["test"]["change"]["accuracy"],
+    }
 
 
 def _split(arm: str, seed: int, data: Data) -> Split:

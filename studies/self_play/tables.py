@@ -44,7 +44,7 @@ def comparisons(rows: Sequence[Row]) -> dict[str, Comparison]:
 def describe(rows: Sequence[Row]) -> str:
     parts = [_describe_larger_model(row) for row in rows if row["arm"] == LARGER_MODEL]
     if arms := comparisons(rows):
-        head = ["arm", "seeds", "pairs", "pool's δ", "over placebo", "accuracy", "lead, in points", "by seed"]
+        head = ["arm", "seeds", "pairs", "their δ", "pool's δ", "over placebo", "accuracy", "lead", "by seed"]
         parts[:0] = as_table([head, *([arm, *_cells(each)] for arm, each in arms.items())]), _describe_base(arms)
     return "\n\n".join(parts) or "No seed has its baseline yet. Give --data to run the arms."
 
@@ -57,7 +57,7 @@ def _cells(comparison: Comparison) -> list[str]:
     ]
     return [
         *(" ".join(str(row[name]) for row in own) for name in ("seed", "pairs")),
-        f"{fmean(row['pool_delta'] for row in own):.3f}",
+        *(f"{fmean(row[name] for row in own):.3f}" for name in ("pairs_delta", "pool_delta")),
         f"{fmean(row['placebo']['difference'] for row in own):.3f}",
         f"{fmean(right for row in own for right in row['correct']):.1%}",
         *(["", ""] if own == comparison.theirs else leads),
