@@ -16,6 +16,7 @@ from gzero_jax.analysis.report import charts
 from gzero_jax.analysis.report.record import RunRecord
 from gzero_jax.flags.parse import parse
 from gzero_jax.io.hosts import Hosts
+from gzero_jax.monitor.warnings import length_drift
 from gzero_jax.runs.opening import existing_run
 from tests.commands import cli
 from tests.experiments.test_keeping_rounds import answering
@@ -261,11 +262,10 @@ def test_a_pool_without_delta_is_listed(report, folder, without_charts):
     assert "because distillation has no use for it" in report(folder).locator(".pair").first.inner_text()
 
 
-def test_a_warning_about_length_names_the_probes_and_links_to_their_chart(report, folder):
+@pytest.mark.parametrize("text", ["answers have shrunk from 90 to 9 characters", length_drift({"length_ratio": 0.1})])
+def test_a_warning_about_length_names_the_probes_and_links_to_their_chart(text, report, folder):
     path = folder / "watch/round_2.json"
-    path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"warnings": ["answers have shrunk from 90 to 9 characters."]})
-    )
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"warnings": [f"{text}."]}))
     page = report(folder)
     warning = page.locator(".warnings li", has_text="the probes' answers have shrunk")
     assert page.locator(warning.locator("a").get_attribute("href")).inner_text().strip() == "Probes: answer length"

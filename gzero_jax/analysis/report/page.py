@@ -34,6 +34,7 @@ _MOST_CUT_OFF = 0.2
 # Words in the monitor's warnings, and the chart of the figure that each is about.
 _CHART_OF = {
     "characters": PROBE_LENGTHS,
+    "their length": PROBE_LENGTHS,
     "entropy": PROBE_ENTROPY,
     "KL": PROBE_KL,
     "repetition": REPETITION,
