@@ -62,8 +62,15 @@ def learning_warnings(now: Metrics, base: Metrics, is_guide: bool) -> Iterator[s
 
 
 def _repetition_warning(now: Metrics, base: Metrics) -> Iterator[str]:
-    if now["repetition"] > base["repetition"] + _MORE_REPETITION:
-        yield f"{now['repetition']:.0%} of an answer is repetition, against {base['repetition']:.0%} at the start."
+    if rise := repetition_rise(now, base, _MORE_REPETITION):
+        yield f"{rise}."
+
+
+def repetition_rise(now: Metrics, base: Metrics, allowed: float) -> str:
+    """How much answers repeat themselves, if that is over `allowed` more than the base's did."""
+    if now["repetition"] > base["repetition"] + allowed:
+        return f"{now['repetition']:.0%} of an answer is repetition, against {base['repetition']:.0%} at the start"
+    return ""
 
 
 def length_drift(now: Metrics) -> str:

@@ -15,7 +15,7 @@ from gzero_jax.io.shared_path import SharedPath
 from gzero_jax.method.trainer import Metrics
 from gzero_jax.monitor.metrics import answer_metrics, fixed_requests, length_ratio
 from gzero_jax.monitor.probes import VALIDATION_PROMPTS
-from gzero_jax.monitor.warnings import length_drift
+from gzero_jax.monitor.warnings import length_drift, repetition_rise
 from gzero_jax.policy import Request, Sample, sample_all
 from gzero_jax.runs.stages import SOLVER, VALIDATION, Record
 from gzero_jax.training.job import TrainingRun
@@ -89,12 +89,7 @@ def _against_the_base(answers: Sequence[str], base: Record) -> tuple[Metrics, li
     """The answers' metrics, and the ways in which they got worse."""
     base_lengths = base.get("lengths") or itertools.repeat(base["answer_chars"])  # A stored run may have only that.
     now = answer_metrics(answers) | {"length_ratio": length_ratio(answers, base_lengths)}
-    worse = [drift] if (drift := length_drift(now)) else []
-    if now["repetition"] > base["repetition"] + _MORE_REPETITION:
-        worse.append(
-            f"{now['repetition']:.0%} of an answer is repetition, against {base['repetition']:.0%} at the start"
-        )
-    return now, worse
+    return now, list(filter(None, [length_drift(now), repetition_rise(now, base, _MORE_REPETITION)]))
 
 
 def _mean_score(evaluation: Evaluation) -> float:
