@@ -42,10 +42,12 @@ def comparisons(rows: Sequence[Row]) -> dict[str, Comparison]:
 
 
 def describe(rows: Sequence[Row]) -> str:
-    parts = [_describe_larger_model(row) for row in rows if row["arm"] == LARGER_MODEL]
+    parts = []
     if arms := comparisons(rows):
         head = ["arm", "seeds", "pairs", "their δ", "pool's δ", "over placebo", "accuracy", "lead", "by seed"]
-        parts[:0] = as_table([head, *([arm, *_cells(each)] for arm, each in arms.items())]), _describe_base(arms)
+        parts.append(as_table([head, *([arm, *_cells(each)] for arm, each in arms.items())]))
+        parts.append(f"The {BASELINE} arm has {_describe_scores(arms[BASELINE].ours)}.")
+    parts += [_describe_larger_model(row) for row in rows if row["arm"] == LARGER_MODEL]
     return "\n\n".join(parts) or "No seed has its baseline yet. Give --data to run the arms."
 
 
@@ -62,10 +64,6 @@ def _cells(comparison: Comparison) -> list[str]:
         f"{fmean(right for row in own for right in row['correct']):.1%}",
         *(["", ""] if own == comparison.theirs else leads),
     ]
-
-
-def _describe_base(arms: Mapping[str, Comparison]) -> str:
-    return f"The {BASELINE} arm has {_describe_scores(arms[BASELINE].ours)}."
 
 
 def _describe_larger_model(row: Row) -> str:
