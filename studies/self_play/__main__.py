@@ -4,12 +4,13 @@ Without data, it prints the tables from `rows.jsonl`. With data, it first runs t
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gzero_jax.io.files import write_rows
 from gzero_jax.io.rows import read_rows
-from studies.self_play.arms import ARMS, LARGER_MODEL, play
+from studies.self_play.arms import ARMS, LARGER_MODEL, play, play_larger_model
 from studies.self_play.picture import draw
 from studies.self_play.tables import describe
 
@@ -26,12 +27,13 @@ def main() -> None:
     def kept() -> list[dict[str, Any]]:
         return [dict(row.fields) for row in read_rows(given.rows)] if given.rows.exists() else []
 
-    for seed in given.seeds if given.data else ():
-        for arm in given.arms:
-            is_planned = arm != LARGER_MODEL or seed == 0
-            if is_planned and not any((row["arm"], row["seed"]) == (arm, seed) for row in kept()):
-                row = play(arm, seed, tuple(given.data))
-                write_rows(given.rows, [*kept(), row])  # Read again, since another process may run other seeds.
+    planned = {(arm, seed): partial(play, arm, seed) for seed in given.seeds for arm in ARMS}
+    planned[LARGER_MODEL, 0] = partial(play_larger_model, 0)
+    for (arm, seed), run in planned.items() if given.data else ():
+        is_asked_for = arm in given.arms and seed in given.seeds
+        if is_asked_for and not any((row["arm"], row["seed"]) == (arm, seed) for row in kept()):
+            row = run(tuple(given.data))
+            write_rows(given.rows, [*kept(), row])  # Read again, since another process may run other seeds.
     rows = [row for row in kept() if row["seed"] in given.seeds]
     print(describe(rows))
     if given.picture:

@@ -12,6 +12,8 @@ from studies.self_play.arms import ARMS, BASELINE, LARGER_MODEL
 
 Row = Mapping[str, Any]
 
+_HEAD = ["arm", "seeds", "pairs", "characters", "their δ", "pool's δ", "over placebo", "accuracy", "lead", "by seed"]
+
 
 class Comparison(NamedTuple):
     """An arm's rows and the baseline's, for the seeds that have both."""
@@ -44,8 +46,7 @@ def comparisons(rows: Sequence[Row]) -> dict[str, Comparison]:
 def describe(rows: Sequence[Row]) -> str:
     parts = []
     if arms := comparisons(rows):
-        head = ["arm", "seeds", "pairs", "their δ", "pool's δ", "over placebo", "accuracy", "lead", "by seed"]
-        parts.append(as_table([head, *([arm, *_cells(each)] for arm, each in arms.items())]))
+        parts.append(as_table([_HEAD, *([arm, *_cells(each)] for arm, each in arms.items())]))
         parts.append(f"The {BASELINE} arm has {_describe_scores(arms[BASELINE].ours)}.")
     parts += [_describe_larger_model(row) for row in rows if row["arm"] == LARGER_MODEL]
     return "\n\n".join(parts) or "No seed has its baseline yet. Give --data to run the arms."
@@ -59,6 +60,7 @@ def _cells(comparison: Comparison) -> list[str]:
     ]
     return [
         *(" ".join(str(row[name]) for row in own) for name in ("seed", "pairs")),
+        f"{fmean(row['question_chars'] for row in own):.0f}",
         *(f"{fmean(row[name] for row in own):.3f}" for name in ("pairs_delta", "pool_delta")),
         f"{fmean(row['placebo']['difference'] for row in own):.3f}",
         f"{fmean(right for row in own for right in row['correct']):.1%}",

@@ -77,6 +77,8 @@ def test_every_arm_trains_alike_and_keeps_a_row_without_text(talker, learner, da
     )
     assert max(lower) <= min(upper) and rows[0]["pairs_delta"] == pytest.approx(sum(lower[:8]) / 8)
     assert {row["pairs"] for row in rows} == {8}
+    questions = [pair["prompt"] for pair in arms.gzero_jax.Run(tmp_path / "runs/self_play/seed_0/delta").pairs()]
+    assert rows[3]["question_chars"] == len("".join(questions[:8])) / 8
 
     trained = len(learner.batches)
     study.main()
