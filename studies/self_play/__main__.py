@@ -4,7 +4,7 @@ Without data, it prints the tables from `rows.jsonl`. With data, it first runs t
 """
 
 import argparse
-from functools import partial
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,18 @@ def main() -> None:
     def kept() -> list[dict[str, Any]]:
         return [dict(row.fields) for row in read_rows(given.rows)] if given.rows.exists() else []
 
-    planned = {(arm, seed): partial(play, arm, seed) for seed in given.seeds for arm in ARMS}
-    planned[LARGER_MODEL, 0] = partial(play_larger_model, 0)
-    for (arm, seed), run in planned.items() if given.data else ():
-        is_asked_for = arm in given.arms and seed in given.seeds
-        if is_asked_for and not any((row["arm"], row["seed"]) == (arm, seed) for row in kept()):
-            row = run(tuple(given.data))
-            write_rows(given.rows, [*kept(), row])  # Read again, since another process may run other seeds.
+    def is_due(arm: str, seed: int) -> bool:
+        return arm in given.arms and not any((row["arm"], row["seed"]) == (arm, seed) for row in kept())
+
+    def keep(row: dict[str, Any]) -> None:
+        write_rows(given.rows, [*kept(), row])  # Read again, since another process may run other seeds.
+
+    if given.data:
+        for seed, arm in itertools.product(given.seeds, ARMS):
+            if is_due(arm, seed):
+                keep(play(arm, seed, tuple(given.data)))
+        if 0 in given.seeds and is_due(LARGER_MODEL, 0):
+            keep(play_larger_model(0, tuple(given.data)))
     rows = [row for row in kept() if row["seed"] in given.seeds]
     print(describe(rows))
     if given.picture:
